@@ -1,0 +1,44 @@
+"""Reading a file within a limit, and writing one that only its owner can read."""
+
+import errno
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from skillrack.model import limits
+from skillrack.runtime import system
+
+
+def read_bounded(path: str | Path, limit: int) -> tuple[bytes, os.stat_result]:
+    """A regular file's bytes, and its state just before. Raises OSError, with the reason in `strerror`."""
+    fd = os.open(path, system.OPEN_FLAGS)
+    try:
+        state = os.fstat(fd)
+        if not stat.S_ISREG(state.st_mode):
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        if state.st_size > limit:
+            raise OSError(errno.EFBIG, f"it is larger than the limit of {limits.size(limit)}")
+        data = os.read(fd, state.st_size)
+        while len(data) < state.st_size and (more := os.read(fd, state.st_size - len(data))):
+            data += more
+        return data, state
+    finally:
+        os.close(fd)
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace `path` in one step, so that no reader sees half of it."""
+    import tempfile
+
+    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    fd, draft = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
+    try:
+        with open(fd, "w", encoding="utf-8") as file:
+            file.write(text)
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise

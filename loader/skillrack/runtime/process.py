@@ -1,0 +1,102 @@
+"""A child process that cannot outlive the host, and whose end takes bounded time."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from subprocess import PIPE
+from typing import Any, cast
+
+from skillrack.runtime import system
+from skillrack.runtime.threads import settle
+
+# A server gets this long to leave by itself once its stdin closes, and as long again after SIGTERM.
+_GRACE_SECONDS = 1.0
+# Its last words may still be in a pipe, which a grandchild can hold open for ever.
+_DRAIN_SECONDS = 0.1
+
+_INHERITED = frozenset(
+    {"PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "TZ", "TMPDIR", "TEMP", "TMP"}
+    | {"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"}
+    | {"SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"}
+    | {"APPDATA", "LOCALAPPDATA", "USERPROFILE", "USERNAME", "HOMEDRIVE", "HOMEPATH", "PATHEXT", "COMSPEC"}
+    | {"SYSTEMROOT", "SYSTEMDRIVE", "PROGRAMFILES", "PROCESSOR_ARCHITECTURE"}
+)
+
+
+def minimal_environment() -> dict[str, str]:
+    """The host's path, home, locale, temp, proxy and certificate settings, and none of its keys."""
+    return {name: value for name, value in os.environ.items() if name.upper() in _INHERITED or name.startswith("LC_")}
+
+
+class Child(asyncio.SubprocessProtocol):
+    """Subclasses read the output in `pipe_data_received`. Whoever calls `spawn` must call `stop`."""
+
+    stdin: asyncio.WriteTransport
+    pid: int
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[None] = self.loop.create_future()
+        self.drained: asyncio.Future[None] = self.loop.create_future()
+        """Done when the process has exited and its output has been read."""
+        self._transport: asyncio.SubprocessTransport | None = None
+        self._family: system.Family | None = None
+
+    async def spawn(self, argv: Sequence[str], env: Mapping[str, str], cwd: str | None = None) -> None:
+        await self.loop.subprocess_exec(
+            lambda: self, *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd=cwd, **system.SPAWN_OPTIONS
+        )
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+        self.pid = self._transport.get_pid()
+        self.stdin = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
+        pipes: list[Any] = [self._transport.get_pipe_transport(fd) for fd in (0, 1, 2)]
+        ends = [pipe.get_extra_info("pipe").fileno() for pipe in pipes if not pipe.is_closing()]
+        self._family = system.Family(self.pid, ends)
+
+    def process_exited(self) -> None:
+        settle(self.exited, None)
+        self.loop.call_later(_DRAIN_SECONDS, settle, self.drained, None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        settle(self.drained, None)
+
+    @property
+    def status(self) -> int | None:
+        return self._transport.get_returncode() if self._transport else None
+
+    def how_it_ended(self) -> str:
+        status = self.status
+        if status is None:
+            return "it closed its input or output"
+        if status < 0:
+            return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
+        return f"it exited with status {status}"
+
+    async def stop(self, *, gently: bool = True) -> None:
+        """End the process and all that it started. If this is cancelled they are killed at once."""
+        transport, family = self._transport, self._family
+        if transport is None:
+            return
+        try:
+            if gently and family and not self.exited.done():
+                self._close_stdin()
+                await asyncio.wait([self.exited], timeout=_GRACE_SECONDS)
+                if not self.exited.done():
+                    family.terminate()
+                    await asyncio.wait([self.exited], timeout=_GRACE_SECONDS)
+        finally:
+            if family:
+                family.kill()
+            self._close_stdin()
+            try:
+                await asyncio.wait([self.drained], timeout=_GRACE_SECONDS)
+            finally:
+                transport.close()
+
+    def _close_stdin(self) -> None:
+        # Not close(), which would wait for a child that has stopped reading.
+        if not self.stdin.is_closing():
+            self.stdin.abort()
