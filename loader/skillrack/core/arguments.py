@@ -1,0 +1,60 @@
+"""From what a caller sent to arguments that fit the tool, or to an error that says how to mend them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from skillrack.core.rules import Ruling
+from skillrack.model import jsondata, limits
+from skillrack.model.errors import ToolError, invalid_arguments
+from skillrack.model.schema import dotted
+
+Arguments = Mapping[str, Any] | str | None
+
+_SEND_AN_OBJECT = 'Send one JSON object, such as {"name": "value"}.'
+
+
+def read(arguments: Arguments) -> dict[str, Any]:
+    """A private copy, as plain JSON."""
+    try:
+        value = _parse(arguments) if isinstance(arguments, str) else arguments
+        if value is None:
+            return {}
+        if type(value) is not dict and not isinstance(value, Mapping):
+            raise ToolError("invalid_arguments", "The arguments are not a JSON object.", hint=_SEND_AN_OBJECT)
+        copied: dict[str, Any] = jsondata.copy(value)
+    except jsondata.NotJsonError as error:
+        raise invalid_arguments([(dotted(tuple(error.path)), f"it {error.reason}")]) from None
+    return copied
+
+
+def _parse(text: str) -> Any:
+    if len(text) > limits.MESSAGE_BYTES:
+        raise jsondata.NotJsonError(f"is larger than the limit of {limits.size(limits.MESSAGE_BYTES)}")
+    try:
+        return json.loads(text) if text.strip() else None
+    except RecursionError:
+        raise jsondata.NotJsonError(jsondata.TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        what = "they are cut off" if cut else f"{error.msg} at line {error.lineno}, column {error.colno}"
+        raise ToolError(
+            "invalid_arguments", f"The arguments are not valid JSON: {what}.", hint=_SEND_AN_OBJECT
+        ) from None
+    except ValueError:
+        raise jsondata.NotJsonError("holds a number with too many digits") from None
+
+
+def validate(ruling: Ruling, arguments: dict[str, Any]) -> None:
+    checker, concealment = ruling.entry.input, ruling.concealment
+    if checker.accepts(arguments):
+        return
+    faults = list(checker.faults(arguments, suggest=ruling.tool.input_schema.get("properties", ())))
+    if concealment:
+        if any(concealment.fixes(path) for path, _ in faults):
+            hint = "The host must check fixed_arguments in its policy against the tool's schema."
+            raise ToolError("denied", "A value that the host sets does not fit this tool.", hint=hint)
+        # The model cannot supply a hidden field, so whether it may be left out is for the tool to say.
+        faults = [(path, what) for path, what in faults if not concealment.hides(path)]
+    if faults:
+        raise invalid_arguments((dotted(path), what) for path, what in faults)

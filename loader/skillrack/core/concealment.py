@@ -1,0 +1,213 @@
+"""Arguments that a model neither sees nor sets. A field is matched in any letter case, and through lists."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from skillrack.model import jsondata
+from skillrack.model.context import Context
+from skillrack.model.errors import ToolError
+from skillrack.model.schema import BRANCHES, Path, subschemas
+
+log = logging.getLogger("skillrack")
+
+Field = tuple[str, ...]
+_SAME_FIELD = (*BRANCHES, "items", "prefixItems")
+
+
+class Fixed(NamedTuple):
+    field: Field
+    value: Any
+    by_name: bool
+    """The policy names this very tool, and does not just catch it with a broad pattern."""
+
+
+@dataclass(init=False, repr=False)
+class Concealment:
+    """The hidden and fixed arguments of one tool. Of two values for a field, the outer layer's holds."""
+
+    _fields: list[Field]
+    _fixed: dict[Field, Fixed]
+
+    def __init__(self, schema: dict[str, Any], hidden: list[Field], fixed: list[Fixed]) -> None:
+        self._fields = list(dict.fromkeys(_folded(field) for field in (*hidden, *(each.field for each in fixed))))
+        self._fixed = {}
+        for each in fixed:
+            spelt = _as_spelt(schema, each.field)
+            # A broad pattern also catches tools that take no such field. Where the tool is named, the field is
+            # sent regardless, so that a slip in its name stops the call and does not leave it to the model.
+            if spelt or each.by_name:
+                self._fixed.setdefault(_folded(each.field), each._replace(field=spelt or each.field))
+
+    def schema(self, schema: dict[str, Any]) -> dict[str, Any]:
+        shown: dict[str, Any] = jsondata.copy(schema)
+        for field in self._fields:
+            _hide(shown, field, schema, ())
+        _drop_unused_definitions(shown)
+        return shown
+
+    def apply(self, arguments: dict[str, Any], context: Context) -> list[Any]:
+        """Drop and set fields in place. Gives the values that were set."""
+        for field in self._fields:
+            _drop(arguments, field)
+        values = []
+        for fixed in reversed(self._fixed.values()):
+            values.append(_value(fixed, context))
+            _put(arguments, fixed.field, values[-1])
+        return values
+
+    def hides(self, path: Path) -> bool:
+        return any(_within(path, field) for field in self._fields)
+
+    def fixes(self, path: Path) -> bool:
+        return any(_within(path, field) for field in self._fixed)
+
+
+def _folded(field: Field) -> Field:
+    return tuple(part.casefold() for part in field)
+
+
+def _within(path: Path, field: Field) -> bool:
+    return _folded(tuple(part for part in path if isinstance(part, str)))[: len(field)] == field
+
+
+def _value(fixed: Fixed, context: Context) -> Any:
+    if not callable(fixed.value):
+        return jsondata.copy(fixed.value)
+    try:
+        value = jsondata.copy(fixed.value(context))
+    except Exception:
+        log.exception('The function for the fixed argument "%s" failed.', ".".join(fixed.field))
+        value = None
+    if value is None:
+        raise ToolError("denied", "This call needs a value from the host that this caller does not have.")
+    return value
+
+
+def _drop(data: Any, field: Field) -> None:
+    if isinstance(data, list):
+        for item in data:
+            _drop(item, field)
+    elif isinstance(data, dict):
+        for key in list(data):
+            # A key may itself hold dots, and some servers read "options.force" as a path.
+            parts = _folded(tuple(key.split(".")))
+            if parts[: len(field)] == field:
+                del data[key]
+            elif parts == field[: len(parts)]:
+                _drop(data[key], field[len(parts) :])
+
+
+def _put(data: Any, field: Field, value: Any) -> None:
+    if isinstance(data, list):
+        for item in data:
+            _put(item, field, value)
+    elif isinstance(data, dict):
+        if len(field) == 1:
+            data[field[0]] = jsondata.copy(value)
+            return
+        # Under another spelling of the parent, a lenient server would find the object without its fixed field.
+        for key in {field[0], *(key for key in data if key.casefold() == field[0].casefold())}:
+            if not isinstance(data.get(key), dict | list):
+                data[key] = {}
+            _put(data[key], field[1:], value)
+
+
+def _target(root: dict[str, Any], reference: Any) -> Any:
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    node: Any = root
+    for part in reference.split("/")[1:]:
+        key = unquote(part).replace("~1", "/").replace("~0", "~")
+        if isinstance(node, list) and key.isdigit() and int(key) < len(node):
+            node = node[int(key)]
+        else:
+            node = node.get(key) if isinstance(node, dict) else None
+    return node
+
+
+def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
+    """Every schema that speaks of the same field as `schema`."""
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _parts(item, root, seen)
+    elif isinstance(schema, dict) and id(schema) not in seen:
+        seen.add(id(schema))
+        yield schema
+        yield from _parts([_target(root, schema.get("$ref")), *map(schema.get, _SAME_FIELD)], root, seen)
+
+
+def _as_spelt(root: dict[str, Any], field: Field) -> Field | None:
+    """The field in the schema's own letter case, or None where the schema rules it out."""
+    spelt: list[str] = []
+    schemas: list[Any] = [root]
+    for name in field:
+        parts = list(_parts(schemas, root, set()))
+        found = [
+            (key, child)
+            for part in parts
+            for key, child in part.get("properties", {}).items()
+            if key.casefold() == name.casefold()
+        ]
+        if not found and any(part.get("additionalProperties") is False for part in parts):
+            return None
+        keys = [key for key, _ in found]
+        spelt.append(keys[0] if keys and name not in keys else name)
+        schemas = [child for _, child in found]
+    return tuple(spelt)
+
+
+def _hide(schema: Any, field: Field, root: dict[str, Any], followed: tuple[str, ...]) -> None:
+    if isinstance(schema, list):
+        for item in schema:
+            _hide(item, field, root, followed)
+    if not isinstance(schema, dict):
+        return
+    reference = schema.get("$ref")
+    if isinstance(target := _target(root, reference), dict) and reference not in followed:
+        # Other fields may share the definition, so this one gets a copy of its own.
+        del schema["$ref"]
+        own = {key: jsondata.copy(value) for key, value in target.items() if key not in ("$defs", "definitions")}
+        if own.keys() & schema.keys() <= {"title", "description", "default"}:
+            schema.update(own | schema)
+        else:
+            schema.setdefault("allOf", []).append(own)
+        _hide(schema, field, root, (*followed, str(reference)))
+        return
+    for key in _SAME_FIELD:
+        _hide(schema.get(key), field, root, followed)
+    _drop([schema.get("default"), schema.get("examples")], field)
+    properties = schema.get("properties", {})
+    for key in list(properties):
+        if key.casefold() == ".".join(field):
+            del properties[key]
+        elif key.casefold() == field[0]:
+            _hide(properties[key], field[1:], root, ())
+    if isinstance(schema.get("required"), list):
+        schema["required"] = [key for key in schema["required"] if key.casefold() != ".".join(field)]
+
+
+def _drop_unused_definitions(schema: dict[str, Any]) -> None:
+    """A definition that nothing refers to any more would still show the hidden field."""
+    books = {key: schema.pop(key) for key in ("$defs", "definitions") if isinstance(schema.get(key), dict)}
+    used: set[tuple[str, str]] = set()
+    waiting: list[Any] = [schema]
+    while waiting:
+        for part in subschemas(waiting.pop()):
+            reference = part.get("$ref") or part.get("$dynamicRef")
+            if not isinstance(reference, str):
+                continue
+            if not reference.startswith("#/") and reference != "#":
+                # An anchor or an id may lead to any of them.
+                schema.update(books)
+                return
+            book, name, *_ = (*reference.split("/")[1:], "", "")
+            name = unquote(name).replace("~1", "/").replace("~0", "~")
+            if name in books.get(book, ()) and (book, name) not in used:
+                used.add((book, name))
+                waiting.append(books[book][name])
+    for book, definitions in books.items():
+        if kept := {name: each for name, each in definitions.items() if (book, name) in used}:
+            schema[book] = kept

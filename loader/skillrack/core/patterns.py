@@ -1,0 +1,52 @@
+"""Matching a policy's patterns against tools."""
+
+import re
+from fnmatch import translate
+from functools import lru_cache
+
+from skillrack.core.catalog import Entry
+from skillrack.model.names import sanitise
+from skillrack.model.policy import is_exact, is_selector
+
+
+class Globs:
+    """Most patterns are a name or a prefix, and those need no regular expression."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._exact = frozenset(patterns)
+        wild = [pattern for pattern in patterns if not is_exact(pattern)]
+        self._prefixes = tuple(pattern[:-1] for pattern in wild if pattern[-1] == "*" and is_exact(pattern[:-1]))
+        rest = [pattern for pattern in wild if pattern[:-1] not in self._prefixes or pattern[-1] != "*"]
+        self._regex = re.compile("|".join(map(translate, rest))) if rest else None
+
+    def match(self, name: str) -> bool:
+        return name in self._exact or name.startswith(self._prefixes) or bool(self._regex and self._regex.match(name))
+
+
+class Matcher:
+    def __init__(self, patterns: tuple[str, ...]) -> None:
+        self._names = Globs([pattern for pattern in patterns if not is_selector(pattern)])
+        self._kinds = {pattern.removeprefix("kind:") for pattern in patterns if pattern.startswith("kind:")}
+        servers = [pattern.removeprefix("server:") for pattern in patterns if pattern.startswith("server:")]
+        self._servers = Globs(servers) if servers else None
+
+    def admits(self, entry: Entry) -> bool:
+        """For `allow`: by the final name alone, so that a look-alike does not come in with the tool that was meant."""
+        kind, server, _ = entry.identity
+        if kind in self._kinds or self._names.match(entry.name):
+            return True
+        return bool(server and self._servers and self._servers.match(server))
+
+    def catches(self, entry: Entry) -> bool:
+        """For whatever restricts: by any spelling."""
+        if self.admits(entry):
+            return True
+        server = entry.identity.server
+        if server and self._servers and self._servers.match(sanitise(server)):
+            return True
+        return any(self._names.match(name) for name in entry.spellings if name != entry.name)
+
+
+@lru_cache(maxsize=4096)
+def matcher(patterns: tuple[str, ...]) -> Matcher:
+    return Matcher(patterns)
