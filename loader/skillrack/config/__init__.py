@@ -1,0 +1,1 @@
+"""Config files, in our own form and as other hosts write them."""

@@ -1,0 +1,73 @@
+"""The config files of a registry, kept in step with the disk. One that no longer parses keeps its last good reading."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from skillrack.config.load import Config, File, Origin, join, load
+from skillrack.model.errors import ConfigError
+from skillrack.model.source import Sink
+from skillrack.watch import stamps
+
+
+class ConfigFiles:
+    """A subject for the watcher."""
+
+    def __init__(self, origins: Sequence[Origin], sink: Sink, edited: Callable[[], None]) -> None:
+        """Raises ConfigError."""
+        self._origins, self._sink, self._edited = origins, sink, edited
+        self._lock = threading.Lock()
+        self._stamps: dict[str, stamps.Stamp] = {}
+        self._files: dict[int, File] = {}
+        self._read(strict=True)
+
+    def reload(self) -> Config:
+        with self._lock:
+            self._read(strict=False)
+            return self.config
+
+    def folders(self) -> Mapping[str, Hashable]:
+        return {folder: stamps.current(folder)[:1] for folder in set(map(os.path.dirname, self._stamps))}
+
+    def is_content(self, name: str) -> bool:
+        return name in self._names
+
+    def stale(self, among: Iterable[str] | None = None) -> list[str]:
+        return [os.path.dirname(path) for path, stamp in self._stamps.items() if stamps.current(path) != stamp]
+
+    def refresh(self, folders: Mapping[str, float]) -> Mapping[str, float]:
+        with self._lock:
+            changed = [path for path, stamp in self._stamps.items() if stamps.current(path) != stamp]
+            quiet = max(folders.values())
+            if any(stamps.is_younger(stamps.current(path), quiet) for path in changed):
+                return folders
+            if changed:
+                self._read(strict=False)
+                self._edited()
+        return {}
+
+    def _read(self, *, strict: bool) -> None:
+        # Stamped before they are read, so that a write during the reading is seen as a change.
+        paths = [origin.path for origin in self._origins if origin.path]
+        before = {path: stamps.to_keep(stamps.current(path)) for path in {*self._stamps, *map(str, paths)}}
+        for number, origin in enumerate(self._origins):
+            try:
+                file = load(origin)
+            except ConfigError as error:
+                if strict:
+                    raise
+                error.message += " The last good version stays in use."
+                self._sink.report((self, number), [error.diagnostic()])
+                continue
+            self._sink.report((self, number))
+            # Views may still use a profile that the file has dropped, and must not lose its restrictions.
+            old = self._files.get(number)
+            self._files[number] = replace(file, profiles=old.profiles | file.profiles) if old else file
+        inputs: list[Path] = [*paths, *(path for file in self._files.values() for path in file.inputs)]
+        self._stamps = {
+            path: before[path] if path in before else stamps.to_keep(stamps.current(path)) for path in map(str, inputs)
+        }
+        self._names = {path.name for path in inputs}
+        self.config = join(list(self._files.values()))

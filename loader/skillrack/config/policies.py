@@ -1,0 +1,65 @@
+"""The policy and profiles of a config file. Whatever might be a restriction gone astray is an error."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from difflib import SequenceMatcher
+from typing import Any
+
+from skillrack.config.dialects import is_entry
+from skillrack.config.document import Document, repeated
+from skillrack.model.errors import ConfigError
+from skillrack.model.policy import Policy
+
+_SECTIONS = ("policy", "profiles")
+_POLICY_KEYS = frozenset(each.name for each in fields(Policy))
+# Catches one slip of a letter or two, and lets other hosts' "projects" and "policyPaths" be.
+_NEAR = 0.75
+
+
+def read(document: Document) -> tuple[Policy, dict[str, Policy]]:
+    data = document.data
+    if document.is_toml and "mcp_servers" in data:
+        # Codex has profiles of its own, which choose models.
+        data = {key: value for key, value in data.items() if key not in ("profile", "profiles")}
+    where = "policy"
+    try:
+        _refuse_strays(document.data, data)
+        policy = _policy(data.get("policy", {}))
+        where = "profiles"
+        profiles = {}
+        for where, value in _object(data.get("profiles", {})).items():
+            profiles[where] = _policy(value)
+    except ConfigError as error:
+        message = error.message if error.source else f'in "{where}", {error.message}'
+        raise ConfigError(message, error.hint, document.source, document.lines.get(error.source or where)) from None
+    return policy, profiles
+
+
+def _refuse_strays(whole: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    for key in repeated(whole):
+        if key in _SECTIONS:
+            raise ConfigError(f'"{key}" stands twice.', "Merge the two.", key)
+    for key, value in data.items():
+        if key in _SECTIONS or is_entry(value):
+            continue
+        if key in _POLICY_KEYS:
+            raise ConfigError(f'"{key}" has no effect at the top of the file.', 'Put it inside "policy".', key)
+        word = str(key).strip().lower().replace("policies", "policy")
+        for section in _SECTIONS:
+            if SequenceMatcher(None, word[:50], section).ratio() >= _NEAR:
+                raise ConfigError(f'the key "{key}" is not known.', f'Did you mean "{section}"?', key)
+
+
+def _object(value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError("an object was expected.", 'Write it like {"deny": ["github__delete_*"]}.')
+    for key in repeated(value):
+        raise ConfigError(f'the key "{key}" stands twice.', "Merge the two.")
+    for inner in value.values():
+        if isinstance(inner, Mapping):
+            _object(inner)
+    return value
+
+
+def _policy(value: Any) -> Policy:
+    return value if isinstance(value, Policy) else Policy(**{str(key): item for key, item in _object(value).items()})

@@ -1,0 +1,112 @@
+"""The config's own form. Other hosts' entries are translated to it before they are checked."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
+
+from skillrack.model import limits
+from skillrack.model.policy import Tier
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True, defer_build=True
+    )
+
+
+class ToolFilter(Model):
+    allow: tuple[str, ...] = Field((), description="Globs on the server's own tool names. Empty means all.")
+    deny: tuple[str, ...] = Field((), description="Globs on the server's own tool names. Wins over allow.")
+
+
+class Annotations(Model):
+    """What a tool is. It outranks what the server says."""
+
+    title: str | None = None
+    readOnlyHint: StrictBool | None = None
+    destructiveHint: StrictBool | None = None
+    idempotentHint: StrictBool | None = None
+    openWorldHint: StrictBool | None = None
+    requires_approval: StrictBool | None = None
+
+
+class SandboxEntry(Model):
+    workspace: str = Field(description="The one folder that the server may write to.")
+    network: StrictBool = False
+    readable: tuple[str, ...] = Field((), description="More files and folders that the server may read.")
+
+
+class ClientCredentials(Model):
+    """OAuth without a user."""
+
+    client_id: str
+    client_secret: str = Field(repr=False)
+    scope: str | None = None
+
+
+class ServerEntry(Model):
+    """One MCP server: a command to run, or a URL."""
+
+    id: str | None = Field(None, description="The same as the entry's key.")
+    name: str | None = Field(None, description="A name for people.")
+    description: str | None = None
+    transport: Literal["stdio", "http", "sse"] | None = Field(
+        None, description="If left out: stdio for a command; for a url, Streamable HTTP and then SSE."
+    )
+    command: str | None = Field(None, description="A program, never a shell line. ${python} is the running Python.")
+    args: tuple[str, ...] = Field((), repr=False)
+    env: dict[str, str] = Field({}, repr=False, description="Added to a minimal environment.")
+    env_file: str | None = Field(None, description="A .env file with more of the server's environment.")
+    cwd: str | None = Field(None, description="The config's folder, if left out.")
+    url: str | None = Field(None, repr=False)
+    headers: dict[str, str] = Field({}, repr=False)
+    user_headers: dict[str, str] = Field({}, repr=False, description="Headers for each user, from ${context:token}.")
+    auth: Literal["oauth"] | ClientCredentials | None = None
+    requires_runtime: str | None = Field(None, description="A program that must be installed: node, python, bun, deno.")
+    disabled: bool = False
+    auto_start: bool = Field(True, description="False: start at the first call, or on start_server.")
+    timeout_seconds: Seconds = Field(limits.DEFAULT_TIMEOUT_SECONDS, description="For a call; progress restarts it.")
+    startup_timeout_seconds: Seconds = 120
+    idle_timeout_seconds: Seconds | None = Field(None, description="Stop when unused. Off, as servers hold state.")
+    tool_filter: ToolFilter = Field(default_factory=ToolFilter)
+    auto_approve: tuple[str, ...] = Field((), description="Exact names of this server's tools that run unasked.")
+    annotations: dict[str, Annotations] = Field({}, description="By the server's own tool names.")
+    sandbox: SandboxEntry | None = None
+
+
+LAUNCH_FIELDS = (
+    *("transport", "command", "args", "env", "cwd", "url", "headers", "user_headers", "auth"),
+    *("requires_runtime", "sandbox"),
+)
+"""A change to any of these is another server."""
+
+
+class PolicyEntry(Model):
+    """One layer of rules. A pattern is a glob on names, kind:skill or server:github."""
+
+    tier: Tier | None = None
+    read_only: bool = False
+    allow: str | list[str] | None = None
+    deny: str | list[str] = []
+    ask: str | list[str] = []
+    auto_approve: str | list[str] = Field([], description="Exact tool names.")
+    hidden_arguments: dict[str, str | list[str]] = {}
+    fixed_arguments: dict[str, dict[str, Any]] = {}
+
+
+class ConfigFile(Model):
+    """skillrack's config."""
+
+    model_config = ConfigDict(extra="allow", title="mcp_config.json")
+
+    version: Literal[1] = 1
+    servers: dict[str, ServerEntry] = {}
+    policy: PolicyEntry | None = None
+    profiles: dict[str, PolicyEntry] = {}
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors to complete and check a config with."""
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **ConfigFile.model_json_schema()}

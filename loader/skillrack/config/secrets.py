@@ -1,0 +1,56 @@
+"""Which values of a server's entry must never be shown."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+from skillrack.config.schema import ClientCredentials, ServerEntry
+from skillrack.model import jsondata
+
+SECRET_NAME = re.compile(r"key|token|secret|pass|pwd|auth|cred|cookie|session|signature|dsn|(?:^|_)pat(?:$|_)", re.I)
+# A name does not always tell, so any long value counts. Short ones such as "info" would only shred messages.
+_LONG = 8
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.I)
+
+
+def secrets(entry: ServerEntry, variables: Mapping[str, str]) -> Iterator[str]:
+    """Each secret, in the forms in which a server or a library may repeat it."""
+    for secret in _values(entry, variables):
+        yield from (secret, quote(secret, safe=""), jsondata.compact(secret)[1:-1])
+        if "\n" in secret:
+            yield from (line for line in secret.splitlines() if len(line) >= _LONG)
+
+
+def _values(entry: ServerEntry, variables: Mapping[str, str]) -> Iterator[str]:
+    for name, value in (*entry.env.items(), *variables.items()):
+        is_path = os.path.isabs(value) and os.path.exists(value.split(os.pathsep)[0])
+        if not is_path and (SECRET_NAME.search(name) or len(value) >= _LONG):
+            yield value
+    for name, value in entry.headers.items():
+        if name.lower() not in ("accept", "content-type", "user-agent"):
+            yield from (value, value.rpartition(" ")[2])
+    if isinstance(entry.auth, ClientCredentials):
+        yield entry.auth.client_secret
+    for flag, argument in zip(("", *entry.args), entry.args, strict=False):
+        name, equals, value = argument.partition("=")
+        if equals and SECRET_NAME.search(name):
+            yield value
+        elif "Bearer " in argument:
+            yield argument.rpartition(" ")[2]
+        elif flag.startswith("-") and "=" not in flag and SECRET_NAME.search(flag) and not argument.startswith("-"):
+            yield argument
+    for text in (entry.url or "", *entry.args, *entry.env.values()):
+        if _URL.match(text):
+            yield from _in_url(text)
+
+
+def _in_url(url: str) -> Iterator[str]:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        yield url
+        return
+    if password := parts.password or parts.username:
+        yield from (password, unquote(password))
+    yield from (value for name, value in parse_qsl(parts.query) if SECRET_NAME.search(name) or len(value) >= 2 * _LONG)
