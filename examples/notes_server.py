@@ -1,0 +1,58 @@
+"""A small MCP server that keeps notes as Markdown files in NOTES_DIR (./notes if that is not set)."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp_types import ToolAnnotations
+from pydantic import Field
+
+FOLDER = Path(os.environ.get("NOTES_DIR", "notes"))
+
+# No dot or slash, so a name cannot lead out of the folder.
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9 _-]{0,63}$", description="The note's name.")]
+
+server = MCPServer("notes", log_level="WARNING")
+
+
+def existing(name: str) -> Path:
+    path = FOLDER / f"{name}.md"
+    if not path.is_file():
+        raise ToolError(f'There is no note "{name}". Use list_notes to see what there is.')
+    return path
+
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def list_notes() -> list[str]:
+    """List the names of all notes."""
+    return sorted(path.stem for path in FOLDER.glob("*.md"))
+
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def read_note(name: Name) -> str:
+    """Read a note."""
+    return existing(name).read_text(encoding="utf-8")
+
+
+@server.tool(annotations=ToolAnnotations(idempotent_hint=True, destructive_hint=False))
+def write_note(name: Name, text: str) -> str:
+    """Write a new note. It never replaces one: delete the old note first."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    path = FOLDER / f"{name}.md"
+    if path.exists() and path.read_text(encoding="utf-8") != text:
+        raise ToolError(f'The note "{name}" exists with other text. Delete it first, or choose another name.')
+    path.write_text(text, encoding="utf-8")
+    return f'Saved "{name}".'
+
+
+@server.tool(annotations=ToolAnnotations(destructive_hint=True))
+def delete_note(name: Name) -> str:
+    """Delete a note for good."""
+    existing(name).unlink()
+    return f'Deleted "{name}".'
+
+
+if __name__ == "__main__":
+    server.run()

@@ -1,0 +1,118 @@
+"""A Python function, as a tool."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pydantic
+
+from skillrack.model import jsondata, limits
+from skillrack.model.context import Context
+from skillrack.model.errors import ToolError, unexpected
+from skillrack.model.names import Identity
+from skillrack.model.result import Result
+from skillrack.model.schema import usable
+from skillrack.model.source import Invocation, Offer
+from skillrack.model.text import strings
+from skillrack.model.tool import Tool, declared
+from skillrack.sources.decorator import Declaration, declaration, tool_name
+from skillrack.sources.sandbox import Completed, Sandbox
+from skillrack.sources.signature import Signature
+
+_HINTS = {"read_only": "readOnlyHint", "idempotent": "idempotentHint", "destructive": "destructiveHint"}
+
+
+def offer(function: Callable[..., Any], sandbox: Sandbox | None) -> Offer:
+    """Raises TypeError for a function whose parameters cannot be described."""
+    return _Function(function, sandbox).offer
+
+
+class _Function:
+    def __init__(self, function: Callable[..., Any], sandbox: Sandbox | None) -> None:
+        found = declaration(function) or Declaration()
+        options, name = found.options, tool_name(function)
+        self._function, self._sandbox, self._name = function, sandbox, name
+        self._is_async = inspect.iscoroutinefunction(function)
+        self._validate = options.get("validate")
+        own_schema = options.get("input_schema")
+        try:
+            self._signature = Signature(function, found.namespace, own_schema is not None)
+            schema = self._signature.input_schema() if own_schema is None else {"type": "object", **own_schema}
+            schema, meta = usable(jsondata.copy(schema)), jsondata.copy(options.get("meta") or {})
+        except (pydantic.PydanticUserError, NameError, ValueError) as error:
+            reason = str(error).partition("\n")[0].partition(". Set ")[0]
+            message = (
+                f'The tool "{name}" cannot be described: {reason}. Use hints that pydantic knows, or input_schema=.'
+            )
+            raise TypeError(message) from error
+        hints = {hint: options.get(option) for option, hint in _HINTS.items()}
+        version = options.get("version")
+        tool = Tool(
+            name=Identity("python", "", name).wanted,
+            title=options.get("title") or name,
+            kind="python",
+            description=options.get("description") or self._signature.description,
+            input_schema=schema,
+            output_schema=self._signature.output_schema(),
+            version=None if version is None else str(version),
+            original_name=name,
+            meta=meta,
+            **declared({hint: value for hint, value in hints.items() if value is not None}),
+        )
+        self.offer = Offer(
+            tool,
+            self._run,
+            revision=function,
+            timeout=options.get("timeout") or limits.DEFAULT_TIMEOUT_SECONDS,
+            prepare=self._prepare,
+            roles=frozenset(strings(options.get("roles") or ())),
+            needs_user=options.get("auth") == "user",
+        )
+
+    async def _prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if self._sandbox is None and Sandbox in self._signature.injected.values():
+            hint = "The host must give Registry(sandbox=Sandbox(workspace))."
+            raise ToolError("unavailable", f"{self._name} needs a sandbox, and there is none.", hint=hint)
+        try:
+            values = self._signature.convert(arguments)
+            if self._validate and inspect.isawaitable(outcome := self._validate(jsondata.copy(arguments))):
+                await outcome
+        except ToolError:
+            raise
+        except ValueError as error:
+            raise ToolError("invalid_arguments", f"Invalid arguments: {error}") from error
+        except Exception as error:
+            raise unexpected(self._name, error) from error
+        return values
+
+    async def _run(self, invocation: Invocation) -> Result:
+        values = invocation.arguments
+        for name, kind in self._signature.injected.items():
+            values[name] = invocation.context if kind is Context else self._sandbox
+        call = self._signature.bind(self._function, values)
+        value = call() if self._is_async else await invocation.in_thread(call)
+        if inspect.isawaitable(value):
+            value = await value
+        try:
+            return _result(value)
+        except jsondata.NotJsonError as error:
+            raise ToolError("invalid_output", f"{self._name} ran, but its result {error.reason}.") from error
+
+
+def _result(value: Any) -> Result:
+    if isinstance(value, str):
+        # A file name that is not UTF-8 comes with surrogates, which no provider would take.
+        return Result(value if value.isascii() else value.encode(errors="replace").decode())
+    if isinstance(value, Result):
+        return value
+    if isinstance(value, Completed):
+        return value.as_result()
+    # A tool that returns content blocks has imported their types.
+    if blocks := sys.modules.get("mcp_types"):
+        items = value if isinstance(value, list | tuple) else [value]
+        is_block = [isinstance(item, getattr(blocks, "ContentBlock", ())) for item in items[:100]]
+        if any(is_block) and all(isinstance(item, blocks.ContentBlock | str) for item in items):
+            return Result(items)
+    data = jsondata.convert(value)
+    return Result(jsondata.readable(data), data)

@@ -1,0 +1,1 @@
+"""MCP servers: started, spoken to, and kept alive."""

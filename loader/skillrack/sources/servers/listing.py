@@ -1,0 +1,142 @@
+"""A server's list of tools: fetched page by page, and checked tool by tool, so that only a bad one is left out."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from skillrack.config.schema import ServerEntry
+from skillrack.model import jsondata, limits
+from skillrack.model.diagnostic import Problem
+from skillrack.model.names import Identity, bare
+from skillrack.model.schema import usable
+from skillrack.model.text import shorten
+from skillrack.model.tool import Tool, declared
+from skillrack.sources.servers.connection import Connection, Json, RpcError
+from skillrack.sources.servers.session import METHOD_NOT_FOUND
+
+_TELL_AUTHOR = "This is a fault in the server. Tell its author."
+_MOST_PROBLEMS = 20
+
+
+async def fetch(connection: Connection) -> tuple[list[Any], list[Problem]]:
+    tools: list[Any] = []
+    cursors: set[str] = set()
+    cursor = None
+    while True:
+        try:
+            page = await connection.list_page(cursor)
+        except RpcError as error:
+            # A server may offer only prompts or resources.
+            if error.code == METHOD_NOT_FOUND and cursor is None:
+                return [], []
+            raise
+        if not isinstance(page.get("tools"), list):
+            raise Problem("server_bad_listing", 'its answer to tools/list has no list of "tools".', _TELL_AUTHOR)
+        tools += page["tools"]
+        cursor = page.get("nextCursor")
+        if len(tools) > limits.SERVER_TOOLS:
+            why = f"it is past the limit of {limits.SERVER_TOOLS:,} tools"
+        elif not cursor or not isinstance(cursor, str):
+            return tools, []
+        elif cursor in cursors:
+            why = "it repeats a cursor"
+        elif len(cursors) + 1 >= limits.SERVER_PAGES:
+            why = f"it is past the limit of {limits.SERVER_PAGES:,} pages"
+        else:
+            cursors.add(cursor)
+            continue
+        problem = Problem("server_bad_listing", f"its list of tools is cut short: {why}.", _TELL_AUTHOR)
+        return tools[: limits.SERVER_TOOLS], [problem]
+
+
+def check(raw: list[Any]) -> tuple[dict[str, Json], list[Problem]]:
+    """The sound definitions by name, and what is wrong with the others."""
+    sound: dict[str, Json] = {}
+    problems = []
+    for each in raw:
+        name = each.get("name") if isinstance(each, dict) else None
+        try:
+            if not isinstance(name, str) or not name:
+                raise ValueError("it has no name")
+            definition = _definition(each)
+            if sound.setdefault(name, definition) != definition:
+                raise ValueError("an earlier tool has the same name")
+        except ValueError as error:
+            label = f'the tool "{shorten(name)}"' if isinstance(name, str) else "a tool"
+            problems.append(Problem("server_bad_tool", f"{label} is left out: {error}.", _TELL_AUTHOR))
+    if len(problems) > _MOST_PROBLEMS:
+        more = len(problems) - _MOST_PROBLEMS
+        problems[_MOST_PROBLEMS:] = [Problem("server_bad_tool", f"{more} more tools are left out.", _TELL_AUTHOR)]
+    return sound, problems
+
+
+def _definition(raw: Json) -> Json:
+    if jsondata.too_deep(raw, allowance=1):
+        raise ValueError(f"its definition {jsondata.TOO_DEEP}")
+    if len(jsondata.compact(raw)) > limits.DEFINITION_BYTES:
+        raise ValueError(f"its definition is larger than the limit of {limits.size(limits.DEFINITION_BYTES)}")
+    schema = raw.get("inputSchema")
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise ValueError("its inputSchema does not describe an object")
+    # Servers written in Go send null for what is empty.
+    schemas = {"inputSchema": {"type": "object"} | {k: v for k, v in schema.items() if v is not None}}
+    if raw.get("outputSchema") is not None:
+        schemas["outputSchema"] = raw["outputSchema"]
+    for key, each in schemas.items():
+        try:
+            if not isinstance(each, dict):
+                raise ValueError("it is not an object")
+            schemas[key] = usable(each)
+        except ValueError as error:
+            raise ValueError(f"its {key} is not valid: {error}") from None
+    kinds = {"name": str, "title": str, "description": str, "annotations": dict, "_meta": dict}
+    return {key: raw[key] for key, kind in kinds.items() if isinstance(raw.get(key), kind)} | schemas
+
+
+def tool(server: str, definition: Json, entries: Sequence[ServerEntry]) -> Tool | None:
+    """The tool as the config has it, or None where it is filtered out. Of several versions the strictest holds."""
+    name = definition["name"]
+    spellings = (name, bare(server, name))
+    for entry in entries:
+        allow, deny = entry.tool_filter.allow, entry.tool_filter.deny
+        if _matches(spellings, deny) or (allow and not _matches(spellings, allow)):
+            return None
+    annotations, *others = (_annotations(definition, spellings, entry) for entry in entries)
+    for other in others:
+        annotations = _stricter(annotations, other)
+    title = definition.get("title") or annotations.get("title")
+    version = definition.get("_meta", {}).get("version")
+    return Tool(
+        name=Identity("mcp", server, name).wanted,
+        title=title if isinstance(title, str) else spellings[1],
+        kind="mcp",
+        description=definition.get("description", ""),
+        input_schema=definition["inputSchema"],
+        output_schema=definition.get("outputSchema"),
+        version=version if isinstance(version, str) else None,
+        server=server,
+        original_name=name,
+        meta=definition.get("_meta", {}),
+        **declared(annotations),
+    )
+
+
+def _matches(spellings: tuple[str, str], globs: tuple[str, ...]) -> bool:
+    return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in spellings)
+
+
+def _annotations(definition: Json, spellings: tuple[str, str], entry: ServerEntry) -> Json:
+    theirs: Json = definition.get("annotations", {})
+    stated = entry.annotations.get(spellings[0]) or entry.annotations.get(spellings[1])
+    if stated is None:
+        return theirs
+    ours = stated.model_dump(exclude_none=True)
+    # The entry outranks the server, so the server's word on harm must not outweigh it.
+    if stated.readOnlyHint or stated.destructiveHint is False:
+        theirs = {key: value for key, value in theirs.items() if key not in ("destructiveHint", "requires_approval")}
+    return theirs | ours
+
+
+def _stricter(one: Json, other: Json) -> Json:
+    both = {key: value for key, value in one.items() if other.get(key) == value}
+    return both | {key: True for key in ("destructiveHint", "requires_approval") if one.get(key) or other.get(key)}

@@ -1,0 +1,179 @@
+"""MCP over a channel, in both eras: the `initialize` handshake up to 2025, and the stateless envelope from 2026 on."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from skillrack.model.diagnostic import Problem
+from skillrack.model.errors import ToolError
+from skillrack.model.source import Invocation
+from skillrack.model.version import __version__
+from skillrack.runtime.threads import settle
+from skillrack.sources.servers import questions
+from skillrack.sources.servers.connection import Channel, ConnectionLostError, Json, RpcError
+
+# As in mcp_types.version, whose import would cost every start 70 ms. A test holds the two equal.
+MODERN_VERSION = "2026-07-28"
+HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+
+_CLIENT = {"name": "skillrack", "version": __version__}
+_CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
+_ENVELOPE = {
+    "io.modelcontextprotocol/protocolVersion": MODERN_VERSION,
+    "io.modelcontextprotocol/clientInfo": _CLIENT,
+    "io.modelcontextprotocol/clientCapabilities": _CAPABILITIES,
+}
+
+# Some old servers never answer a request that they do not know.
+_PROBE_SECONDS = 1.0
+_LISTEN_SECONDS = 1.0
+_LONGEST_RELISTEN_SECONDS = 60.0
+# As in the SDKs: rounds of questions for one call, and the pause when a server only asks to be called again.
+_MOST_ROUNDS = 10
+_POLL_SECONDS = 0.25
+
+
+class Session:
+    """The Connection for a channel, and that channel's Peer."""
+
+    channel: Channel
+
+    def __init__(self, server: str, tools_changed: Callable[[], None], ask: questions.Ask | None) -> None:
+        """`ask` takes the questions that belong to no one call."""
+        self.protocol_version: str | None = None
+        self.pid: int | None = None
+        self.probe_was_answered = False
+        self._server = server
+        self._tools_changed = tools_changed
+        self._ask = ask
+        self._envelope: Json = {}
+        self._calls: set[Invocation] = set()
+        self._listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._listener: asyncio.Task[None] | None = None
+
+    @property
+    def closed(self) -> asyncio.Future[str]:
+        return self.channel.closed
+
+    async def open(self, channel: Channel, *, probe: bool = True) -> None:
+        """Discovery comes first: a new server that is greeted the old way sends no word of changed tools."""
+        self.channel = channel
+        discovery = asyncio.ensure_future(self._discover()) if probe else None
+        try:
+            if discovery:
+                await asyncio.wait([discovery], timeout=_PROBE_SECONDS)
+            found = discovery.result() if discovery and discovery.done() else None
+            if found is None:
+                try:
+                    await self._initialize()
+                    return
+                except RpcError:
+                    # A new server that was slow to start has taken the probe first, and refuses the handshake.
+                    found = discovery.result() if discovery and discovery.done() else None
+                    if found is None and (found := await self._discover()) is None:
+                        raise
+        finally:
+            if discovery and not discovery.cancel() and not discovery.cancelled():
+                discovery.exception()
+        self.protocol_version, self._envelope = MODERN_VERSION, {"_meta": _ENVELOPE}
+        match found:
+            case {"capabilities": {"tools": {"listChanged": True}}}:
+                self._listener = asyncio.create_task(self._listen())
+                await asyncio.wait(
+                    [self._listening, self._listener], timeout=_LISTEN_SECONDS, return_when="FIRST_COMPLETED"
+                )
+        settle(self._listening, None)
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.cancel()
+
+    async def _discover(self) -> Json | None:
+        try:
+            found = await self.channel.request("server/discover", {"_meta": _ENVELOPE})
+        except (RpcError, ToolError):
+            found = {}
+        self.probe_was_answered = True
+        versions = found.get("supportedVersions")
+        return found if isinstance(versions, list) and MODERN_VERSION in versions else None
+
+    async def _initialize(self) -> None:
+        offer = {"protocolVersion": HANDSHAKE_VERSIONS[-1], "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
+        version = (await self.channel.request("initialize", offer)).get("protocolVersion")
+        # Tools have worked alike in every revision, and early servers name one from before the first.
+        if not isinstance(version, str):
+            raise Problem("server_start_failed", "its answer to the handshake names no protocol version.")
+        self.protocol_version = version
+        await self.channel.notify("notifications/initialized", {})
+
+    async def _listen(self) -> None:
+        loop, pause = asyncio.get_running_loop(), _LISTEN_SECONDS
+        while not self.closed.done():
+            began = loop.time()
+            with suppress(RpcError, ToolError, ConnectionLostError):
+                wanted = {"notifications": {"toolsListChanged": True}}
+                await self.channel.request("subscriptions/listen", wanted | self._envelope)
+            settle(self._listening, None)
+            pause = _LISTEN_SECONDS if loop.time() - began > pause else min(pause * 2, _LONGEST_RELISTEN_SECONDS)
+            await asyncio.sleep(pause)
+
+    def notified(self, method: str, params: Json) -> None:
+        # Nothing is replayed, so a stream that begins after the listing may have missed a change.
+        missed = method == "notifications/subscriptions/acknowledged" and self._listening.done()
+        if missed or method == "notifications/tools/list_changed":
+            self._tools_changed()
+        elif method == "notifications/subscriptions/acknowledged":
+            settle(self._listening, None)
+
+    async def requested(self, method: str, params: Json) -> Json:
+        if method == "ping":
+            return {}
+        # An old server does not say which call a question is about, and one user must not get another's.
+        call = next(iter(self._calls), None)
+        if call and all(map(call.same_caller, self._calls)):
+            return await self._answer(method, params, call.ask)
+        return await self._answer(method, params, None if call else self._ask)
+
+    async def _answer(self, method: Any, params: Any, ask: questions.Ask | None) -> Json:
+        if method != "elicitation/create":
+            raise RpcError(METHOD_NOT_FOUND, f"This client does not offer {method}.")
+        return await questions.answer(self._server, params if isinstance(params, dict) else {}, ask)
+
+    async def list_page(self, cursor: str | None) -> Mapping[str, Any]:
+        return await self.channel.request("tools/list", ({} if cursor is None else {"cursor": cursor}) | self._envelope)
+
+    async def call_tool(self, name: str, invocation: Invocation) -> Json:
+        params = first = {"name": name, "arguments": invocation.arguments, **self._envelope}
+        self._calls.add(invocation)
+        try:
+            for _ in range(_MOST_ROUNDS + 1):
+                result = await self.channel.request("tools/call", params, invocation.progress)
+                if result.get("resultType") != "input_required":
+                    return result
+                params = first | await self._inputs(result, invocation)
+        except ConnectionLostError as error:
+            # After a first round the server has seen the call, even if this one was never sent.
+            raise error if params is first else ConnectionLostError(str(error)) from None
+        finally:
+            self._calls.discard(invocation)
+        raise ToolError("execution", f"The server still wanted more input after {_MOST_ROUNDS} rounds.")
+
+    async def _inputs(self, result: Json, invocation: Invocation) -> Json:
+        inputs = {"requestState": result["requestState"]} if result.get("requestState") is not None else {}
+        requests = result.get("inputRequests")
+        if (
+            not isinstance(requests, dict)
+            or not all(isinstance(each, dict) for each in requests.values())
+            or not requests
+        ):
+            await asyncio.sleep(_POLL_SECONDS)
+            return inputs
+        answers = {
+            key: await self._answer(each.get("method"), each.get("params"), invocation.ask)
+            for key, each in requests.items()
+        }
+        return inputs | {"inputResponses": answers}

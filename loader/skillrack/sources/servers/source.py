@@ -1,0 +1,80 @@
+"""All servers of a registry. One server's fault never touches another."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any
+
+from skillrack.config.spec import ServerSpec
+from skillrack.model.events import ServerStatus
+from skillrack.model.source import Sink
+from skillrack.model.text import did_you_mean
+from skillrack.runtime.home import Home
+from skillrack.sources.servers.questions import Ask
+from skillrack.sources.servers.server import Server
+
+# A first `npx` install can take minutes. That server joins later, and the host does not wait for it.
+_OPENING_SECONDS = 30.0
+
+
+class ServerSource:
+    """Lives on the home loop; `statuses` may be read from any thread."""
+
+    def __init__(self, sink: Sink, home: Home, ask: Ask | None, *, lazy: bool) -> None:
+        self._sink, self._home, self._ask, self._lazy = sink, home, ask, lazy
+        self._servers: dict[str, Server] = {}
+        self._leaving: set[Server] = set()
+        self._opening: set[asyncio.Task[None]] = set()
+
+    def statuses(self) -> dict[str, ServerStatus]:
+        return {id: server.status() for id, server in self._servers.items()}
+
+    def configure(self, wanted: Mapping[str, Sequence[ServerSpec]]) -> None:
+        """Each server runs the first of its versions, under the restrictions of all. Only changed ones restart."""
+        before, now = self._servers, {}
+        for id, versions in wanted.items():
+            server = now[id] = before.get(id) or Server(versions[0], self._sink, self._home, self._ask)
+            if server.configure(versions) or id not in before:
+                self._track(server.open(lazy=self._lazy))
+        self._servers = now
+        for id in before.keys() - now.keys():
+            before[id].withdraw()
+            self._leaving.add(before[id])
+            self._home.spawn(self._see_off(before[id]))
+
+    async def settled(self) -> None:
+        """Returns when every server has listed its tools or failed, or has been waited for long enough."""
+        if self._opening:
+            await asyncio.wait(self._opening, timeout=_OPENING_SECONDS)
+
+    def refresh(self) -> None:
+        for server in self._servers.values():
+            self._track(server.refresh())
+
+    async def start(self, id: str) -> ServerStatus:
+        server = self._get(id)
+        await server.start()
+        return server.status()
+
+    async def stop(self, id: str) -> ServerStatus:
+        server = self._get(id)
+        await server.stop(drain=True)
+        return server.status()
+
+    async def close(self) -> None:
+        for task in self._opening:
+            task.cancel()
+        await asyncio.gather(*(server.stop(drain=False) for server in (*self._servers.values(), *self._leaving)))
+
+    def _get(self, id: str) -> Server:
+        if id not in self._servers:
+            raise ValueError(f'There is no server "{id}". {did_you_mean(id, self._servers) or "See servers()."}')
+        return self._servers[id]
+
+    def _track(self, opening: Coroutine[Any, Any, None]) -> None:
+        task = self._home.spawn(opening)
+        self._opening.add(task)
+        task.add_done_callback(self._opening.discard)
+
+    async def _see_off(self, server: Server) -> None:
+        await server.stop(drain=True)
+        self._leaving.discard(server)

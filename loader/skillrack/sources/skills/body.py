@@ -1,0 +1,87 @@
+"""A skill's instructions, cut once into text and slots. Filling the slots is one pass, so an argument stays text."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from skillrack.model import jsondata
+
+FOLDER = "${CLAUDE_SKILL_DIR}"
+FREE_TEXT = "arguments"
+
+_UNDECLARED = re.compile(r"\{\{(?<![${\\]\{\{)([a-z][a-z0-9_]*)\}\}")
+_FOLDER = re.compile(r"\$\{CLAUDE_SKILL_DIR\}|\{baseDir\}")
+_FREE_TEXT = re.compile(r"\$(?<!\\\$)ARGUMENTS(?![\w\[])")
+# In a Go or Handlebars template these close a block, and are no argument.
+_BLOCK_WORDS = ("end", "else")
+_BLOCK = re.compile(r"\{\{-? ?(?:#|if |range |with |define |block )")
+_HTML_CODE = re.compile(r"\s*<(?:pre|code|script|style)\b", re.IGNORECASE)
+
+
+class Slot(NamedTuple):
+    start: int
+    end: int
+    name: str
+
+
+def common_slots(text: str) -> list[Slot]:
+    """The folder and the free text, which every kind of body has."""
+    slots = []
+    # Most bodies have neither, and `in` is many times faster than a search.
+    if "SKILL_DIR}" in text or "{baseDir}" in text:
+        slots += [Slot(*match.span(), FOLDER) for match in _FOLDER.finditer(text)]
+    if "$ARGUMENTS" in text:
+        slots += [Slot(*match.span(), FREE_TEXT) for match in _FREE_TEXT.finditer(text)]
+    return slots
+
+
+def declared_slots(text: str, names: Collection[str]) -> list[Slot]:
+    if not names:
+        return []
+    choice = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![$\\])\{{\{{ *({choice}) *\}}\}}|(?<!\\)\$({choice})(?!\w)")
+    return [Slot(*match.span(), match[1] or match[2]) for match in pattern.finditer(text)]
+
+
+def undeclared_slots(text: str) -> list[Slot]:
+    slots = [Slot(*match.span(), match[1]) for match in _UNDECLARED.finditer(text)]
+    if any(slot.name in _BLOCK_WORDS for slot in slots) and _BLOCK.search(text):
+        slots = [slot for slot in slots if slot.name not in _BLOCK_WORDS]
+    might_be_code = slots and any(mark in text for mark in ("`", "~~~", "    ", "\t", "<"))
+    return _outside_code(text, slots) if might_be_code else slots
+
+
+def _outside_code(text: str, slots: list[Slot]) -> list[Slot]:
+    """Numbers each slot, and lets a real Markdown parser say which numbers end up in code."""
+    from markdown_it import MarkdownIt
+
+    mark = f"slot{os.urandom(6).hex()}n"
+    marked = [slot._replace(name=f"{mark}{number}n") for number, slot in enumerate(slots)]
+    numbered = fill(text, marked, {slot.name: slot.name for slot in marked})
+    # Inline markup is most of the parser's work, and only matters where a slot is.
+    parser = MarkdownIt("zero").enable(["code", "fence", "blockquote", "hr", "list", "heading", "html_block"])
+    parser.options["html"] = True
+    parser.disable("inline")
+    spans = MarkdownIt("zero").enable(["backticks", "escape"])
+    code = []
+    for token in parser.parse(numbered):
+        if token.type in ("fence", "code_block") or (token.type == "html_block" and _HTML_CODE.match(token.content)):
+            code.append(token.content)
+        elif mark in token.content and "`" in token.content:
+            children = spans.parseInline(token.content)[0].children or ()
+            code += [child.content for child in children if child.type == "code_inline"]
+    in_code = set(map(int, re.findall(rf"{mark}(\d+)n", "\n".join(code))))
+    return [slot for number, slot in enumerate(slots) if number not in in_code]
+
+
+def fill(text: str, slots: Collection[Slot], values: Mapping[str, Any]) -> str:
+    """`slots` are in order. One that has no value stays as it was written."""
+    parts: list[str] = []
+    done = 0
+    for start, end, name in slots:
+        if name in values and start >= done:
+            value = values[name]
+            parts += (text[done:start], value if isinstance(value, str) else jsondata.readable(value))
+            done = end
+    return "".join((*parts, text[done:])) if parts else text

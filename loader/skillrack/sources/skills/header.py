@@ -1,0 +1,199 @@
+"""A SKILL.md's frontmatter, read as its author meant it, and always fit for JSON.
+
+YAML's own types would turn `version: 1.10` into 1.1, `no` into false and dates into objects. So a value is built
+straight from the parser's events, which also lets the limits hold before an alias or a nest can grow.
+"""
+
+import json
+import re
+from typing import Any
+
+import frontmatter
+import yaml
+from frontmatter.default_handlers import SafeLoader, YAMLHandler
+
+from skillrack.model import limits
+from skillrack.model.diagnostic import Problem
+
+_CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_NUMBER = re.compile(r"-?\d{1,18}(\.\d{1,15})?")
+# People type these as prose, so `[file]` is not a list and `#12` is not a comment.
+_PROSE = ("description", "argument-hint", "when_to_use")
+_PROSE_WITH_HASH = re.compile(rf"^(?:{'|'.join(_PROSE)}):[^\n]* #\S", re.MULTILINE)
+# A slip in one of these changes what the skill is or who may call it, so it is reported and not guessed at.
+_EXACT = ("name", "arguments", "template", "disable-model-invocation", "user-invocable")
+_FIELD = re.compile(r"(?P<indent> *)(?P<key>[\w.-]+):(?:[ \t]+|(?<=^description:)|(?<=^name:))(?P<value>\S.*)")
+_KEEPS_ITS_MEANING = re.compile(r"[|>][-+\d]*\s*(#.*)?$|[*&][\w-]+\s*$|#")
+
+
+def split(text: str) -> tuple[dict[str, Any], str]:
+    """The frontmatter and the body."""
+    if not _HANDLER.detect(text):
+        hint = "Start the file with a line of ---, then name: and description:, then another line of ---."
+        raise Problem("skill_no_header", "the skill has no frontmatter header.", hint, 1)
+    # Through parse(), as loads() fails on the keys "content", "handler" and "on".
+    return frontmatter.parse(text, handler=_HANDLER)
+
+
+class _Handler(YAMLHandler):
+    FM_BOUNDARY = re.compile(r"^-{3,}[ \t]*$", re.MULTILINE)
+
+    def split(self, text: str) -> tuple[str, str]:
+        try:
+            return super().split(text)
+        except ValueError:
+            raise Problem(
+                "skill_no_header", "the frontmatter is never closed.", "End it with a line of ---.", 1
+            ) from None
+
+    def load(self, fm: str, **kwargs: object) -> dict[str, Any]:
+        if len(fm) > limits.FRONTMATTER_BYTES // 4 and len(fm.encode()) > limits.FRONTMATTER_BYTES:
+            raise _too_large()
+        try:
+            data = _parse(fm)
+            misread = isinstance(data, dict) and any(isinstance(data.get(key), list | dict) for key in _PROSE)
+            if isinstance(data, dict) and not misread and not (" #" in fm and _PROSE_WITH_HASH.search(fm)):
+                return data
+        except yaml.YAMLError:
+            pass
+        try:
+            data = _parse(_quote_prose(fm))
+        except yaml.YAMLError as error:
+            mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
+            message = (
+                f"the frontmatter is not valid YAML: {getattr(error, 'problem', None) or getattr(error, 'reason', '')}."
+            )
+            hint = "Put the value in double quotes, and check the indentation."
+            raise Problem("skill_bad_header", message, hint, mark.line + 1 if mark else None) from None
+        if data is not None and not isinstance(data, dict):
+            raise Problem(
+                "skill_bad_header", "the frontmatter is not a list of keys.", "Write one key: value a line.", 2
+            )
+        return data or {}
+
+
+_HANDLER = _Handler()
+
+
+def _too_large() -> Problem:
+    message = (
+        f"the frontmatter, with its aliases expanded, is past the limit of {limits.size(limits.FRONTMATTER_BYTES)}."
+    )
+    return Problem("skill_limit", message, "Move long text into the body.")
+
+
+def _parse(text: str) -> Any:
+    loader: Any = SafeLoader(text)
+    try:
+        loader.get_event()
+        if isinstance(loader.get_event(), yaml.StreamEndEvent):
+            return None
+        value = _Builder(loader.get_event).build(loader.get_event(), 0)
+        # Stray text after the value is only noticed on reading on.
+        loader.get_event()
+        loader.get_event()
+        return value
+    finally:
+        loader.dispose()
+
+
+class _Builder:
+    def __init__(self, next_event: Any) -> None:
+        self._next = next_event
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
+        self._size = 0
+        self._deepest = 0
+
+    def build(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                mark: Any = event.start_mark
+                raise yaml.MarkedYAMLError(problem=f"*{event.anchor} names no anchor", problem_mark=mark)
+            value, size, height = self._anchors[event.anchor]
+            self._count(size, depth + height)
+            return value
+        before, deepest = self._size, self._deepest
+        self._deepest = depth
+        if isinstance(event, yaml.ScalarEvent):
+            self._count(len(event.value) + 1, depth)
+            value = _scalar(event.value) if event.implicit[0] else event.value
+        else:
+            self._count(1, depth + 1)
+            items = []
+            while not isinstance(item := self._next(), yaml.CollectionEndEvent):
+                items.append(self.build(item, depth + 1))
+            value = items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._size - before, self._deepest - depth
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _count(self, size: int, depth: int) -> None:
+        self._size += size
+        if self._size > limits.FRONTMATTER_BYTES:
+            raise _too_large()
+        if depth > self._deepest:
+            self._deepest = depth
+            if depth > limits.FRONTMATTER_DEPTH:
+                message = f"the frontmatter is nested past the limit of {limits.FRONTMATTER_DEPTH} levels."
+                raise Problem("skill_limit", message, "Flatten it.")
+
+
+def _scalar(text: str) -> Any:
+    """A number only where it reads back the same."""
+    if len(text) > 34:
+        return text
+    if _NUMBER.fullmatch(text):
+        number = float(text) if "." in text else int(text)
+        return number if str(number) == text else text
+    return _CONSTANTS.get(text.lower(), text)
+
+
+def _mapping(items: list[Any]) -> dict[str, Any]:
+    mapping = {k if isinstance(k, str) else json.dumps(k): v for k, v in zip(items[::2], items[1::2], strict=True)}
+    if "<<" in mapping:
+        merged = mapping.pop("<<")
+        for other in merged if isinstance(merged, list) else [merged]:
+            mapping = other | mapping if isinstance(other, dict) else mapping
+    return mapping
+
+
+def _quote_prose(header: str) -> str:
+    """Quote each value that was typed as plain text but is not YAML's idea of it. Lines keep their numbers."""
+    # A non-breaking space after a key comes from a web page, and a tab as indentation from an editor.
+    header = re.sub(r"(?m)^(\s*?[\w-]+:)\xa0", r"\1 ", header)
+    lines = [line.expandtabs(2) if line.startswith("\t") else line for line in header.split("\n")]
+    start, top = 0, ""
+    while start < len(lines):
+        end = start + 1
+        if lines[start][:1].isalnum():
+            top = lines[start].partition(":")[0]
+        if field := _FIELD.fullmatch(lines[start]):
+            deeper = field["indent"] + " "
+            while end < len(lines) and (lines[end].startswith(deeper) or not lines[end].strip()):
+                end += 1
+            key, value = field["key"], "\n".join([field["value"], *lines[start + 1 : end]]).rstrip()
+            if _is_text(top, key, field["value"], value):
+                quoted = json.dumps(" ".join(map(str.strip, value.split("\n"))), ensure_ascii=False)
+                lines[start:end] = [f"{field['indent']}{key}: {quoted}", *[""] * (end - start - 1)]
+            else:
+                lines[start] = f"{field['indent']}{key}: {field['value']}"
+        start = end
+    return "\n".join(lines)
+
+
+def _is_text(top: str, key: str, first_line: str, value: str) -> bool:
+    if _KEEPS_ITS_MEANING.match(first_line):
+        return False
+    try:
+        parsed = _parse(f"key: {value}")["key"]
+    except yaml.YAMLError:
+        unclosed = value[0] in "[{" and value.count("[") + value.count("{") > value.count("]") + value.count("}")
+        is_name = key == "name" and value[0].isalnum()
+        return not unclosed and (top not in _EXACT or key in _PROSE or is_name)
+    if key not in _PROSE:
+        return False
+    is_quoted_list = isinstance(parsed, list) and value[1:].lstrip()[:1] in "\"'"
+    return (isinstance(parsed, list | dict) and not is_quoted_list) or (
+        value[0] not in "\"'[{" and bool(re.search(r" #\S", first_line))
+    )

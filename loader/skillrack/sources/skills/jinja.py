@@ -1,0 +1,67 @@
+"""Jinja bodies: parsed in the host, and rendered only by a child process, which runs this module.
+
+Jinja's sandbox bounds neither time nor memory, not even while it compiles (`{{ 9**(9**9) }}`), and only a process can
+be stopped.
+"""
+
+import json
+import sys
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from skillrack.model import limits
+from skillrack.model.diagnostic import Problem
+from skillrack.model.text import shorten
+from skillrack.runtime import system
+
+ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+
+
+def check(source: str, lines_before: int) -> set[str]:
+    """The names that the template reads. Raises Problem. Parsing evaluates nothing."""
+    hint = "Mend the template, or put literal braces between {% raw %} and {% endraw %}."
+    try:
+        tree = ENVIRONMENT.parse(source)
+        for node in tree.find_all(nodes.Filter):
+            if node.name not in ENVIRONMENT.filters:
+                raise jinja2.TemplateSyntaxError(f"there is no filter {node.name!r}", node.lineno)
+        return {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+    except jinja2.TemplateSyntaxError as error:
+        message = f"the Jinja template is not valid: {(error.message or '').rstrip('.')}."
+        raise Problem("skill_bad_template", message, hint, lines_before + error.lineno) from None
+    except (RecursionError, ValueError):
+        raise Problem("skill_bad_template", "the Jinja template is too complex to read.", hint) from None
+
+
+def _render(source: str, values: dict[str, Any], absent: list[str]) -> dict[str, str]:
+    # A declared argument that was left out is falsy and prints as nothing. Any other unknown name is an error.
+    values |= {name: jinja2.Undefined(name=name) for name in absent}
+    parts, size = [], 0
+    try:
+        for part in _compile(source).generate(values):
+            size += len(part) if part.isascii() else len(part.encode(errors="replace"))
+            if size > limits.RENDER_BYTES:
+                return {"error": f"its text is past the limit of {limits.size(limits.RENDER_BYTES)}"}
+            parts.append(part)
+    except MemoryError:
+        return {"error": f"it needs more than the limit of {limits.size(limits.RENDER_MEMORY)} of memory"}
+    except Exception as error:
+        return {"error": shorten(f"{type(error).__name__}: {error}", 300)}
+    return {"text": "".join(parts).encode(errors="replace").decode()}
+
+
+@lru_cache(maxsize=64)
+def _compile(source: str) -> jinja2.Template:
+    return ENVIRONMENT.from_string(source)
+
+
+def serve() -> None:
+    """Answer one request a line. The first, empty answer says that the imports are done."""
+    system.limit_memory(limits.RENDER_MEMORY)
+    print("{}", flush=True)
+    for line in sys.stdin.buffer:
+        print(json.dumps(_render(**json.loads(line))), flush=True)

@@ -1,0 +1,129 @@
+"""One SKILL.md, as a tool."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from skillrack.model import jsondata
+from skillrack.model.diagnostic import Problem
+from skillrack.model.names import Identity
+from skillrack.model.source import Invoker
+from skillrack.model.tool import Tool, object_schema
+from skillrack.sources.skills import body, header, parameters
+
+_READ_ONLY = {"readOnlyHint": True}
+# A name, with its brackets if it has any: "Bash(git add:*, git push)" is one tool.
+_ALLOWED_TOOL = re.compile(r"[^\s,()]+(?:\((?:[^()]|\([^()]*\))*+\))?")
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    path: str
+    tool: Tool
+    text: str
+    slots: tuple[body.Slot, ...]
+    is_jinja: bool
+    appends_free_text: bool
+    """It takes free text, and the body has no place for it."""
+    closed_to: frozenset[Invoker]
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path)
+
+
+def read(raw: bytes, path: str) -> Skill:
+    """Raises Problem."""
+    whole = _decode(raw)
+    text = whole.lstrip()
+    try:
+        meta, instructions = header.split(text)
+    except Problem as problem:
+        if problem.line:
+            problem.line += whole.count("\n", 0, len(whole) - len(text))
+        raise
+    name = _text(meta, "name") or os.path.basename(os.path.dirname(path)).encode(errors="replace").decode()
+    description = _text(meta, "description")
+    if not description:
+        hint = "Add description: with what the skill does and when to use it; a model chooses by that."
+        raise Problem("skill_no_description", "the skill has no description.", hint)
+    if "allowed-tools" in meta:
+        meta["allowed-tools"] = _allowed_tools(meta["allowed-tools"])
+    is_jinja = str(meta.get("template")).lower() in ("jinja", "jinja2")
+    properties, required = parameters.declared(meta["arguments"]) if meta.get("arguments") is not None else ({}, [])
+    if is_jinja:
+        from skillrack.sources.skills import jinja
+
+        used = jinja.check(instructions, whole.count("\n", 0, whole.rfind(instructions)))
+        slots = []
+    elif meta.get("arguments") is not None:
+        slots = body.declared_slots(instructions, properties)
+    else:
+        slots = body.undeclared_slots(instructions)
+        properties = {slot.name: {"type": "string"} for slot in slots}
+    slots += body.common_slots(instructions)
+    has_place = any(slot.name == body.FREE_TEXT for slot in slots) or (is_jinja and body.FREE_TEXT in used)
+    hint = _text(meta, "argument-hint")
+    if has_place or hint:
+        properties.setdefault(
+            body.FREE_TEXT, {"type": "string", "description": hint or "What the skill is to work on."}
+        )
+    metadata = meta.get("metadata")
+    tool = Tool(
+        name=Identity("skill", "", name).wanted,
+        title=meta["title"] if isinstance(meta.get("title"), str) else name,
+        kind="skill",
+        description=description,
+        input_schema=object_schema(properties, required),
+        version=_version(meta) or (_version(metadata) if isinstance(metadata, dict) else None),
+        original_name=name,
+        read_only=True,
+        idempotent=True,
+        destructive=False,
+        meta=meta,
+        annotations=_READ_ONLY,
+    )
+    return Skill(
+        path, tool, instructions, tuple(sorted(slots)), is_jinja, bool(hint) and not has_place, _closed_to(meta)
+    )
+
+
+def _decode(raw: bytes) -> str:
+    try:
+        text = raw.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise Problem("skill_not_utf8", "the skill is not UTF-8 text.", "Save it as UTF-8.", line) from None
+    if "\0" in text[:8]:
+        raise Problem("skill_not_utf8", "the skill is not UTF-8 text; it may be UTF-16.", "Save it as UTF-8.", 1)
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _text(meta: dict[str, Any], key: str) -> str:
+    value = meta.get(key)
+    if isinstance(value, list) and key != "name" and all(isinstance(item, str) for item in value):
+        value = " ".join(value)
+    if isinstance(value, list | dict):
+        raise Problem("skill_bad_header", f'"{key}" is not text.', "Put it on one line, in double quotes.")
+    return value.strip() if isinstance(value, str) else "" if value is None else jsondata.readable(value)
+
+
+def _version(holder: dict[str, Any]) -> str | None:
+    version = holder.get("version")
+    return str(version) if isinstance(version, str | int | float) else None
+
+
+def _allowed_tools(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [item if isinstance(item, str) else jsondata.readable(item) for item in value]
+    return _ALLOWED_TOOL.findall(value) if isinstance(value, str) else []
+
+
+def _closed_to(meta: dict[str, Any]) -> frozenset[Invoker]:
+    closed: list[Invoker] = []
+    if parameters.flag(meta.get("disable-model-invocation"), "disable-model-invocation", default=False):
+        closed.append("model")
+    if not parameters.flag(meta.get("user-invocable"), "user-invocable", default=True):
+        closed.append("user")
+    return frozenset(closed)
