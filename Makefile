@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Node 22, where .ci/run has had to fetch it.
+export PATH := $(CURDIR)/.tools/node22/bin:$(PATH)
+
+.PHONY: demo test lint tools
+
+demo: .venv/.installed
+	@$(BIN)/python examples/demo.py
+
+test: lint tools
+	$(BIN)/pytest -n auto --dist worksteal -ra
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Other people's servers and clients, which the tests run. Without npm, the tests that need it skip.
+tools: .tools/python/.installed $(if $(shell command -v npm),.tools/node/.installed)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/.installed
+
+.tools/python/.installed: tests/tools/requirements.txt
+	$(PYTHON) -m venv .tools/python
+	.tools/python/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+.tools/node/.installed: tests/tools/package.json
+	mkdir -p .tools/node
+	cp $< .tools/node/
+	cd .tools/node && npm install --no-package-lock --no-audit --no-fund --loglevel=error
+	@touch $@

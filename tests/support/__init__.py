@@ -1,0 +1,99 @@
+"""What many tests share."""
+
+import asyncio
+import json
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+REPO = Path(__file__).parents[2]
+TOOLS = REPO / ".tools"
+NOTES_SERVER = REPO / "examples" / "notes_server.py"
+# Generous, as it is only ever waited out by a test that fails.
+DEADLINE = 30
+
+
+async def eventually(condition, seconds=DEADLINE):
+    """The first true value of `condition()`."""
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, f"still false after {seconds} s"
+        await asyncio.sleep(0.005)
+    return value
+
+
+def eventually_sync(condition, seconds=DEADLINE):
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, f"still false after {seconds} s"
+        time.sleep(0.005)
+    return value
+
+
+def names(view):
+    return [tool.name for tool in view.tools()]
+
+
+def codes(registry):
+    return [diagnostic.code for diagnostic in registry.diagnostics()]
+
+
+def skill_text(name, body="Do it.", header="", description="A skill."):
+    return f"---\nname: {name}\ndescription: {description}\n{header}{chr(10) if header else ''}---\n{body}\n"
+
+
+def write_skill(root, name, body="Do it.", header="", description="A skill.", folder=None):
+    """Gives the path of the SKILL.md."""
+    path = Path(root) / (folder or name) / "SKILL.md"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(skill_text(name, body, header, description), encoding="utf-8")
+    return path
+
+
+def write_config(folder, config, name="mcp_config.json"):
+    path = Path(folder) / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(config if isinstance(config, str) else json.dumps(config, indent=2), encoding="utf-8")
+    return path
+
+
+def notes_entry(folder, **more):
+    return {"command": sys.executable, "args": [str(NOTES_SERVER)], "env": {"NOTES_DIR": str(folder)}, **more}
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def python_tool(name):
+    """A program from tests/tools/requirements.txt."""
+    return _installed(TOOLS / "python" / "bin" / name, "run `make tools`")
+
+
+def node_tool(name):
+    """A program from tests/tools/package.json."""
+    system_tool("node")
+    return _installed(TOOLS / "node" / "node_modules" / ".bin" / name, "run `make tools`, with npm installed")
+
+
+def system_tool(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def _installed(path, cure):
+    if not path.exists():
+        pytest.skip(f"{path.name} is not installed: {cure}")
+    return str(path)
+
+
+def echo_entry(tools=None, **more):
+    """An entry for echo_server.py. By default its tools are read, write and delete, declared as such."""
+    args = ["-S", str(Path(__file__).with_name("echo_server.py")), *([] if tools is None else [json.dumps(tools)])]
+    return {"command": sys.executable, "args": args, **more}
