@@ -1,0 +1,5 @@
+"""`python -m skillrack`."""
+
+from skillrack.cli import main
+
+main()

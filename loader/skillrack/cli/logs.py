@@ -1,0 +1,70 @@
+"""Shows the library's log on stderr: each diagnostic once, and the traceback of a Python tool that raised."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from skillrack.cli import output
+from skillrack.cli.output import Line, Style
+from skillrack.model.diagnostic import Diagnostic, Severity
+
+STYLES: dict[Severity, Style] = {"error": "red", "warning": "yellow", "info": "blue"}
+
+_log = logging.getLogger("skillrack")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if diagnostic := _diagnostic(record):
+                tell(diagnostic)
+            else:
+                severity: Severity = "error" if record.levelno >= logging.ERROR else "warning"
+                output.say((f"{severity}: ", STYLES[severity]), self.format(record))
+        except OSError:
+            pass  # Nobody reads stderr any more, which is no reason to fail the code that logged.
+
+
+def show() -> None:
+    _log.addHandler(_Handler(logging.WARNING))
+    # A module that calls logging.basicConfig would otherwise have everything shown twice.
+    _log.propagate = False
+
+
+@contextmanager
+def diverted(take: Callable[[Diagnostic], object] = lambda _: None) -> Iterator[None]:
+    """Hands diagnostics to `take` instead, for a command that shows them in its own way."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        if diagnostic := _diagnostic(record):
+            take(diagnostic)
+        return diagnostic is None
+
+    _log.addFilter(passes)
+    try:
+        yield
+    finally:
+        _log.removeFilter(passes)
+
+
+def tell(diagnostic: Diagnostic) -> None:
+    output.say_lines(lines(diagnostic))
+
+
+def lines(diagnostic: Diagnostic) -> list[Line]:
+    first, *rest = diagnostic.message.split("\n")
+    place = f"{near_path(diagnostic.place)}: " if diagnostic.source else ""
+    head: Line = [(f"{diagnostic.severity}: ", STYLES[diagnostic.severity]), (place, "bold"), first]
+    hints: list[Line] = [[(f"  {line}", "cyan")] for line in (diagnostic.hint or "").splitlines()]
+    return [[*head, (f" [{diagnostic.code}]", "dim")], *([f"  {line}"] for line in rest), *hints]
+
+
+def near_path(path: str) -> str:
+    """A path inside the working folder, as the user would type it."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _diagnostic(record: logging.LogRecord) -> Diagnostic | None:
+    first = record.args[0] if isinstance(record.args, tuple) and record.args else None
+    return first if isinstance(first, Diagnostic) else None

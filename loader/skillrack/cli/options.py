@@ -1,0 +1,102 @@
+"""The options that commands share, and the registry and view that they describe."""
+
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from skillrack.cli import modules, output
+from skillrack.cli.status import Misuse
+from skillrack.core.view import View
+from skillrack.model.policy import Policy, Tier
+from skillrack.registry import Registry
+
+SKILLS = "skills"
+CONFIG = "mcp_config.json"
+
+Skills = Annotated[
+    list[str] | None,
+    typer.Option("--skills", metavar="DIR", help=f"A folder of skills. Repeatable. Default: ./{SKILLS}"),
+]
+Configs = Annotated[
+    list[str] | None,
+    typer.Option("--config", metavar="FILE", help=f"A config of servers and policy. Repeatable. Default: ./{CONFIG}"),
+]
+Modules = Annotated[
+    list[str] | None,
+    typer.Option("--module", metavar="FILE_OR_MODULE", help="Python code whose @tool functions to add. Repeatable."),
+]
+Profile = Annotated[
+    str | None, typer.Option("--profile", metavar="NAME", help='A profile of the config, or "observe" (read-only).')
+]
+TierOption = Annotated[
+    Tier | None, typer.Option("--tier", help="What runs unasked. A stricter tier in the config still holds.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Opened(NamedTuple):
+    registry: Registry
+    view: View
+    """The registry under `--profile`. Calls go through this."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The common options, as they were typed."""
+
+    skills: Skills = None
+    config: Configs = None
+    module: Modules = None
+    profile: Profile = None
+    tier: TierOption = None
+
+    @property
+    def skill_folders(self) -> list[str]:
+        return self.skills or [SKILLS] * os.path.isdir(SKILLS)
+
+    @property
+    def config_files(self) -> list[str]:
+        # A broken link counts, so that a policy which has gone missing is an error.
+        return self.config or [CONFIG] * os.path.lexists(CONFIG)
+
+    def registry(self, **more: Any) -> Registry:
+        """Not yet open. `more` goes to `Registry`, and outranks the options; `watch` is off unless it says so."""
+        for folder in self.skills or ():
+            if not os.path.isdir(os.path.expanduser(folder)):
+                raise Misuse(f"--skills {folder}: there is no such folder.", "Name the folder that holds the skills.")
+        given: dict[str, Any] = {
+            "skills": self.skill_folders,
+            "config": self.config_files,
+            "tools": modules.tools(self.module or ()),
+            "policy": Policy(tier=self.tier),
+            "watch": False,
+        }
+        return Registry(**given | more)
+
+    @asynccontextmanager
+    async def open(self, **more: Any) -> AsyncIterator[Opened]:
+        """The open registry and its view, for an async command."""
+        registry = self.registry(**more)
+        try:
+            with self._waiting():
+                await registry.open()
+            yield Opened(registry, registry.view(profile=self.profile))
+        finally:
+            await registry.aclose()
+
+    @contextmanager
+    def open_sync(self, **more: Any) -> Iterator[Opened]:
+        registry = self.registry(**more)
+        try:
+            with self._waiting():
+                registry.open_sync()
+            yield Opened(registry, registry.view(profile=self.profile))
+        finally:
+            registry.close()
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        return output.spinner("Starting servers") if self.config_files else nullcontext()
