@@ -1,0 +1,113 @@
+"""What a benchmark is made of. See calls.py for a whole one.
+
+A module lists its own in BENCHMARKS, and run.py lists the modules. Each is imported in both environments, and while
+a process's start is being timed, so it imports every library inside the function that uses it.
+"""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+HERE = Path(__file__).resolve().parent
+TOOLS = HERE.parent / ".tools"
+PEERS_PYTHON = TOOLS / "peers" / "bin" / "python"
+
+Role = Literal["ours", "peer", "floor"]
+Unit = Literal["seconds", "per second", "bytes", "share"]
+
+
+class Standing(NamedTuple):
+    """What a goal judges, from the medians. A part is None where nobody measured it."""
+
+    ours: float
+    lead: float | None
+    """How many times better than the best peer."""
+    over_floor: float | None
+    """How many times worse than the floor."""
+
+
+class Goal(NamedTuple):
+    part: str
+    limit: float
+
+
+def faster(times):
+    return Goal("lead", times)
+
+
+def near_floor(times):
+    return Goal("over_floor", times)
+
+
+def under(limit):
+    return Goal("ours", limit)
+
+
+@dataclass
+class Figure:
+    """One row of the table. More is better for "per second", and less for every other unit."""
+
+    key: str
+    title: str
+    goals: tuple[Goal, ...] = ()
+    unit: Unit = "seconds"
+
+
+class Contender:
+    """`measure(**inputs, **options)` runs in a new process each round: a peer's in the peers' environment.
+
+    It is a module's own function, sync or async. It gives {figure key: value} for some or all of the figures, and
+    raises if an answer was wrong. `options` must be fit for JSON.
+    """
+
+    def __init__(self, role: Role, label: str, measure: Callable, /, **options):
+        self.role, self.label, self.measure, self.options = role, label, measure, options
+
+
+@dataclass
+class Benchmark:
+    name: str
+    figures: list[Figure]
+    contenders: list[Contender]
+    prepare: Callable[[Path], dict] = lambda folder: {}
+    """Runs once with an empty folder, and gives the inputs of every contender, fit for JSON."""
+    rounds: int = 5
+
+
+def verify(condition, what):
+    """Unlike `assert`, this survives -O."""
+    if not condition:
+        raise RuntimeError(f"Wrong answer: {str(what)[:500]}")
+
+
+def trivial_server(*args):
+    """The config entry of server.py."""
+    return {"command": sys.executable, "args": ["-S", str(HERE / "server.py"), *map(str, args)]}
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float
+    """Of this process, in all its threads."""
+
+
+async def cost(step, seconds=0.5, at_once=1):
+    """The mean cost of `await step(number)` over about `seconds`, after a fifth as long to warm up."""
+    count = 0
+
+    async def repeat(end):
+        nonlocal count
+        while True:
+            count += 1
+            await step(count)
+            if time.perf_counter() >= end:
+                return
+
+    for span in (seconds / 5, seconds):
+        before, wall, cpu = count, time.perf_counter(), time.process_time()
+        await asyncio.gather(*(repeat(wall + span) for _ in range(at_once)))
+    return Cost((time.perf_counter() - wall) / (count - before), (time.process_time() - cpu) / (count - before))
