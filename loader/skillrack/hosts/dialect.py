@@ -1,0 +1,122 @@
+"""What one provider takes, and a view's tools rewritten to fit. One bad tool would fail the whole request."""
+
+import logging
+import marshal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from skillrack.core import compact
+from skillrack.core.view import View
+from skillrack.hosts import repairs
+from skillrack.hosts.repairs import Repair, Schema
+from skillrack.model import jsondata, limits
+from skillrack.model.schema import Checker
+from skillrack.model.tool import Tool
+
+log = logging.getLogger("skillrack")
+
+# Far more than any model is offered at once.
+_REMEMBERED_TOOLS = 4096
+# These lose nothing and are needed often, so they are not worth a warning.
+_QUIET = (repairs.root_properties, repairs.array_items, repairs.reference_siblings)
+
+IMAGES = dict.fromkeys(("image/png", "image/jpeg", "image/gif", "image/webp"), 20 * limits.MIB)
+PDF = {"application/pdf": 20 * limits.MIB}
+
+
+class Definition(NamedTuple):
+    tool: Tool
+    name: str
+    description: str
+    schema: Schema
+    """The caller's own copy."""
+
+
+class Translation(NamedTuple):
+    name: str
+    schema: bytes | None
+    """Marshalled, which is the quickest way to a fresh copy. None for a tool that is left out."""
+    objection: str | None = None
+    level: int = logging.DEBUG
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    label: str
+    repairs: tuple[Repair, ...]
+    media: Mapping[str, int] = field(default_factory=dict)
+    """The media types that a result may hold, each with its longest base64 text."""
+    most_tools: int | None = None
+    alias: Callable[[str], str] | None = None
+    """The provider's name for a tool, where it refuses some."""
+
+    def definitions(self, view: View) -> list[Definition]:
+        tools = view.tools()
+        if self.most_tools is not None and len(tools) > self.most_tools:
+            _warn_of_cap(self, id(tools[0]), tools[0], len(tools))
+            tools = view.view(compact=()).tools()
+        found = {}
+        for tool in tools:
+            name, schema, _, _ = _translation(self, id(tool), tool)
+            if schema is not None:
+                found[name] = Definition(tool, name, tool.description or tool.title, marshal.loads(schema))
+        return list(found.values())
+
+    def route(self, view: View, name: str) -> tuple[View, str]:
+        """The view and the name under which a model's call runs."""
+        if self.most_tools is not None and name in (compact.SEARCH_TOOLS.name, compact.CALL_TOOL.name):
+            # Whatever the count is now: it may have been past the cap when the model was asked.
+            return view.view(compact=True), name
+        if self.alias and (self.alias(name) != name or view.get(name) is None):
+            return view, {self.alias(tool.name): tool.name for tool in view.tools()}.get(name, name)
+        return view, name
+
+    def translate(self, tool: Tool) -> Translation:
+        name = self.alias(tool.name) if self.alias else tool.name
+        try:
+            schema = jsondata.copy(tool.input_schema)
+            faults = {repair: fault for repair in self.repairs if (fault := repair(schema))}
+            if faults:
+                # A reference may have pointed into a part that has moved.
+                Checker(schema)
+        except (ValueError, RecursionError) as error:
+            objection = f"{self.label} would reject {tool.name}, so it is left out: its schema resists repair: {error}."
+            return Translation(name, None, objection, logging.WARNING)
+        said = [f"{fault} (repaired)" for fault in faults.values()]
+        if name != tool.name:
+            said.append(f"its name is not allowed (offered as {name})")
+        if not said:
+            return Translation(name, marshal.dumps(schema))
+        level = logging.WARNING if faults.keys() - _QUIET else logging.DEBUG
+        objection = f"{self.label} would reject {tool.name} as it is: {'; '.join(said)}."
+        return Translation(name, marshal.dumps(schema), objection, level)
+
+
+# These two remember by id, as equal tools may differ in their bytes. The key holds the tool, so the id stays its own.
+
+
+@lru_cache(maxsize=_REMEMBERED_TOOLS)
+def _translation(dialect: Dialect, _id: int, tool: Tool) -> Translation:
+    translation = dialect.translate(tool)
+    if translation.objection:
+        log.log(translation.level, "%s", translation.objection)
+    return translation
+
+
+@lru_cache(maxsize=64)
+def _warn_of_cap(dialect: Dialect, _id: int, _first: Tool, count: int) -> None:
+    log.warning(
+        "%s takes %s tools and this view lists %s, so the model gets the compact view: search_tools and call_tool. "
+        "To choose what is listed beside them, pass view.view(compact=[patterns]).",
+        dialect.label,
+        dialect.most_tools,
+        count,
+    )
+
+
+OPENAI_REPAIRS = (repairs.old_draft, repairs.root_branches, repairs.root_properties, repairs.array_items)
+
+ANY_PROVIDER = Dialect("A model provider", (*OPENAI_REPAIRS, repairs.property_keys), IMAGES)
+"""For frameworks, which do not say whose model they will ask."""
