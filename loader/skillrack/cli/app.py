@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import inspect
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -12,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from skillrack.cli import commands, logs, output
-from skillrack.cli.options import Setup
-from skillrack.cli.status import MISUSED, Failure
+from skillrack.cli.options import Caller, Setup
+from skillrack.cli.status import INTERRUPTED, MISUSED, Failure
 from skillrack.model.errors import ConfigError
 from skillrack.model.version import __version__
 
@@ -27,7 +26,14 @@ def main() -> None:
     try:
         typer.main.get_command(_app())(prog_name="skillrack")
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(INTERRUPTED)
+    except Failure as failure:
+        if failure.message:
+            output.say_error(failure.message, failure.hint)
+        sys.exit(failure.status)
+    except ConfigError as error:
+        logs.tell(error.diagnostic())
+        sys.exit(MISUSED)
 
 
 def _app() -> typer.Typer:
@@ -71,26 +77,19 @@ def _help(command: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _wrapped(command: Callable[..., Any]) -> Callable[..., None]:
-    """`command` as typer needs it: sync, and with the common options in place of its `Setup`."""
+    """`command` as typer needs it: sync, and with each group of options spelt out."""
     own = inspect.signature(command, eval_str=True).parameters
-    slot = next((name for name, parameter in own.items() if parameter.annotation is Setup), None)
-    common = inspect.signature(Setup).parameters if slot else {}
+    groups = {name: each.annotation for name, each in own.items() if each.annotation in (Setup, Caller)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     def run(**given: Any) -> None:
-        try:
-            if slot:
-                given[slot] = Setup(**{name: given.pop(name) for name in common})
-            if inspect.iscoroutine(outcome := command(**given)):
-                asyncio.run(outcome)
-        except ConfigError as error:
-            logs.tell(error.diagnostic())
-            raise typer.Exit(MISUSED) from None
-        except Failure as failure:
-            if failure.message:
-                output.say_error(failure.message, failure.hint)
-            raise typer.Exit(failure.status) from None
+        for name, group in groups.items():
+            given[name] = group(**{member: given.pop(member) for member in members[name]})
+        if inspect.iscoroutine(outcome := command(**given)):
+            asyncio.run(outcome)
 
-    parameters = [each for each in own.values() if each.name != slot] + list(common.values())
+    parameters = [each for each in own.values() if each.name not in groups]
+    parameters += [each for group in members.values() for each in group.values()]
     signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
     run.__dict__["__signature__"] = signature
     return run

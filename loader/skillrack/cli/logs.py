@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from skillrack.cli import output
@@ -16,14 +16,11 @@ _log = logging.getLogger("skillrack")
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            if diagnostic := _diagnostic(record):
-                tell(diagnostic)
-            else:
-                severity: Severity = "error" if record.levelno >= logging.ERROR else "warning"
-                output.say((f"{severity}: ", STYLES[severity]), self.format(record))
-        except OSError:
-            pass  # Nobody reads stderr any more, which is no reason to fail the code that logged.
+        if diagnostic := _diagnostic(record):
+            tell(diagnostic)
+        else:
+            severity: Severity = "error" if record.levelno >= logging.ERROR else "warning"
+            output.say((f"{severity}: ", STYLES[severity]), self.format(record))
 
 
 def show() -> None:
@@ -33,13 +30,11 @@ def show() -> None:
 
 
 @contextmanager
-def diverted(take: Callable[[Diagnostic], object] = lambda _: None) -> Iterator[None]:
-    """Hands diagnostics to `take` instead, for a command that shows them in its own way."""
+def without_diagnostics() -> Iterator[None]:
+    """For a command that shows them in its own way."""
 
     def passes(record: logging.LogRecord) -> bool:
-        if diagnostic := _diagnostic(record):
-            take(diagnostic)
-        return diagnostic is None
+        return _diagnostic(record) is None
 
     _log.addFilter(passes)
     try:

@@ -6,11 +6,11 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from skillrack.cli import output
 from skillrack.cli.logs import near_path
 from skillrack.cli.status import Misuse
 from skillrack.sources.decorator import declaration, tool_name
@@ -50,7 +50,7 @@ def _imported(target: str) -> ModuleType:
     # As under `python FILE` or `python -m MODULE`, but last, so that a file there cannot replace one of our imports.
     sys.path.append(str(path.parent) if is_file else os.getcwd())
     try:
-        with redirect_stdout(sys.stderr):
+        with output.prints_to_stderr():
             return _from_file(path) if is_file else importlib.import_module(target)
     except (Exception, SystemExit) as error:
         raise Misuse(f"--module {target}: {_fault(error)}", "Mend it, so that Python can import it.") from None

@@ -11,11 +11,15 @@ import typer
 from skillrack.cli import modules, output
 from skillrack.cli.status import Misuse
 from skillrack.core.view import View
+from skillrack.model.context import Context
 from skillrack.model.policy import Policy, Tier
+from skillrack.model.source import Invoker
 from skillrack.registry import Registry
 
 SKILLS = "skills"
 CONFIG = "mcp_config.json"
+TESTS = "skillrack-tests.yaml"
+START_HERE = "Run `skillrack init`, or give --skills, --config or --module."
 
 Skills = Annotated[
     list[str] | None,
@@ -45,6 +49,18 @@ class Opened(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Caller:
+    """The options that say who is calling."""
+
+    user: Annotated[str | None, typer.Option("--user", metavar="ID", help="The caller's user id.")] = None
+    role: Annotated[list[str] | None, typer.Option("--role", metavar="NAME", help="A role. Repeatable.")] = None
+    invoker: Annotated[Invoker, typer.Option("--invoker", help="Whose skills to offer.")] = "model"
+
+    def within(self, view: View) -> View:
+        return view.view(context=Context(user_id=self.user, roles=self.role or ()), invoker=self.invoker)
+
+
+@dataclass(frozen=True)
 class Setup:
     """The common options, as they were typed."""
 
@@ -62,6 +78,11 @@ class Setup:
     def config_files(self) -> list[str]:
         # A broken link counts, so that a policy which has gone missing is an error.
         return self.config or [CONFIG] * os.path.lexists(CONFIG)
+
+    def require_something(self) -> None:
+        """For a check, which must not pass by having been run in the wrong folder."""
+        if not (self.skill_folders or self.config_files or self.module):
+            raise Misuse(f"There is no ./{SKILLS} and no ./{CONFIG} here.", START_HERE)
 
     def registry(self, **more: Any) -> Registry:
         """Not yet open. `more` goes to `Registry`, and outranks the options; `watch` is off unless it says so."""

@@ -6,12 +6,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from functools import cache
 from typing import Any, Literal, TextIO
 
 import typer
 
+from skillrack.cli.status import PIPE_CLOSED, Failure
 from skillrack.model.text import printable
 
 Style = Literal["", "bold", "dim", "red", "green", "yellow", "blue", "magenta", "cyan"]
@@ -20,6 +21,8 @@ Line = Sequence[Span]
 
 # All controls but tab and line endings. What is piped often reaches a terminal later.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+
+_WIDEST_PROSE = 100
 
 # Kept, as `sys.stdout` is pointed at stderr while a user's own code runs.
 _stdout = sys.stdout
@@ -36,6 +39,11 @@ def on_terminal() -> bool:
 
 def can_ask() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
+
+
+def prints_to_stderr() -> AbstractContextManager[object]:
+    """While a user's own code runs, so that its print() does not end up in the data."""
+    return redirect_stdout(sys.stderr)
 
 
 def width() -> int | None:
@@ -79,6 +87,17 @@ def say_error(message: str, hint: str | None = None) -> None:
     say(("error: ", "red"), "\n".join(filter(None, (message, hint))).replace("\n", "\n  "))
 
 
+def wrapped(text: str, indent: int = 0) -> list[Line]:
+    """Prose for stdout. A terminal gets it broken between words."""
+    lines = text.strip().splitlines()
+    if columns := width():
+        import textwrap
+
+        room = min(columns, _WIDEST_PROSE) - indent
+        lines = [part for line in lines for part in textwrap.wrap(line, room, break_on_hyphens=False) or [""]]
+    return [[" " * indent + line] for line in lines]
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -86,7 +105,7 @@ def plural(count: int, noun: str) -> str:
 @contextmanager
 def spinner(text: str) -> Iterator[None]:
     """Shown on stderr while the block runs, where that is a terminal."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         yield
         return
     from rich.console import Console
@@ -99,9 +118,12 @@ def spinner(text: str) -> Iterator[None]:
         yield
 
 
+def parts(span: Span) -> tuple[str, Style]:
+    return (span, "") if isinstance(span, str) else span
+
+
 def rendered(line: Line, colour: bool) -> str:
-    parts = ((span, "") if isinstance(span, str) else span for span in line)
-    return "".join(_painted(style).format(printable(text)) if colour else printable(text) for text, style in parts)
+    return "".join(_painted(style if colour else "").format(printable(text)) for text, style in map(parts, line))
 
 
 @cache
@@ -111,12 +133,25 @@ def _painted(style: Style) -> str:
     return typer.style("{}", fg=style) if style else "{}"
 
 
+def has_colour(stream: TextIO = _stdout) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def _write(stream: TextIO, lines: Iterable[Line]) -> None:
-    colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    colour = has_colour(stream)
     _send(stream, "".join(rendered(line, colour) + "\n" for line in lines))
 
 
 def _send(stream: TextIO, text: str) -> None:
     # Flushed at once, so that the two streams keep their order and a closed pipe is met inside the command.
-    stream.write(text)
-    stream.flush()
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        # The interpreter flushes once more at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is not _stdout:
+            return
+        if isinstance(error, BrokenPipeError):
+            raise Failure(status=PIPE_CLOSED) from None
+        raise Failure(f"The output cannot be written: {error.strerror}.") from None

@@ -1,9 +1,12 @@
-"""Exit statuses. A command that returns ends with 0; a ConfigError ends it with 2; Ctrl-C with 130."""
+"""Exit statuses. A command that returns ends with 0, and one that raises ConfigError with 2."""
 
 FAILED = 1
 """The call or the check failed."""
 MISUSED = 2
 """Wrong usage, or a file that cannot be read."""
+# As a shell reports a program that SIGINT or SIGPIPE has ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 class Failure(Exception):

@@ -1,0 +1,97 @@
+"""`skillrack call`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from skillrack.cli import lookup, output, values
+from skillrack.cli.options import Caller, Json, Setup
+from skillrack.cli.status import Failure, Misuse
+from skillrack.core import arguments as given_arguments
+from skillrack.model import limits
+from skillrack.model.errors import ToolError
+from skillrack.model.result import Result
+from skillrack.terminal import ask_in_terminal
+
+
+async def command(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The tool, as `list` names it.")],
+    setup: Setup,
+    caller: Caller,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Arguments, typed by the tool's schema.")
+    ] = None,
+    args: Annotated[
+        str | None, typer.Option("--args", metavar="JSON", help="Arguments as one JSON object, or - for stdin.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve the call, if it needs approval.")] = False,
+    timeout: Annotated[
+        float | None, typer.Option("--timeout", metavar="SECONDS", help="Instead of the tool's own.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Call a tool through the checkpoint.
+
+    A call that needs approval asks on a terminal, and fails elsewhere. Repeat a key for a list, and write
+    outer.inner for a field of an object.
+
+    Examples:
+      skillrack call summarize-url url=https://example.com
+      skillrack call notes__write_note name=todo text="Buy milk"
+      skillrack call notes__delete_note --args '{"name": "todo"}' --yes
+    """
+    if timeout is not None and not 0 < timeout < float("inf"):
+        raise Misuse(f"--timeout is {timeout:g}.", "Give a number of seconds above 0.")
+    pairs, arguments = values.pairs(words or ()), _read(args)
+    approve = (lambda _: True) if yes else ask_in_terminal if output.can_ask() else None
+    async with setup.open(lazy=True) as (registry, view):
+        view = caller.within(view).view(approve=approve)
+        if tool := await lookup.current(registry, view, name):
+            values.assign(arguments, pairs, tool.input_schema)
+        with output.prints_to_stderr():
+            result = await view.call(name, arguments, timeout=timeout, on_progress=_progress)
+        if as_json:
+            output.out_json(_data(result))
+        elif result.error is None:
+            output.out_text(result.text)
+        if result.error:
+            raise Failure() if as_json else _failure(result.error, name) if tool else lookup.missing(view, name)
+
+
+def _failure(error: ToolError, name: str) -> Failure:
+    """The checkpoint's hints are written for a model. These say what to type."""
+    hints = {
+        "approval_required": "Add --yes to approve it, or run this on a terminal to be asked.",
+        "invalid_arguments": f"`skillrack show {name}` says what it takes.",
+    }
+    first, newline, rest = error.message.partition("\n")
+    return Failure(f"{first} [{error.code}]{newline}{rest}", hints.get(error.code, error.hint))
+
+
+def _read(args: str | None) -> dict[str, Any]:
+    try:
+        if args == "-":
+            args = sys.stdin.buffer.read(limits.MESSAGE_BYTES + 1).decode("utf-8-sig")
+        return given_arguments.read(args)
+    except UnicodeDecodeError:
+        raise Misuse("--args: the input is not UTF-8 text.", "Save it as UTF-8.") from None
+    except ToolError as error:
+        raise Misuse(f"--args: {error.message}", """Put it in single quotes: --args '{"name": "value"}'.""") from None
+
+
+async def _progress(progress: float, total: float | None, message: str | None) -> None:
+    if sys.stderr.isatty():
+        output.say((f"{progress:g}{f'/{total:g}' if total else ''} {message or ''}", "dim"))
+
+
+def _data(result: Result) -> dict[str, Any]:
+    error = result.error
+    return {
+        "is_error": result.is_error,
+        "text": result.text,
+        "structured": result.structured,
+        "content": [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content],
+        "error": error and {"code": error.code, "message": error.message, "details": error.details, "hint": error.hint},
+        "duration": result.duration,
+    }

@@ -1,0 +1,110 @@
+"""`skillrack init`."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from skillrack.cli import output
+from skillrack.cli.options import CONFIG, TESTS, Json
+from skillrack.cli.status import Failure
+
+_SKILL = "skills/summarize-url/SKILL.md"
+_SERVER = "examples/notes_server.py"
+_SCHEMA = "mcp_config.schema.json"
+
+_SKILL_CASES = """\
+# `skillrack test` runs these in order, each through the checkpoint.
+cases:
+  - name: the skill takes a URL
+    tool: summarize-url
+    arguments: {url: "https://example.com"}
+    expect:
+      contains: "Given the URL: https://example.com"
+"""
+_SERVER_CASES = """
+  - name: a note is saved
+    tool: notes__write_note
+    arguments: {name: skillrack-test, text: Buy milk}
+    expect:
+      contains: Saved
+
+  - name: it reads back
+    tool: notes__read_note
+    arguments: {name: skillrack-test}
+    expect:
+      text: Buy milk
+
+  - name: deleting it is stopped without approval
+    tool: notes__delete_note
+    arguments: {name: skillrack-test}
+    expect:
+      error: approval_required
+
+  - name: and runs with approval
+    tool: notes__delete_note
+    arguments: {name: skillrack-test}
+    approve: true
+    expect:
+      data: {result: Deleted "skillrack-test".}
+"""
+
+
+def command(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Where to write. It is made if need be.")] = ".",
+    as_json: Json = False,
+) -> None:
+    """Write a first skill, config, server and test file.
+
+    A file that is already there is kept as it is.
+
+    Examples:
+      skillrack init
+      skillrack init my-agent
+    """
+    root = Path(os.path.expanduser(folder))
+    try:
+        written = {name: _create(root / name, text) for name, text in _files(root).items()}
+    except OSError as error:
+        message = f"{error.filename or root} cannot be written: {error.strerror}."
+        raise Failure(message, "Name a folder that you may write to.") from None
+    if as_json:
+        output.out_json([{"path": str(root / name), "written": is_new} for name, is_new in written.items()])
+        return
+    for name, is_new in written.items():
+        output.out(("wrote ", "green") if is_new else ("kept  ", "yellow"), str(root / name))
+    steps = ["skillrack list", "skillrack call summarize-url url=https://example.com", "skillrack test"]
+    if root != Path():
+        steps.insert(0, f"cd {shlex.quote(str(root))}")
+    output.say_lines([[], ["Next:"], *([f"  {step}"] for step in steps)])
+
+
+def _files(root: Path) -> dict[str, str]:
+    from skillrack.config.schema import json_schema
+
+    config = _starter("mcp_config.example.json").replace("{", f'{{\n  "$schema": "./{_SCHEMA}",', 1)
+    files = {_SKILL: _starter(_SKILL), CONFIG: config, _SCHEMA: json.dumps(json_schema(), indent=2) + "\n"}
+    # Beside a config of the user's own, the server would never start and its cases would fail.
+    if (root / CONFIG).is_file() and _SERVER.encode() not in (root / CONFIG).read_bytes():
+        return files | {TESTS: _SKILL_CASES}
+    return files | {_SERVER: _starter(_SERVER), TESTS: _SKILL_CASES + _SERVER_CASES}
+
+
+def _starter(name: str) -> str:
+    """A wheel carries copies of these files of the repository. An editable install runs in the repository."""
+    cli = Path(__file__).parents[1]
+    folder = cli / "starter" if (cli / "starter").is_dir() else cli.parents[2]
+    return (folder / name).read_text(encoding="utf-8")
+
+
+def _create(path: Path, text: str) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,55 @@
+"""Tools and servers, as tables and as JSON."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from typing import Any
+
+from skillrack.cli import internals
+from skillrack.cli.output import Line, Span, Style, plural
+from skillrack.cli.table import table
+from skillrack.core.view import View
+from skillrack.model.events import ServerStatus
+from skillrack.model.tool import Kind, Tool
+
+_FIELDS = [field.name for field in fields(Tool)]
+_KIND_STYLES: dict[Kind, Style] = {"skill": "magenta", "mcp": "cyan", "python": "blue", "builtin": "dim"}
+_KIND_NOUNS: dict[Kind, str] = {"skill": "skill", "mcp": "server tool", "python": "function", "builtin": "built-in"}
+_STATE_STYLES: dict[str, Style] = {"ready": "green", "failed": "red", "starting": "yellow", "restarting": "yellow"}
+
+
+def tool_data(view: View, tool: Tool) -> dict[str, Any]:
+    data = {name: getattr(tool, name) for name in _FIELDS}
+    return data | {"needs_approval": internals.why_it_asks(view, tool.name) is not None}
+
+
+def tool_table(view: View, tools: Iterable[Tool], width: int | None) -> list[Line]:
+    rows: list[list[Span]] = [
+        [
+            (tool.name, "bold"),
+            (tool.kind, _KIND_STYLES[tool.kind]),
+            ("asks", "yellow") if internals.why_it_asks(view, tool.name) else ("runs", "green"),
+            tool.description,
+        ]
+        for tool in tools
+    ]
+    return table(rows, width, ("NAME", "KIND", "CALL", "DESCRIPTION"))
+
+
+def server_table(servers: Iterable[ServerStatus], width: int | None) -> list[Line]:
+    rows: list[list[Span]] = [
+        [
+            (server.id, "bold"),
+            (server.state, _STATE_STYLES.get(server.state, "dim")),
+            str(server.tools),
+            "" if server.startup_seconds is None else f"{server.startup_seconds:.2f} s",
+        ]
+        for server in servers
+    ]
+    return table(rows, width, ("SERVER", "STATE", "TOOLS", "STARTED IN"))
+
+
+def census(tools: Sequence[Tool]) -> str:
+    counts = Counter(tool.kind for tool in tools)
+    kinds = ", ".join(plural(counts[kind], noun) for kind, noun in _KIND_NOUNS.items() if kind in counts)
+    return f"{plural(len(tools), 'tool')}: {kinds}" if tools else "No tools"
