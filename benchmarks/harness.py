@@ -5,6 +5,8 @@ a process's start is being timed, so it imports every library inside the functio
 """
 
 import asyncio
+import gc
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -61,11 +63,11 @@ class Contender:
     """`measure(**inputs, **options)` runs in a new process each round: a peer's in the peers' environment.
 
     It is a module's own function, sync or async. It gives {figure key: value} for some or all of the figures, and
-    raises if an answer was wrong. `options` must be fit for JSON.
+    raises if an answer was wrong. `options` must be fit for JSON. `rounds` caps the rounds of a very slow one.
     """
 
-    def __init__(self, role: Role, label: str, measure: Callable, /, **options):
-        self.role, self.label, self.measure, self.options = role, label, measure, options
+    def __init__(self, role: Role, label: str, measure: Callable, /, rounds: int | None = None, **options):
+        self.role, self.label, self.measure, self.rounds, self.options = role, label, measure, rounds, options
 
 
 @dataclass
@@ -111,3 +113,20 @@ async def cost(step, seconds=0.5, at_once=1):
         before, wall, cpu = count, time.perf_counter(), time.process_time()
         await asyncio.gather(*(repeat(wall + span) for _ in range(at_once)))
     return Cost((time.perf_counter() - wall) / (count - before), (time.process_time() - cpu) / (count - before))
+
+
+def resident():
+    """This process's memory in bytes."""
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+async def until(registry, condition):
+    """Wait for the event that makes `condition()` true."""
+    heard = asyncio.Event()
+    unsubscribe = registry.subscribe(lambda event: heard.set())
+    async with asyncio.timeout(60):
+        while not condition():
+            await heard.wait()
+            heard.clear()
+    unsubscribe()

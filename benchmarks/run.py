@@ -15,7 +15,7 @@ from pathlib import Path
 import report
 from harness import HERE, PEERS_PYTHON, TOOLS
 
-GROUPS = {"peers": ["calls", "gateway"]}
+GROUPS = {"peers": ["calls", "startup", "skills", "views", "search", "gateway", "commands"]}
 # No figure takes a tenth of this, even on a busy machine.
 HUNG_SECONDS = 600
 OFFLINE = {
@@ -71,7 +71,7 @@ def run(benchmark, rounds):
             # Each round starts with the next contender, so that none always follows the same one.
             first = number % len(contenders)
             for contender in contenders[first:] + contenders[:first]:
-                if contender in outcome.failed:
+                if contender in outcome.failed or (contender.rounds and number >= contender.rounds):
                     continue
                 try:
                     figures = measure(contender, inputs, Path(scratch))

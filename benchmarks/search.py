@@ -1,0 +1,91 @@
+"""Finding a tool among many, and how much of the listing that saves."""
+
+import json
+import time
+
+import corpus
+from harness import Benchmark, Contender, Figure, cost, faster, under, verify
+
+
+async def skillrack(server, size):
+    from skillrack import Registry
+
+    async def rank(query):
+        return " ".join(tool.name for tool in compact.search(query))
+
+    async def call(query):
+        return (await compact.call("search_tools", {"query": query})).text
+
+    def length(view):
+        return listing_length((tool.name, tool.description, tool.input_schema) for tool in view.tools())
+
+    async with Registry(config={"mcpServers": {"big": server}}) as registry:
+        compact = registry.view(compact=True)
+        return await searches(rank, call, size) | {"listing": length(compact) / length(registry)}
+
+
+async def fastmcp(server, size):
+    from fastmcp import FastMCP
+    from fastmcp.server.transforms.search import BM25SearchTransform
+    from fastmcp.tools import Tool
+
+    # It has no public call for ranking alone. This one spares it the listing that its tool makes first.
+    async def rank(query):
+        return " ".join(tool.name for tool in await transform._search(tools, query))
+
+    async def call(query):
+        return (await app.call_tool("search_tools", {"query": query})).content[0].text
+
+    def length(listed):
+        return listing_length((tool.name, tool.description, tool.parameters) for tool in listed)
+
+    tools = [
+        Tool(name=t["name"], description=t["description"], parameters=t["inputSchema"]) for t in corpus.tools(size)
+    ]
+    transform = BM25SearchTransform()
+    app = FastMCP("search", tools=tools, transforms=[transform], dereference_schemas=False)
+    return await searches(rank, call, size) | {"listing": length(await app.list_tools()) / length(tools)}
+
+
+async def searches(rank, call, size):
+    queries = corpus.queries(corpus.tools(size), 1000)
+
+    async def mean(find):
+        hits = []
+
+        async def step(number):
+            query, wanted = queries[number % len(queries)]
+            hits.append(wanted in await find(query))
+
+        spent = await cost(step, 1)
+        verify(sum(hits) >= 0.6 * len(hits), f"only {sum(hits)} of {len(hits)} searches found their tool")
+        return spent.wall
+
+    began = time.perf_counter()
+    verify(await rank(queries[0][0]), "nothing was found")
+    return {"first": time.perf_counter() - began, "rank": await mean(rank), "call": await mean(call)}
+
+
+def listing_length(definitions):
+    return len(json.dumps([{"name": n, "description": d, "inputSchema": s} for n, d, s in definitions]))
+
+
+def among(size, goal, *more):
+    return Benchmark(
+        "search",
+        [
+            Figure("rank", f"A search, {size:,} tools", (goal,)),
+            Figure("call", "The same, as a call of `search_tools`"),
+            Figure("first", "The first search, which builds the index"),
+            *more,
+        ],
+        [Contender("ours", "skillrack", skillrack), Contender("peer", "FastMCP", fastmcp)],
+        lambda folder: {"server": corpus.server_of(folder, size), "size": size},
+        rounds=3,
+    )
+
+
+BENCHMARKS = [
+    among(1000, faster(10), Figure("listing", "Compact listing against the full one", (under(0.05),), "share")),
+    among(10_000, under(1e-3)),
+]
