@@ -3,13 +3,16 @@ BIN := .venv/bin
 # Node 22, where .ci/run has had to fetch it.
 export PATH := $(CURDIR)/.tools/node22/bin:$(PATH)
 
-.PHONY: demo test lint tools
+.PHONY: demo test bench lint tools
 
 demo: .venv/.installed
 	@$(BIN)/python examples/demo.py
 
 test: lint tools
 	$(BIN)/pytest -n auto --dist worksteal -ra
+
+bench: .venv/.installed-dev tools .tools/peers/.installed
+	@$(BIN)/python benchmarks/run.py $(NAMES)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -34,6 +37,11 @@ $(BIN)/python:
 .tools/python/.installed: tests/tools/requirements.txt
 	$(PYTHON) -m venv .tools/python
 	.tools/python/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+.tools/peers/.installed: benchmarks/requirements.txt
+	$(PYTHON) -m venv .tools/peers
+	.tools/peers/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 .tools/node/.installed: tests/tools/package.json

@@ -39,11 +39,18 @@ class SandboxEntry(Model):
 
 
 class ClientCredentials(Model):
-    """OAuth without a user."""
+    """An OAuth client that is registered with the server's authorization server."""
 
-    client_id: str
-    client_secret: str = Field(repr=False)
+    client_id: str = Field(description="An https URL is a client ID metadata document.")
+    client_secret: str | None = Field(None, repr=False)
+    private_key: str | None = Field(None, repr=False, description='PEM, in place of a secret: "{file:key.pem}".')
+    algorithm: str = Field("RS256", description="For private_key.")
     scope: str | None = None
+    issuer: str | None = Field(None, description="The only authorization server that is given the secret.")
+    grant: Literal["client_credentials", "authorization_code"] = Field(
+        "client_credentials", description="authorization_code: a user logs in with `skillrack login`."
+    )
+    redirect_uri: str | None = Field(None, description="For authorization_code, where the registration fixes one.")
 
 
 class ServerEntry(Model):

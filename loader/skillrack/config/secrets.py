@@ -31,7 +31,7 @@ def _values(entry: ServerEntry, variables: Mapping[str, str]) -> Iterator[str]:
         if name.lower() not in ("accept", "content-type", "user-agent"):
             yield from (value, value.rpartition(" ")[2])
     if isinstance(entry.auth, ClientCredentials):
-        yield entry.auth.client_secret
+        yield from filter(None, (entry.auth.client_secret, entry.auth.private_key))
     for flag, argument in zip(("", *entry.args), entry.args, strict=False):
         name, equals, value = argument.partition("=")
         if equals and SECRET_NAME.search(name):

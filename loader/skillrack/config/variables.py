@@ -13,7 +13,7 @@ from skillrack.runtime.files import read_bounded
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _VARIABLE = re.compile(
-    rf"\$\{{(?:env:)?(?P<name>{_NAME}|/)(?::-(?P<default>(?:[^{{}}]|\$\{{[^{{}}]*\}})*+))?\}}"
+    rf"\$\{{(?:env:)?(?P<name>{_NAME}|/)(?::-(?P<default>(?:\$\{{[^{{}}]*+\}}|[^{{}}])*+))?\}}"
     rf"|\$\{{(?P<scheme>[A-Za-z_]+)[:.](?P<key>[A-Za-z_][^{{}}]*+|(?<=input:)[^{{}}]++)\}}"
     rf"|\{{env:(?P<plain>{_NAME})\}}|\{{file:(?P<file>[^{{}}]++)\}}"
     rf"|(?<=Bearer )\$(?P<bearer>{_NAME})"

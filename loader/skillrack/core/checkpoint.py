@@ -115,8 +115,8 @@ class Passage:
     async def _admit(self, ruling: Ruling, sent: dict[str, Any]) -> dict[str, Any]:
         """Make `sent` final, in place, and give it in the form that the tool takes."""
         offer = ruling.entry.offer
-        if offer.needs_user and self._context.user_id in (None, ""):
-            raise ToolError("denied", f"{ruling.entry.name} needs a signed-in user.", hint="Ask the user to sign in.")
+        if offer.admit:
+            offer.admit(self._context)
         if self._unreadable:
             raise self._unreadable
         if ruling.concealment:

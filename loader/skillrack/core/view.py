@@ -146,3 +146,14 @@ def target(view: View, name: str, arguments: Arguments) -> Tool | None:
 def subscribe(view: View, callback: Callable[[Event], Any]) -> Callable[[], None]:
     """Hear the events of the view's registry. They name tools that the view may not see."""
     return view._window.socket.subscribers.add(callback)
+
+
+def skill_files(view: View, name: str) -> dict[str, str]:
+    """The files of a skill that this view may read unasked: each one's path in the skill, and on disk. Blocks."""
+    skill, reader = view._window.find(name), view._window.find("read_skill_file")
+    if skill is None or skill.reason or skill.entry.offer.files is None:
+        return {}
+    files = skill.entry.offer.files()
+    # Reading them this way passes no checkpoint, so any rule on the reader keeps them back.
+    is_free = reader and reader.tool.kind == "builtin" and not reader.reason and not reader.concealment
+    return files if is_free else {"SKILL.md": files["SKILL.md"]}

@@ -32,6 +32,7 @@ class Policy:
 
     def __init__(
         self,
+        /,
         tier: Tier | None = None,
         read_only: bool = False,
         allow: Patterns | None = None,

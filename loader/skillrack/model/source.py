@@ -64,8 +64,11 @@ class Offer:
     """Gives what to wait for while the tool's server is not running, and None when it is."""
     prepare: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]] | None = None
     """Checks what a schema cannot, before anyone is asked, and gives the arguments as `run` wants them."""
+    admit: Callable[[Context], None] | None = None
+    """Raises ToolError for a caller who sees the tool but cannot use it."""
+    files: Callable[[], dict[str, str]] | None = None
+    """A skill's files, SKILL.md first: each one's path in the skill, and on disk. Blocks."""
     roles: frozenset[str] = frozenset()
-    needs_user: bool = False
     closed_to: frozenset[Invoker] = frozenset()
     conduit: bool = False
     """It only reaches other tools, so `allow` and `read_only` judge those instead."""

@@ -52,6 +52,9 @@ class Masker:
     def __bool__(self) -> bool:
         return bool(self._secrets)
 
+    def plus(self, secrets: Iterable[str]) -> "Masker":
+        return Masker([*self._secrets, *secrets])
+
     def only(self, keep: Callable[[str], object]) -> "Masker":
         return Masker(filter(keep, self._secrets))
 

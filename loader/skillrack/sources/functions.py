@@ -67,8 +67,12 @@ class _Function:
             timeout=options.get("timeout") or limits.DEFAULT_TIMEOUT_SECONDS,
             prepare=self._prepare,
             roles=frozenset(strings(options.get("roles") or ())),
-            needs_user=options.get("auth") == "user",
+            admit=self._require_user if options.get("auth") == "user" else None,
         )
+
+    def _require_user(self, context: Context) -> None:
+        if context.user_id in (None, ""):
+            raise ToolError("denied", f"{self._name} needs a signed-in user.", hint="Ask the user to sign in.")
 
     async def _prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._sandbox is None and Sandbox in self._signature.injected.values():

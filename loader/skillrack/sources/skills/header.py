@@ -17,9 +17,10 @@ from skillrack.model.diagnostic import Problem
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d{1,15})?")
-# People type these as prose, so `[file]` is not a list and `#12` is not a comment.
+# People type these as prose, so `[file]` is not a list, `#12` is not a comment and `!important` is not a tag.
 _PROSE = ("description", "argument-hint", "when_to_use")
-_PROSE_WITH_HASH = re.compile(rf"^(?:{'|'.join(_PROSE)}):[^\n]* #\S", re.MULTILINE)
+_SWALLOWED = r"(?:[^\n]* #\S| *![^!])"
+_PROSE_SWALLOWED = re.compile(rf"^(?:{'|'.join(_PROSE)}):{_SWALLOWED}", re.MULTILINE)
 # A slip in one of these changes what the skill is or who may call it, so it is reported and not guessed at.
 _EXACT = ("name", "arguments", "template", "disable-model-invocation", "user-invocable")
 _FIELD = re.compile(r"(?P<indent> *)(?P<key>[\w.-]+):(?:[ \t]+|(?<=^description:)|(?<=^name:))(?P<value>\S.*)")
@@ -52,7 +53,11 @@ class _Handler(YAMLHandler):
         try:
             data = _parse(fm)
             misread = isinstance(data, dict) and any(isinstance(data.get(key), list | dict) for key in _PROSE)
-            if isinstance(data, dict) and not misread and not (" #" in fm and _PROSE_WITH_HASH.search(fm)):
+            if (
+                isinstance(data, dict)
+                and not misread
+                and not ((" #" in fm or " !" in fm) and _PROSE_SWALLOWED.search(fm))
+            ):
                 return data
         except yaml.YAMLError:
             pass
@@ -97,6 +102,10 @@ def _parse(text: str) -> Any:
         loader.dispose()
 
 
+class _UnknownAliasError(yaml.MarkedYAMLError):
+    pass
+
+
 class _Builder:
     def __init__(self, next_event: Any) -> None:
         self._next = next_event
@@ -108,7 +117,7 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 mark: Any = event.start_mark
-                raise yaml.MarkedYAMLError(problem=f"*{event.anchor} names no anchor", problem_mark=mark)
+                raise _UnknownAliasError(problem=f"*{event.anchor} names no anchor", problem_mark=mark)
             value, size, height = self._anchors[event.anchor]
             self._count(size, depth + height)
             return value
@@ -187,6 +196,8 @@ def _is_text(top: str, key: str, first_line: str, value: str) -> bool:
         return False
     try:
         parsed = _parse(f"key: {value}")["key"]
+    except _UnknownAliasError:
+        return key in _PROSE  # Its anchor may stand under another key.
     except yaml.YAMLError:
         unclosed = value[0] in "[{" and value.count("[") + value.count("{") > value.count("]") + value.count("}")
         is_name = key == "name" and value[0].isalnum()
@@ -195,5 +206,5 @@ def _is_text(top: str, key: str, first_line: str, value: str) -> bool:
         return False
     is_quoted_list = isinstance(parsed, list) and value[1:].lstrip()[:1] in "\"'"
     return (isinstance(parsed, list | dict) and not is_quoted_list) or (
-        value[0] not in "\"'[{" and bool(re.search(r" #\S", first_line))
+        value[0] not in "\"'[{" and bool(re.match(_SWALLOWED, first_line))
     )

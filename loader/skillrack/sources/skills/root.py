@@ -60,7 +60,7 @@ class Root:
                 folder = self.tree.folders.get(path)
                 if folder and folder.inode is None and folder.parent and folder.parent.path not in touched:
                     self.tree.scan(folder.parent, touched)
-            return self._read({path: folders.get(path, NEW_QUIET_SECONDS) for path in touched})
+            return self._read({path: folders.get(path, NEW_QUIET_SECONDS) for path in touched}, patient=True)
 
     def load(self) -> None:
         """Read everything, at once."""
@@ -68,7 +68,7 @@ class Root:
             touched: set[str] = set()
             self.tree.scan(self.tree.root, touched, deep=True)
             self._stamps.clear()
-            self._read(dict.fromkeys(touched, 0))
+            self._read(dict.fromkeys(touched, 0), patient=False)
 
     def bundled(self, folder: Folder, prefix: str = "") -> Iterator[str]:
         """The files that come with a skill, without those of skills nested in it."""
@@ -79,7 +79,7 @@ class Root:
                     yield f"{prefix}{name}/{os.path.basename(child.skill_file)}"
                 yield from self.bundled(child, f"{prefix}{name}/")
 
-    def _read(self, touched: dict[str, float]) -> dict[str, float]:
+    def _read(self, touched: dict[str, float], *, patient: bool) -> dict[str, float]:
         changes: Changes = []
         put_off = {}
         for path, quiet in touched.items():
@@ -96,6 +96,10 @@ class Root:
                 try:
                     new = self._parse(path, folder.skill_file)
                 except Problem as problem:
+                    # The next save may have begun just after the close that was heard.
+                    if patient and stamps.is_younger(stamps.current(folder.skill_file), NEW_QUIET_SECONDS):
+                        self._stamps[path], put_off[path] = stamps.UNSURE, NEW_QUIET_SECONDS
+                        continue
                     new = old
                     problem.message += " Its last good version stays in use." if old else ""
                     problems.append((folder.skill_file, problem))

@@ -91,9 +91,14 @@ class SkillSource:
         if losers or name in self._winners:
             self._sink.report((self, name), _overridden(skill, (loser for _, loser in losers)))
         self._winners[name] = root, skill
-        return Offer(skill.tool, partial(self._run, root, skill), (skill.path, skill.text), closed_to=skill.closed_to)
+        run, files = partial(self._run, root, skill), partial(self._all_files, root, skill)
+        return Offer(skill.tool, run, (skill.path, skill.text), files=files, closed_to=skill.closed_to)
 
-    def _files(self, root: Root, skill: Skill, most: int) -> list[str]:
+    def _all_files(self, root: Root, skill: Skill) -> dict[str, str]:
+        paths = {path: os.path.realpath(os.path.join(skill.folder, path)) for path in self._files(root, skill, None)}
+        return {"SKILL.md": os.path.realpath(skill.path), **paths}
+
+    def _files(self, root: Root, skill: Skill, most: int | None) -> list[str]:
         folder = root.tree.folders.get(skill.folder)
         if not folder or not (folder.files or folder.children):
             return []

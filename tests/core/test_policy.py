@@ -1,0 +1,203 @@
+import json
+import random
+
+import pytest
+from pydantic import BaseModel
+
+from skillrack import ConfigError, Context, Policy, Registry, ToolError, tool
+from support import echo_entry, names, write_skill
+
+
+async def outcome(view, name, arguments=None):
+    result = await view.call(name, arguments)
+    return result.error.code if result.error else "ok"
+
+
+@pytest.fixture
+async def registry(tmp_path):
+    write_skill(tmp_path, "guide")
+    tools = [tool(name="ping", read_only=True)(lambda: 1), tool(name="ban", roles=["admin", "mod"])(lambda: 1)]
+    config = {"servers": {"git hub": echo_entry()}, "profiles": {"docs": {"allow": "kind:skill"}}}
+    async with Registry(skills=tmp_path, config=config, tools=tools, watch=False) as registry:
+        yield registry
+
+
+GITHUB = ["git_hub__delete", "git_hub__read", "git_hub__write"]
+
+
+@pytest.mark.parametrize(
+    ("options", "visible"),
+    [
+        ({}, [*GITHUB, "guide", "ping"]),
+        ({"context": Context(roles={"mod"})}, ["ban", *GITHUB, "guide", "ping"]),
+        ({"context": Context(roles="administrator")}, [*GITHUB, "guide", "ping"]),
+        ({"policy": Policy(deny="server:git hub")}, ["guide", "ping"]),
+        ({"policy": Policy(deny="server:git_hub")}, ["guide", "ping"]),
+        ({"policy": Policy(deny=["kind:mcp", "p?ng"])}, ["guide"]),
+        ({"policy": Policy(allow=["git_*", "ban"], deny="*__[dw]*")}, ["git_hub__read"]),
+        ({"policy": Policy(allow=[])}, []),
+        ({"profile": "observe"}, ["git_hub__read", "guide", "ping"]),
+        ({"profile": "docs", "policy": Policy(allow="*")}, ["guide"]),
+    ],
+)
+async def test_a_tool_that_a_view_may_not_use_does_not_exist_on_any_path(registry, options, visible):
+    view = registry.view(**options).view(policy=Policy(tier="full"))
+    compact = view.view(compact=True)
+    assert names(view) == visible
+    for name in {"ban", *GITHUB, "guide", "ping"} - set(visible):
+        assert (view.get(name), await view.check(name)) == (None, None)
+        assert await outcome(view, name) == await outcome(compact, "call_tool", {"name": name}) == "not_found"
+        assert name not in [each.name for each in view.search(name, limit=50)]
+        assert name not in (await view.call(name[:-1])).error.details["near"]
+        assert f'"{name}"' not in (await compact.call("search_tools", {"query": name})).text
+        assert f" {name}" not in compact.get("search_tools").description
+
+
+async def test_an_unknown_profile_or_key_is_refused(registry):
+    with pytest.raises(ConfigError, match='Did you mean "observe"'):
+        registry.view(profile="obsevre")
+    with pytest.raises(ConfigError, match='Did you mean "deny"'):
+        Policy(denny="*")
+    with pytest.raises(TypeError, match="Policy"):
+        registry.view(policy={"deny": "*"})
+
+
+async def test_a_view_made_before_the_opening_is_live_afterwards():
+    registry = Registry(tools=[tool(name="ping", read_only=True)(lambda: 1)])
+    view, misspelt = registry.view(profile="observe"), registry.view(profile="nope")
+    async with registry:
+        registry.add(tool(name="pong", read_only=True)(lambda: 1))
+        assert names(view) == ["ping", "pong"]
+        with pytest.raises(ConfigError):
+            await misspelt.call("ping")
+
+
+WRITE = "git_hub__write"
+
+
+@pytest.mark.parametrize(
+    ("layers", "runs"),
+    [
+        ([Policy(tier="auto")], True),
+        ([Policy(tier="ask"), Policy(tier="full")], False),
+        ([Policy(tier="full"), Policy(tier="ask")], False),
+        ([Policy(auto_approve=WRITE)], True),
+        ([Policy(tier="ask", auto_approve=WRITE), Policy(tier="auto")], True),
+        ([Policy(tier="ask"), Policy(auto_approve=WRITE)], False),
+        ([Policy(auto_approve=WRITE), Policy(tier="ask")], False),
+        ([Policy(tier="full", ask="server:git*", auto_approve=WRITE)], False),
+    ],
+)
+async def test_the_strictest_stated_tier_wins_and_auto_approve_lifts_only_its_own(registry, layers, runs):
+    view = registry
+    for layer in layers:
+        view = view.view(policy=layer)
+    assert await outcome(view, WRITE) == ("ok" if runs else "approval_required")
+
+
+def random_policy(rng, tools):
+    def patterns():
+        return rng.sample([*tools, "a*", "*1", "?[02]", "kind:python", "kind:skill"], rng.choice([0, 0, 1, 2]))
+
+    return Policy(
+        tier=rng.choice([None, None, "ask", "auto", "full"]),
+        read_only=rng.random() < 0.1,
+        allow=patterns() + ["b*"] if rng.random() < 0.2 else None,
+        deny=patterns() if rng.random() < 0.5 else (),
+        ask=patterns(),
+        auto_approve=rng.sample(tools, 3),
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_adding_a_layer_never_reveals_a_tool_or_runs_what_a_stated_rule_stopped(seed):
+    rng = random.Random(seed)
+    tools = [f"{letter}{digit}" for letter in "abc" for digit in range(4)]
+    hints = ("read_only", "idempotent", "destructive")
+    functions = [tool(name=n, **{h: rng.choice([None, None, True, False]) for h in hints})(lambda: 1) for n in tools]
+    compared = 0
+    async with Registry(tools=functions) as registry:
+        for _ in range(15):
+            view, layers = registry, []
+            for _ in range(4):
+                # Where no tier is stated, the default may give way. Under "full" only stated rules are left to stop a call.
+                stated = view if any(layer.tier for layer in layers) else view.view(policy=Policy(tier="full"))
+                stopped = {name for name in tools if await outcome(stated, name) != "ok"}
+                layers.append(random_policy(rng, tools))
+                narrower = view.view(policy=layers[-1])
+                assert set(names(narrower)) <= set(names(view))
+                assert [name for name in stopped if await outcome(narrower, name) == "ok"] == []
+                view, compared = narrower, compared + len(stopped)
+    assert compared > 50
+
+
+OPTIONS = {"type": "object", "properties": {"Force": {"type": "boolean"}, "depth": {}}, "required": ["Force"]}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "force": {"type": "boolean"},
+        "Tenant": {"type": "string"},
+        "options": {"anyOf": [{"$ref": "#/$defs/Options"}, {"type": "null"}], "default": {"Force": False}},
+        "batch": {"type": "array", "items": {"$ref": "#/$defs/Options"}},
+    },
+    "required": ["force", "Tenant"],
+    "$defs": {"Options": OPTIONS},
+}
+
+
+def governed(policy, **more):
+    entry = echo_entry([{"name": "t", "inputSchema": SCHEMA, "annotations": {"readOnlyHint": True}}])
+    return Registry(config={"servers": {"s": entry}}, policy=policy, **more)
+
+
+async def test_hidden_and_fixed_arguments_leave_the_schema_and_cannot_be_set():
+    policy = Policy(
+        hidden_arguments={"server:s": ["FORCE", "options.force", "batch.force"]},
+        fixed_arguments={"s__*": {"tenant": lambda context: context.metadata["org"], "options.region": "eu"}},
+    )
+    async with governed(policy) as registry:
+        view = registry.view(context=Context(metadata={"org": "acme"}))
+        view = view.view(policy=Policy(fixed_arguments={"s__t": {"tenant": "other"}}))
+        shown = json.dumps(view.get("s__t").input_schema).lower()
+        assert ("force" in shown, "tenant" in shown, shown.count("depth")) == (False, False, 2)
+        sent = {"force": True, "Force": True, "tenant": "x", "TENANT": "x", "options.force": True}
+        sent |= {"options": {"fOrce": True, "depth": 1, "Region": "us"}, "batch": [{"force": True, "depth": 2}]}
+        forwarded = {"options": {"depth": 1, "region": "eu"}, "batch": [{"depth": 2}], "Tenant": "acme"}
+        assert (await view.call("s__t", sent)).structured["arguments"] == forwarded
+
+
+async def test_hiding_a_field_in_one_place_leaves_a_shared_definition_whole():
+    async with governed(Policy(hidden_arguments={"s__t": "options.force"})) as registry:
+        schema = registry.get("s__t").input_schema
+        assert "Force" not in json.dumps(schema["properties"]["options"])
+        assert (schema["properties"]["batch"], schema["$defs"]) == (SCHEMA["properties"]["batch"], SCHEMA["$defs"])
+
+
+@pytest.mark.parametrize("value", [lambda context: context.user_id, lambda context: 1 / 0, 123456])
+async def test_a_fixed_value_that_is_missing_or_does_not_fit_denies(value):
+    async with governed(Policy(fixed_arguments={"s__t": {"tenant": value}})) as registry:
+        result = await registry.call("s__t", {"force": True, "Tenant": "mine"})
+        assert (result.error.code, "123456" in result.text) == ("denied", False)
+
+
+async def test_no_error_shows_a_fixed_value_and_an_approver_sees_it():
+    class Scope(BaseModel):
+        tenant: str
+
+    @tool(read_only=True)
+    def fail(scope: Scope):
+        raise ToolError("gone", f"{scope.tenant} is closed", {"who": scope.tenant}, f"Open {scope.tenant}.")
+
+    policy = Policy(fixed_arguments={"*": {"scope.tenant": "acme-42"}})
+    async with Registry(tools=[fail, tool(name="other", read_only=True)(lambda: 1)], policy=policy) as registry:
+        result = await registry.call("fail")
+        assert (result.text, result.error.details) == ("*** is closed\nOpen ***.", {"who": "***"})
+        request = await registry.view(policy=Policy(ask="fail")).check("fail")
+        assert request.arguments == {"scope": {"tenant": "acme-42"}}
+        assert await outcome(registry, "other") == "ok"
+
+
+async def test_a_slip_in_a_fixed_field_of_a_named_tool_does_not_leave_it_to_the_model():
+    query = tool(name="query", read_only=True)(lambda tenant: tenant)
+    async with Registry(tools=[query], policy=Policy(fixed_arguments={"query": {"tenent": "acme"}})) as registry:
+        assert await outcome(registry, "query", {"tenant": "other"}) == "denied"

@@ -1,0 +1,135 @@
+import os
+import socket
+import uuid
+
+import psutil
+import pytest
+
+from skillrack import Policy, Registry, Sandbox, ToolError, tool
+from support import codes, echo_entry, eventually, names, system_tool, write_skill
+
+FULL = Policy(tier="full")
+
+
+@tool
+async def shell(line: str, sandbox: Sandbox):
+    return await sandbox.run(["sh", "-c", line])
+
+
+@pytest.fixture
+async def script(tmp_path, monkeypatch):
+    """Runs Python source as a skill's script."""
+    system_tool("bwrap")
+    monkeypatch.setenv("HOST_KEY", "SECRET")
+    folder = write_skill(tmp_path / "skills", "kit").parent
+    write_skill(tmp_path / "skills", "other", "SECRET")
+    (tmp_path / "secret.txt").write_text("SECRET")
+
+    async def run(source, *args, network=False, **options):
+        (folder / "run.py").write_text(source)
+        sandbox = Sandbox(tmp_path / "work", network=network)
+        async with Registry(skills=tmp_path / "skills", sandbox=sandbox, policy=FULL, watch=False) as registry:
+            return await registry.call("run_skill_script", {"skill": "kit", "path": "run.py", "args": args}, **options)
+
+    return run
+
+
+async def test_a_script_gets_its_arguments_as_text_and_writes_to_the_workspace(script, tmp_path):
+    result = await script("import sys, jinja2; open('out', 'w').write(sys.argv[1]); print('done')", "$(id); --x")
+    assert (result.text, (tmp_path / "work/out").read_text()) == ("done\n", "$(id); --x")
+
+
+async def test_a_script_cannot_read_outside_what_it_was_given(script, tmp_path):
+    source = "import os, sys; print([os.path.exists(p) for p in sys.argv[1:]], 'HOST_KEY' in os.environ)"
+    paths = [
+        tmp_path / "skills/kit/SKILL.md",
+        tmp_path / "secret.txt",
+        tmp_path / "skills/other",
+        __file__,
+        "/etc/shadow",
+    ]
+    assert (await script(source, *map(str, paths))).text == "[True, False, False, False, False] False\n"
+
+
+async def test_a_script_cannot_write_outside_its_workspace(script, tmp_path):
+    source = "import sys; open(sys.argv[1], 'w')"
+    result = await script(source, str(tmp_path / "skills/kit/new"))
+    assert (result.error.code, result.error.details["returncode"], "Read-only" in result.text) == ("execution", 1, True)
+    await script(source, str(tmp_path / "new"))
+    assert list(tmp_path.rglob("new")) == []
+
+
+@pytest.mark.parametrize("network", [False, True])
+async def test_a_script_reaches_the_network_only_when_allowed(script, network):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        source = f"import socket; socket.create_connection(('127.0.0.1', {listener.getsockname()[1]}))"
+        assert (await script(source, network=network)).is_error is not network
+
+
+async def test_a_script_and_its_detached_children_do_not_outlive_the_timeout(script, tmp_path):
+    mark = uuid.uuid4().hex
+    source = "import os, time\nif os.fork() == 0: os.setsid()\nopen('began', 'w')\ntime.sleep(600)"
+    for timeout in (0.5, 2, 10):
+        assert (await script(source, mark, timeout=timeout)).error.code == "timeout"
+        if (tmp_path / "work/began").exists():
+            break
+    else:
+        pytest.fail("The script never began.")
+    await eventually(lambda: not any(mark in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])))
+
+
+async def test_output_and_time_are_bounded(tmp_path):
+    system_tool("bwrap")
+    sandbox = Sandbox(tmp_path)
+    done = await sandbox.run(["sh", "-c", "cat; head -c 20000000 /dev/zero"], input="in")
+    assert (done.stdout[:2], len(done.stdout) < 2**20 + 50, done.stdout.endswith("1 MiB]")) == ("in", True, True)
+    with pytest.raises(ToolError, match="stopped after"):
+        await sandbox.run(["sleep", "600"], timeout=0.1)
+
+
+@pytest.mark.parametrize(
+    ("line", "refused"),
+    [
+        *((line, True) for line in ("rm -rf /", "cd x && rm -r -f /*", "mkfs.ext4 x", "dd if=a of=/dev/sda", "reboot")),
+        *((line, False) for line in ("rm -rf ./build", "echo reboot required", "rm -rf /tmp/x")),
+    ],
+)
+async def test_ruinous_commands_are_refused_under_every_tier(tmp_path, line, refused):
+    system_tool("bwrap")
+    async with Registry(tools=[shell], sandbox=Sandbox(tmp_path), policy=FULL) as registry:
+        assert list(registry.get("shell").input_schema["properties"]) == ["line"]
+        # Behind `exit`, so that nothing would run even if the floor failed.
+        result = await registry.call("shell", {"line": f"exit 0; {line}"})
+        assert (result.error and result.error.code) == ("denied" if refused else None)
+
+
+async def test_a_server_runs_inside_its_sandbox(tmp_path):
+    system_tool("bwrap")
+    entry = echo_entry(sandbox={"workspace": str(tmp_path / "work")}, env={"OWN": "1"})
+    async with Registry(config={"servers": {"s": entry}}) as registry:
+        (gate := tmp_path / "work/gate").touch()
+        seen = (await registry.call("s__read", {"wait_for": str(gate)})).structured
+        assert (seen["pid"] < 10, seen["env"]["OWN"], seen["env"]["HOME"]) == (True, "1", "/tmp")
+        assert (tmp_path / "work/gate.started").exists()
+
+
+@pytest.mark.parametrize("bwrap", [None, "echo 'No permissions to create a namespace' >&2; exit 1"])
+async def test_without_a_working_bubblewrap_nothing_runs(tmp_path, monkeypatch, bwrap):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if bwrap:
+        (tmp_path / "bwrap").write_text(f"#!/bin/sh\n{bwrap}\n")
+        os.chmod(tmp_path / "bwrap", 0o755)
+    config = {"servers": {"s": echo_entry(sandbox={"workspace": str(tmp_path)})}}
+    async with Registry(tools=[shell], config=config, sandbox=Sandbox(tmp_path), policy=FULL) as registry:
+        result = await registry.call("shell", {"line": "echo > ran"})
+        assert (result.error.code, "bubblewrap" in result.text) == ("unavailable", True)
+        assert (codes(registry), (tmp_path / "ran").exists()) == (["server_sandbox_unavailable"], False)
+
+
+async def test_scripts_exist_only_with_a_sandbox_and_count_as_destructive(tmp_path):
+    write_skill(tmp_path, "kit")
+    async with Registry(skills=tmp_path, tools=[shell], watch=False) as registry:
+        assert names(registry) == ["kit", "shell"]
+        assert (await registry.call("shell", {"line": "true"})).error.code == "unavailable"
+    async with Registry(skills=tmp_path, sandbox=Sandbox(tmp_path), policy=Policy(tier="auto")) as registry:
+        assert await registry.check("run_skill_script", {"skill": "kit", "path": "x"})
