@@ -1,0 +1,131 @@
+"""Each framework behind one face. Every run builds its agent anew from saved state, as another worker would."""
+
+import json
+from dataclasses import dataclass, field
+
+import agents
+import pydantic_ai
+from langchain.agents import create_agent
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
+from openai import AsyncOpenAI
+from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from hosts.endpoint import declared, turn
+from skillrack import hosts
+
+
+class OverHttp:
+    def __init__(self, view, endpoint):
+        self.view, self.endpoint, self.script = view, endpoint, endpoint.script
+        self.client = AsyncOpenAI(base_url=endpoint.url, api_key="unused", max_retries=0)
+
+    @property
+    def offered(self):
+        """The tools' names in each request."""
+        return [[name for name, _ in declared("openai", each.get("tools", []))] for each in self.endpoint.requests]
+
+    @property
+    def read(self):
+        """The tool results in the latest request, as JSON text."""
+        request = self.endpoint.requests[-1]
+        items = request.get("input") or request["messages"]
+        answers = [item for item in items if "tool_call_id" in item or item.get("type") == "function_call_output"]
+        return [json.dumps(item.get("output", item.get("content"))) for item in answers]
+
+    @property
+    def sent(self):
+        return json.dumps(self.endpoint.requests[-1])
+
+
+class OpenAIAgents(OverHttp):
+    """`start` and `resume` give the names of the calls that wait."""
+
+    config = agents.RunConfig(tracing_disabled=True)
+
+    def agent(self):
+        model = agents.OpenAIResponsesModel("scripted", self.client)
+        return agents.Agent(name="agent", model=model, mcp_servers=[hosts.openai_agents.server(self.view)])
+
+    async def start(self):
+        return self.ended(await agents.Runner.run(self.agent(), "Go.", run_config=self.config))
+
+    async def resume(self, *answers, always=False):
+        agent = self.agent()
+        state = await agents.RunState.from_string(agent, self.saved)
+        for item, yes in zip(state.get_interruptions(), answers, strict=True):
+            state.approve(item, always_approve=always) if yes else state.reject(item)
+        return self.ended(await agents.Runner.run(agent, state, run_config=self.config))
+
+    def ended(self, result):
+        self.saved = result.to_state().to_string()
+        return [item.name for item in result.interruptions]
+
+
+class PydanticAI(OverHttp):
+    def agent(self):
+        model = OpenAIChatModel("scripted", provider=OpenAIProvider(openai_client=self.client))
+        toolsets = [hosts.pydantic_ai.toolset(self.view)]
+        return pydantic_ai.Agent(model, toolsets=toolsets, output_type=[str, pydantic_ai.DeferredToolRequests])
+
+    async def start(self):
+        return self.ended(await self.agent().run("Go."))
+
+    async def resume(self, *answers):
+        approvals = {call.tool_call_id: yes for call, yes in zip(self.waiting, answers, strict=True)}
+        results = pydantic_ai.DeferredToolResults(approvals=approvals)
+        history = ModelMessagesTypeAdapter.validate_json(self.saved)
+        return self.ended(await self.agent().run(message_history=history, deferred_tool_results=results))
+
+    def ended(self, result):
+        self.saved = result.all_messages_json()
+        self.waiting = getattr(result.output, "approvals", [])
+        return [call.tool_name for call in self.waiting]
+
+
+class ScriptedModel(BaseChatModel):
+    driver: object
+    _llm_type = "scripted"
+
+    def bind_tools(self, tools, **options):
+        return self.bind(tools=tools)
+
+    def _generate(self, messages, stop=None, run_manager=None, tools=(), **options):
+        self.driver.offered.append([getattr(tool, "name", None) or tool["function"]["name"] for tool in tools])
+        self.driver.read = [json.dumps(message.content) for message in messages if isinstance(message, ToolMessage)]
+        self.driver.sent = json.dumps([message.content for message in messages])
+        text, calls = turn(self.driver.script.pop(0))
+        calls = [{"id": id, "name": name, "args": arguments} for id, name, arguments in calls]
+        return ChatResult(generations=[ChatGeneration(message=AIMessage(text or "", tool_calls=calls))])
+
+
+@dataclass
+class LangChain:
+    view: object
+    endpoint: object = None
+    own_tools: tuple = ()
+    script: list = field(default_factory=list)
+    offered: list = field(default_factory=list)
+    saver: InMemorySaver = field(default_factory=InMemorySaver)
+    config: dict = field(default_factory=lambda: {"configurable": {"thread_id": "1"}})
+
+    def agent(self):
+        middleware = [hosts.langchain.middleware(self.view)]
+        return create_agent(ScriptedModel(driver=self), self.own_tools, middleware=middleware, checkpointer=self.saver)
+
+    async def start(self):
+        return await self.send({"messages": [("user", "Go.")]})
+
+    async def resume(self, *answers):
+        decisions = [{"type": "approve" if yes else "reject"} for yes in answers]
+        return await self.send(Command(resume={"decisions": decisions}))
+
+    async def send(self, given):
+        self.state = await self.agent().ainvoke(given, self.config)
+        pauses = self.state.get("__interrupt__", ())
+        return [action["name"] for pause in pauses for action in pause.value["action_requests"]]

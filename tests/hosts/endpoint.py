@@ -1,0 +1,169 @@
+"""A scripted model on loopback, which speaks all four providers' protocols and rejects the tools that they reject."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+
+QUIET = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "NO_PROXY": "127.0.0.1",
+    "no_proxy": "127.0.0.1",
+}
+IDS = count(1)
+
+
+def turn(said):
+    """A turn is the model's text, or a list of (name, arguments). Gives the text, and each call with an id."""
+    if isinstance(said, str):
+        return said, []
+    return None, [(f"call_{next(IDS)}", name, arguments) for name, arguments in said]
+
+
+def as_text(arguments):
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
+def chat_reply(said):
+    text, calls = turn(said)
+    message = {"role": "assistant", "content": text}
+    if calls:
+        message["tool_calls"] = [
+            {"id": id, "type": "function", "function": {"name": name, "arguments": as_text(arguments)}}
+            for id, name, arguments in calls
+        ]
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if calls else "stop"}
+    return {"id": f"c{next(IDS)}", "object": "chat.completion", "created": 1, "model": "m", "choices": [choice]}
+
+
+def responses_reply(said):
+    text, calls = turn(said)
+    output = [
+        {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name, "arguments": as_text(arguments)}
+        for id, name, arguments in calls
+    ]
+    if text:
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        message = {"type": "message", "id": f"m{next(IDS)}", "role": "assistant", "status": "completed"}
+        output.append(message | {"content": content})
+    rest = {"created_at": 1, "model": "m", "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+    return {"id": f"r{next(IDS)}", "object": "response", "status": "completed", "output": output, **rest}
+
+
+def anthropic_reply(said):
+    text, calls = turn(said)
+    content = [{"type": "tool_use", "id": id, "name": name, "input": arguments} for id, name, arguments in calls]
+    rest = {"id": "m", "type": "message", "model": "m", "usage": {"input_tokens": 1, "output_tokens": 1}}
+    stop = "tool_use" if calls else "end_turn"
+    return {"role": "assistant", "content": content or [{"type": "text", "text": text}], "stop_reason": stop, **rest}
+
+
+def gemini_reply(said):
+    text, calls = turn(said)
+    parts = [{"functionCall": {"id": id, "name": name, "args": arguments}} for id, name, arguments in calls]
+    return {"candidates": [{"content": {"role": "model", "parts": parts or [{"text": text}]}, "finishReason": "STOP"}]}
+
+
+REPLIES = {
+    "openai_chat": chat_reply,
+    "openai_responses": responses_reply,
+    "anthropic": anthropic_reply,
+    "gemini": gemini_reply,
+}
+PATHS = {
+    "/chat/completions": "openai_chat",
+    "/responses": "openai_responses",
+    "/messages": "anthropic",
+    ":generateContent": "gemini",
+}
+
+
+def either(holder, snake):
+    """Gemini takes both spellings of a field."""
+    return holder.get(snake, holder.get(re.sub("_(.)", lambda match: match[1].upper(), snake)))
+
+
+def declared(provider, tools):
+    """Each tool's name and schema."""
+    if provider == "gemini":
+        tools = [each for group in tools for each in either(group, "function_declarations")]
+        return [(tool["name"], either(tool, "parameters_json_schema")) for tool in tools]
+    tools = [tool.get("function", tool) for tool in tools]
+    return [(tool["name"], tool.get("parameters", tool.get("input_schema"))) for tool in tools]
+
+
+def objects(value):
+    if isinstance(value, dict):
+        yield value
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from objects(child)
+
+
+def faults(provider, tools):
+    """Why the provider would refuse a request with these tools."""
+    found = []
+    tools = declared(provider, tools)
+    if len(tools) > {"openai_chat": 128, "gemini": 512}.get(provider, len(tools)):
+        found.append("too many tools")
+    if len(dict(tools)) < len(tools):
+        found.append("a name is repeated")
+    for name, schema in tools:
+        parts = list(objects(schema))
+        keys = [key for part in parts for key in part.get("properties", ())]
+        rules = {
+            "name": not re.fullmatch(r"[\w-]{1,64}", name) or (provider == "gemini" and re.match(r"[\d-]", name)),
+            "root": schema.get("type") != "object" or schema.keys() & {"oneOf", "anyOf", "allOf"},
+            "no properties": provider.startswith("openai") and "properties" not in schema,
+            "items": provider != "anthropic" and any(p.get("type") == "array" and "items" not in p for p in parts),
+            "old items": any(isinstance(part.get("items"), list) for part in parts),
+            "key": provider == "anthropic" and not all(re.fullmatch(r"[\w.-]{1,64}", key, re.ASCII) for key in keys),
+            "siblings": provider == "gemini" and any("$ref" in part and len(part) > 1 for part in parts),
+        }
+        found += [f"{name}: {rule}" for rule, broken in rules.items() if broken]
+    return found
+
+
+class Endpoint(ThreadingHTTPServer):
+    """Says each turn of `script` in order, and keeps the `requests`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.script, self.requests = [], []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.env = QUIET | {
+            "OPENAI_BASE_URL": f"{self.url}/v1",
+            "ANTHROPIC_BASE_URL": self.url,
+            "GOOGLE_GEMINI_BASE_URL": self.url,
+            "MODEL": "scripted",
+            **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GOOGLE_API_KEY"), "unused"),
+        }
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        provider = next(name for end, name in PATHS.items() if self.path.partition("?")[0].endswith(end))
+        wrong = faults(provider, request.get("tools") or []) if self.server.script else ["the script has ended"]
+        reply = {"error": {"message": str(wrong)}} if wrong else REPLIES[provider](self.server.script.pop(0))
+        body = json.dumps(reply).encode()
+        self.send_response(400 if wrong else 200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
