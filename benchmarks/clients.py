@@ -7,7 +7,7 @@ it listed, and `await call(name, arguments)` gives the text of an answer that is
 import asyncio
 import itertools
 import json
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from harness import Contender, verify
 
@@ -86,33 +86,48 @@ async def pipe(servers):
     """The floor: JSON lines on asyncio, with no types, checks or timeouts."""
 
     async def join(id, entry):
-        _, end = await asyncio.get_running_loop().subprocess_exec(Pipe, entry["command"], *entry["args"], stderr=None)
-        ends.append(end)
-        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "pipe", "version": "1"}}
-        await end.ask("initialize", hello)
-        end.send(method="notifications/initialized")
-        routes.update(
-            {f"{id}_{tool['name']}": (end, tool["name"]) for tool in (await end.ask("tools/list", {}))["tools"]}
-        )
+        end = await held.enter_async_context(piped(entry))
+        routes.update({f"{id}_{tool['name']}": (end, tool["name"]) for tool in await end.tools()})
 
     async def call(name, arguments):
         end, tool = routes[name]
-        return (await end.ask("tools/call", {"name": tool, "arguments": arguments}))["content"][0]["text"]
+        return await end.call(tool, arguments)
 
-    ends, routes = [], {}
-    try:
+    routes = {}
+    async with AsyncExitStack() as held:
         await asyncio.gather(*itertools.starmap(join, servers.items()))
         yield list(routes), call
+
+
+@asynccontextmanager
+async def piped(entry):
+    """A Pipe to one server, after the handshake."""
+    loop = asyncio.get_running_loop()
+    transport, end = await loop.subprocess_exec(Pipe, entry["command"], *entry["args"], stderr=None)
+    try:
+        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "pipe", "version": "1"}}
+        await end.ask("initialize", hello)
+        end.send(method="notifications/initialized")
+        yield end
     finally:
-        for end in ends:
-            end.transport.close()
-        await asyncio.gather(*(end.gone.wait() for end in ends))
+        transport.get_pipe_transport(0).close()
+        await asyncio.wait([end.gone], timeout=5)
+        transport.close()
 
 
 class Pipe(asyncio.SubprocessProtocol):
     def connection_made(self, transport):
-        self.transport, self.gone = transport, asyncio.Event()
+        self.gone = asyncio.Future()
         self._stdin, self._ids, self._waiting, self._chunks = transport.get_pipe_transport(0), itertools.count(), {}, []
+        # A pipe holds no more, and asyncio's own 256 KiB makes malloc map new memory for every read.
+        transport.get_pipe_transport(1).max_size = 65536
+
+    async def tools(self, **params):
+        page = await self.ask("tools/list", params)
+        return page["tools"] + (await self.tools(cursor=page["nextCursor"]) if page.get("nextCursor") else [])
+
+    async def call(self, name, arguments):
+        return (await self.ask("tools/call", {"name": name, "arguments": arguments}))["content"][0]["text"]
 
     def send(self, **message):
         self._stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
@@ -129,11 +144,13 @@ class Pipe(asyncio.SubprocessProtocol):
             *lines, rest = b"".join(self._chunks).split(b"\n")
             self._chunks = [rest]
             for message in map(json.loads, lines):
-                if "method" not in message:
+                if "error" in message:
+                    self._waiting.pop(message["id"]).set_exception(RuntimeError(message["error"]))
+                elif "result" in message:
                     self._waiting.pop(message["id"]).set_result(message["result"])
 
     def connection_lost(self, error):
-        self.gone.set()
+        self.gone.set_result(None)
         for answer in self._waiting.values():
             answer.set_exception(ConnectionError("The server ended."))
 

@@ -54,9 +54,9 @@ def write_skills(root, count):
     mean_block = sum(map(len, blocks)) / len(blocks)
     for name in prose.names(count, "-"):
         # A gamma distribution gives the long tail of large skills.
-        size = prose.gammavariate(2, (_SKILL_BYTES - 400) / 2)
+        size = prose.gammavariate(2, (_SKILL_BYTES - 700) / 2)
         body = [f"# {name}", *prose.choices(blocks, k=round(size / mean_block))]
-        for extra, share in [("Work on $ARGUMENTS.", 0.04), ("Open {{url}}, and keep `${{ env.KEY }}`.", 0.04)]:
+        for extra, share in [("Work on $ARGUMENTS.", 0.04), ("Open {{url}}, and keep `${{ env.KEY }}`.", 0.011)]:
             if prose.random() < share:
                 body.append(extra)
         write_skill(root, name, _header(prose), "\n\n".join(body))

@@ -6,7 +6,6 @@ a process's start is being timed, so it imports every library inside the functio
 
 import asyncio
 import gc
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -30,6 +29,8 @@ class Standing(NamedTuple):
     """How many times better than the best peer."""
     over_floor: float | None
     """How many times worse than the floor."""
+    growth: float | None = None
+    """In a Sweep: how many times worse at the largest size than at a tenth of it."""
 
 
 class Goal(NamedTuple):
@@ -49,6 +50,10 @@ def under(limit):
     return Goal("ours", limit)
 
 
+# For ten times the size. Both leave room for the processor's caches, which a small size fits into.
+FLAT, LINEAR = Goal("growth", 2), Goal("growth", 15)
+
+
 @dataclass
 class Figure:
     """One row of the table. More is better for "per second", and less for every other unit."""
@@ -57,6 +62,8 @@ class Figure:
     title: str
     goals: tuple[Goal, ...] = ()
     unit: Unit = "seconds"
+    column: str | None = None
+    """In a Sweep, figures with one title and different columns share a row."""
 
 
 class Contender:
@@ -78,6 +85,22 @@ class Benchmark:
     prepare: Callable[[Path], dict] = lambda folder: {}
     """Runs once with an empty folder, and gives the inputs of every contender, fit for JSON."""
     rounds: int = 5
+
+
+@dataclass(kw_only=True)
+class Sweep(Benchmark):
+    """skillrack alone at several sizes, the last ten times the one before. Each contender has the option `size`."""
+
+    title: str
+    rounds: int = 1
+
+
+def sized(sizes, measure, **options):
+    """The contenders of a Sweep."""
+    return [
+        Contender("ours", " ".join([*map(str, options.values()), f"{size:,}"]), measure, size=size, **options)
+        for size in sizes
+    ]
 
 
 def verify(condition, what):
@@ -115,10 +138,10 @@ async def cost(step, seconds=0.5, at_once=1):
     return Cost((time.perf_counter() - wall) / (count - before), (time.process_time() - cpu) / (count - before))
 
 
-def resident():
+def resident(peak=False):
     """This process's memory in bytes."""
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return int(Path("/proc/self/status").read_text().split("VmHWM:" if peak else "VmRSS:")[1].split()[0]) * 1024
 
 
 async def until(registry, condition):

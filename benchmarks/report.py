@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from harness import PEERS_PYTHON, Benchmark, Standing
+from harness import PEERS_PYTHON, Benchmark, Standing, Sweep
 
 SCALES = {"seconds": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "bytes": [(1e6, "MB"), (1e3, "KB"), (1, "B")]}
-TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 class Outcome(NamedTuple):
@@ -24,8 +23,10 @@ class Outcome(NamedTuple):
 
 def tables(outcomes):
     head = ["Work", "skillrack", "Best peer", "Lead", "Floor", "Goal", "Verdict", "Other peers"]
-    rows = [_compared(outcome, figure) for outcome in outcomes for figure in outcome.benchmark.figures]
-    return _table(head, rows)
+    sweeps = [outcome for outcome in outcomes if isinstance(outcome.benchmark, Sweep)]
+    rows = [_compared(each, figure) for each in outcomes if each not in sweeps for figure in each.benchmark.figures]
+    swept = [(_grid if sweep.benchmark.figures[0].column else _by_size)(sweep) for sweep in sweeps]
+    return "\n\n".join([_table(head, rows), *swept] if rows else swept)
 
 
 def setting(load):
@@ -57,28 +58,77 @@ def _compared(outcome, figure):
         figure.title,
         _spread(ours[0][1], figure.unit) if ours else "",
         labelled(peers[:1]),
-        f"{_digits(standing.lead)}{TIMES}" if standing.lead else "",
+        _times(standing.lead),
         labelled(floors),
         *_judged(outcome, figure, standing),
         labelled(peers[1:]),
     ]
 
 
+def _by_size(outcome):
+    rows = []
+    for figure in outcome.benchmark.figures:
+        cells, standing = _swept(outcome, figure)
+        rows.append([figure.title, *cells, _times(standing.growth), *_judged(outcome, figure, standing)])
+    return _table(
+        [outcome.benchmark.title, *(f"{size:,}" for size in _sizes(outcome)), "Growth", "Goal", "Verdict"], rows
+    )
+
+
+def _grid(outcome):
+    rows = {}
+    for figure in outcome.benchmark.figures:
+        cells, standing = _swept(outcome, figure)
+        faults = [
+            f" **{v}: {_wording(goal, figure)}**" for goal in figure.goals if (v := _verdict(goal, standing)) != "met"
+        ]
+        rows.setdefault(figure.title, {})[figure.column] = " / ".join(cells) + "".join(faults)
+    columns = list(dict.fromkeys(figure.column for figure in outcome.benchmark.figures))
+    title = f"{outcome.benchmark.title}: {' / '.join(f'{size:,}' for size in _sizes(outcome))}"
+    return _table([title, *columns], [[name, *(row.get(each, "") for each in columns)] for name, row in rows.items()])
+
+
+def _sizes(outcome):
+    return sorted({contender.options["size"] for contender in outcome.benchmark.contenders})
+
+
+def _swept(outcome, figure):
+    """A cell for each size, and the standing: a limit holds for the worst size."""
+    samples = {contender.options["size"]: values for contender, values in outcome.samples[figure.key].items()}
+    sizes = _sizes(outcome)
+    cells = [_spread(samples[size], figure.unit) if size in samples else "**failed**" for size in sizes]
+    if len(samples) < len(sizes):
+        return cells, Standing(None, None, None)
+    *_, tenth, largest = medians = [median(samples[size]) for size in sizes]
+    return cells, Standing(max(medians), None, None, largest / tenth if tenth > 0 else None)
+
+
 def _judged(outcome, figure, standing):
     """The goal's cell and the verdict's."""
-    goals, verdicts = [], []
-    for part, limit in figure.goals:
-        wording = {"ours": f"under {_amount(limit, figure.unit)}", "lead": f"lead {limit:g}{TIMES}"}
-        goals.append(wording.get(part, f"at most {limit:g}{TIMES} the floor"))
-        value = getattr(standing, part)
-        if value is None:
-            verdicts.append("**not measured**")
-        else:
-            verdicts.append("met" if (value >= limit if part == "lead" else value <= limit) else "**missed**")
+    verdicts = [_verdict(goal, standing) for goal in figure.goals]
     # With the best peer missing, a lead would flatter us.
     if outcome.failed:
-        verdicts = [f"**failed: {', '.join(contender.label for contender in outcome.failed)}**"]
-    return "; ".join(goals), "; ".join(verdicts)
+        verdicts = [f"failed: {', '.join(contender.label for contender in outcome.failed)}"]
+    goals = "; ".join(_wording(goal, figure) for goal in figure.goals)
+    return goals, "; ".join(each if each == "met" else f"**{each}**" for each in verdicts)
+
+
+def _verdict(goal, standing):
+    value = getattr(standing, goal.part)
+    if value is None:
+        return "not measured"
+    return "met" if (value >= goal.limit if goal.part == "lead" else value <= goal.limit) else "missed"
+
+
+def _wording(goal, figure):
+    wordings = {"lead": "lead {}", "over_floor": "at most {} the floor", "growth": "growth under {}"}
+    if goal.part == "ours":
+        return f"under {_amount(goal.limit, figure.unit)}"
+    return wordings[goal.part].format(_times(goal.limit))
+
+
+def _times(ratio):
+    return "" if ratio is None else f"{_digits(ratio)}\N{MULTIPLICATION SIGN}"
 
 
 def _spread(values, unit):

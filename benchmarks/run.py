@@ -15,7 +15,10 @@ from pathlib import Path
 import report
 from harness import HERE, PEERS_PYTHON, TOOLS
 
-GROUPS = {"peers": ["calls", "startup", "skills", "views", "search", "gateway", "commands"]}
+GROUPS = {
+    "peers": ["calls", "startup", "skills", "views", "search", "gateway", "commands"],
+    "wide": ["scale", "matrix"],
+}
 # No figure takes a tenth of this, even on a busy machine.
 HUNG_SECONDS = 600
 OFFLINE = {

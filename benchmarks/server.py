@@ -1,7 +1,7 @@
 """A stdio server without the SDK, so that a call costs little but what the host spends on it.
 
 `echo` gives its `text` back, `fill` gives `size` characters, and `count` gives the length of its `text`. The one
-optional argument is a JSON file of tool definitions to list besides, each of which answers with its own name.
+optional argument is a JSON file of tool definitions to list besides, each of which gives its arguments back as data.
 """
 
 import json
@@ -21,9 +21,10 @@ ANSWERS = {"echo": lambda text: text, "fill": lambda size: "x" * size, "count": 
 
 
 def call(params):
-    name = params["name"]
-    text = ANSWERS[name](**params["arguments"]) if name in ANSWERS else name
-    return {"content": [{"type": "text", "text": text}]}
+    name, arguments = params["name"], params.get("arguments", {})
+    if name not in ANSWERS:
+        return {"content": [], "structuredContent": arguments}
+    return {"content": [{"type": "text", "text": ANSWERS[name](**arguments)}]}
 
 
 METHODS = {

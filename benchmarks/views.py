@@ -22,17 +22,14 @@ def long_policy():
 
 
 async def measure(server):
-    from skillrack import Context, Registry, tool
+    from functions import echo
 
-    # The cheapest call there is, so that a few microseconds show.
-    @tool(read_only=True)
-    async def echo(text: str) -> str:
-        """Give the text back."""
-        return text
+    from skillrack import Context, Registry
 
     async def make_view(number):
         registry.view(policy=policy, context=Context(user_id=f"user {number}", roles={"support"}))
 
+    # Of the cheapest call there is, so that a few microseconds show.
     async def call_cost(view):
         async def step(number):
             verify((await view.call("echo", {"text": "hi"})).text == "hi", number)

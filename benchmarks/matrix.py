@@ -1,0 +1,99 @@
+"""Each kind of call through each interface, in a small catalog and a large one, and with large messages."""
+
+import json
+import time
+
+import corpus
+from harness import FLAT, LINEAR, Figure, Sweep, cost, sized, verify
+from interfaces import INTERFACES
+
+CATALOGS, MESSAGES = (10, 1000, 10_000), (2000, 2_000_000, 20_000_000)
+SECONDS = 0.1
+
+# By kind: the tool, its arguments, and the answer.
+CALLS = {
+    "async function": ("echo", {"text": "hi"}, "hi"),
+    "sync function": ("echo_sync", {"text": "hi"}, "hi"),
+    "skill": ("plain", {"text": "hi"}, "Say hi."),
+    "Jinja skill": ("templated", {"text": "hi"}, "Say HI."),
+    "stdio tool": ("big__echo", {"text": "hi"}, "hi"),
+}
+BY_CATALOG = [*CALLS, "invalid arguments", "first listing", "next listing"]
+BY_MESSAGE = ["result", "arguments"]
+
+
+def write_project(folder, size):
+    """Half skills and half one server's tools."""
+    root = corpus.write_skills(folder / "skills", size // 2)
+    corpus.write_skill(root, "plain", "description: Plain.\narguments: [text]", "Say {{text}}.")
+    corpus.write_skill(
+        root, "templated", "description: Jinja.\narguments: [text]\ntemplate: jinja", "Say {{ text | upper }}."
+    )
+    (folder / "mcp_config.json").write_text(json.dumps({"mcpServers": {"big": corpus.server_of(folder, size // 2)}}))
+    return str(folder)
+
+
+async def mean(call, name, arguments, is_right):
+    async def step(number):
+        answer = await call(name, arguments)
+        verify(is_right(answer), answer[:500])
+
+    return (await cost(step, SECONDS)).wall
+
+
+async def by_catalog(interface, size, projects):
+    async with INTERFACES[interface](projects[str(size)]) as (listed, call):
+        figures = {}
+        for key in ("first listing", "next listing"):
+            began = time.perf_counter()
+            count = len(await listed())
+            figures[key] = time.perf_counter() - began
+            # Past their caps these two get the compact view.
+            verify(count > size or (count == 2 and interface in ("openai_chat", "gemini")), count)
+        for kind, (name, arguments, answer) in CALLS.items():
+            figures[kind] = await mean(call, name, arguments, answer.__eq__)
+        figures["invalid arguments"] = await mean(call, "big__echo", {"text": 5}, lambda answer: "string" in answer)
+    return {f"{interface} {key}": value for key, value in figures.items()}
+
+
+async def by_message(interface, size, project):
+    text = "x" * size
+    async with INTERFACES[interface](project) as (_, call):
+        return {
+            f"{interface} result": await mean(call, "big__fill", {"size": size}, text.__eq__),
+            f"{interface} arguments": await mean(call, "big__count", {"text": text}, str(size).__eq__),
+        }
+
+
+def grid(name, title, columns, sizes, measure, prepare):
+    # A whole process loads the catalog, and a listing holds it.
+    def goal(interface, column):
+        return FLAT if measure is by_catalog and interface != "command line" and "listing" not in column else LINEAR
+
+    return Sweep(
+        name,
+        [Figure(f"{row} {each}", row, (goal(row, each),), column=each) for row in INTERFACES for each in columns],
+        [contender for row in INTERFACES for contender in sized(sizes, measure, interface=row)],
+        prepare,
+        title=title,
+    )
+
+
+BENCHMARKS = [
+    grid(
+        "interfaces",
+        "Skills and tools",
+        BY_CATALOG,
+        CATALOGS,
+        by_catalog,
+        lambda folder: {"projects": {size: write_project(folder / str(size), size) for size in CATALOGS}},
+    ),
+    grid(
+        "messages",
+        "Bytes of text",
+        BY_MESSAGE,
+        MESSAGES,
+        by_message,
+        lambda folder: {"project": write_project(folder, 10)},
+    ),
+]
