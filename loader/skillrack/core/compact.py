@@ -6,7 +6,7 @@ from typing import Any
 
 from skillrack.model import jsondata
 from skillrack.model.errors import ToolError, invalid_arguments
-from skillrack.model.names import Identity, sanitise
+from skillrack.model.names import LONGEST, Identity, sanitise
 from skillrack.model.result import Result
 from skillrack.model.source import Invocation, Offer
 from skillrack.model.tool import Tool, builtin
@@ -15,8 +15,8 @@ SEARCH_TOOLS = Identity("builtin", "", "search_tools")
 CALL_TOOL = Identity("builtin", "", "call_tool")
 IDENTITIES = frozenset({SEARCH_TOOLS, CALL_TOOL})
 
-# Characters of names for each kind in the overview: about 500 tokens each.
-_BUDGET = 2000
+# Characters of names in the overview: about 750 tokens.
+_BUDGET = 3000
 
 _SEARCH = "Find tools and skills by what they do, and get their argument schemas. Then run one with call_tool."
 
@@ -37,18 +37,23 @@ def overview(tools: Sequence[Tool]) -> str:
     """The description of search_tools: a model searches only for what it has reason to think is there."""
     servers = Counter(sanitise(tool.server) for tool in tools if tool.server)
     groups = {
-        "Servers": [f"{server} ({count})" for server, count in servers.items()],
+        "Servers": [f"{server[:LONGEST]} ({count})" for server, count in servers.items()],
         "Skills": [tool.name for tool in tools if tool.kind == "skill"],
         "Functions": [tool.name for tool in tools if tool.kind == "python"],
     }
-    return "\n".join([_SEARCH, *(f"{label}: {_within_budget(names)}." for label, names in groups.items() if names)])
+    lines, room = {}, _BUDGET
+    # Shortest first, so that what one kind leaves of its share goes to the others.
+    for left, label in zip((3, 2, 1), sorted(groups, key=lambda label: sum(map(len, groups[label]))), strict=True):
+        lines[label] = _within(groups[label], room // left)
+        room -= len(lines[label])
+    return "\n".join([_SEARCH, *(f"{label}: {lines[label]}." for label in groups if lines[label])])
 
 
-def _within_budget(names: list[str]) -> str:
+def _within(names: list[str], room: int) -> str:
     length = 0
     for count, name in enumerate(names):
         length += len(name) + 2
-        if length > _BUDGET:
+        if length > room:
             return f"{', '.join(names[:count])} and {len(names) - count} more"
     return ", ".join(names)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from skillrack.core import compact
 from skillrack.core.catalog import Entry
@@ -15,6 +16,9 @@ from skillrack.model.call import Approver, Elicit
 from skillrack.model.context import Context
 from skillrack.model.source import Invoker
 from skillrack.model.tool import Tool
+
+# How many matches a search passes over one by one.
+_HIDDEN_MATCHES = 50
 
 
 class Socket:
@@ -65,9 +69,21 @@ class Window:
 
     def search(self, query: str, limit: int) -> list[Tool]:
         hub = self.hub
-        rules = self.scope.rules(hub.rulebooks)
-        ranked = hub.index.ranked(hub.catalog.snapshot, query)
-        return list(islice(self._shown(rules, (entry for entry in ranked if not entry.offer.conduit)), max(limit, 0)))
+        snapshot, rules = hub.catalog.snapshot, self.scope.rules(hub.rulebooks)
+        ranking, limit = hub.index.rank(snapshot, query), min(max(limit, 0), len(snapshot.entries))
+        kept: dict[Any, Any] = rules.listings(snapshot)
+        key = "mask", self.context.roles, self.invoker
+        if key not in kept:
+            # A mask costs a pass over all tools, which only a view that hides many of them gets back.
+            ranked = ranking.best_first()
+            found = self._found(rules, islice(ranked, limit + _HIDDEN_MATCHES), limit)
+            if len(found) == limit or next(ranked, None) is None:
+                return found
+            kept[key] = bytes(255 if self._is_for_caller(e) and rules.shows(e) else 0 for e in snapshot.ordered)
+        return self._found(rules, ranking.best_first(kept[key]), limit)
+
+    def _found(self, rules: Rules, ranked: Iterator[Entry], limit: int) -> list[Tool]:
+        return list(islice(self._shown(rules, (entry for entry in ranked if not entry.offer.conduit)), limit))
 
     def _is_for_caller(self, entry: Entry) -> bool:
         offer = entry.offer

@@ -1,0 +1,53 @@
+"""Text as search terms: split at every kind of word boundary, folded and stemmed."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
+
+import Stemmer
+
+_CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+# Bounded, as words are remembered.
+_WORD = re.compile(rf"[{_CJK}]{{1,64}}|[^\W_{_CJK}]{{1,64}}")
+_IS_CJK = re.compile(f"[{_CJK}]")
+_IS_CYRILLIC = re.compile("[\u0400-\u04ff]")
+_ACCENT = re.compile("(?<=[a-z])[\u0300-\u036f]+")
+_CAMEL = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_REMEMBERED_WORDS = 1 << 16
+
+# Up, down, on and off are not here: they tell tools apart.
+_STOP = frozenset(
+    """a about also am an and any are as at be been being but by can could d did do does for from had has have he her
+    him his how i if in into is it its just like ll m may me might must my need of or our please re really s shall she
+    should so some such t than thank thanks that the their them then there these they this those to us ve very want was
+    we were what when where whether which while who whom whose why will with would you your""".split()  # noqa: SIM905
+)
+
+
+class Words:
+    """For one thread at a time, as the stemmers hold state."""
+
+    def __init__(self) -> None:
+        self._english, self._russian = Stemmer.Stemmer("english", 0), Stemmer.Stemmer("russian", 0)
+        self._of_word = lru_cache(_REMEMBERED_WORDS)(self._split)
+
+    def terms(self, text: str) -> Iterator[str]:
+        return chain.from_iterable(map(self._of_word, _WORD.findall(unicodedata.normalize("NFKC", text))))
+
+    def _split(self, word: str) -> tuple[str, ...]:
+        if _IS_CJK.match(word):
+            # These scripts put no spaces between words.
+            return tuple(word[i : i + 2] for i in range(max(len(word) - 1, 1)))
+        parts = _CAMEL.split(word)
+        # The whole too, so that "github" finds "GitHub".
+        folded = map(_fold, parts if len(parts) == 1 else [*parts, word])
+        stemmer = self._russian if _IS_CYRILLIC.match(word) else self._english
+        return tuple(stemmer.stemWord(part) for part in folded if part not in _STOP)
+
+
+def _fold(word: str) -> str:
+    if word.isascii():
+        return word.lower()
+    return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFD", word.casefold())))
