@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -44,20 +45,25 @@ def without_diagnostics() -> Iterator[None]:
 
 
 def tell(diagnostic: Diagnostic) -> None:
-    output.say_lines(lines(diagnostic))
+    output.say_lines(lines(diagnostic, output.width(sys.stderr)))
 
 
-def lines(diagnostic: Diagnostic) -> list[Line]:
-    first, *rest = diagnostic.message.split("\n")
+def lines(diagnostic: Diagnostic, width: int | None) -> list[Line]:
+    first, *rest = diagnostic.message.replace(f" {_here()}", " ").split("\n")
     place = f"{near_path(diagnostic.place)}: " if diagnostic.source else ""
     head: Line = [(f"{diagnostic.severity}: ", STYLES[diagnostic.severity]), (place, "bold"), first]
     hints: list[Line] = [[(f"  {line}", "cyan")] for line in (diagnostic.hint or "").splitlines()]
-    return [[*head, (f" [{diagnostic.code}]", "dim")], *([f"  {line}"] for line in rest), *hints]
+    whole: list[Line] = [[*head, (f" [{diagnostic.code}]", "dim")], *([f"  {line}"] for line in rest), *hints]
+    return [part for line in whole for part in output.broken(line, width, indent=2)]
 
 
 def near_path(path: str) -> str:
     """A path inside the working folder, as the user would type it."""
-    return path.removeprefix(os.path.join(os.getcwd(), ""))
+    return path.removeprefix(_here())
+
+
+def _here() -> str:
+    return os.getcwd() + os.sep
 
 
 def _diagnostic(record: logging.LogRecord) -> Diagnostic | None:

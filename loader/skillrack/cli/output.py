@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from functools import cache
+from itertools import groupby
 from typing import Any, Literal, TextIO
 
 import typer
@@ -46,9 +47,13 @@ def prints_to_stderr() -> AbstractContextManager[object]:
     return redirect_stdout(sys.stderr)
 
 
-def width() -> int | None:
-    """The columns of stdout, or None where it is not a terminal."""
-    return max(typer.get_terminal_size().columns, 20) if on_terminal() else None
+def can_draw(stream: TextIO = _stdout) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def width(stream: TextIO = _stdout) -> int | None:
+    """The columns of a terminal, or None for anything else."""
+    return max(typer.get_terminal_size().columns, 20) if stream.isatty() else None
 
 
 def out(*spans: Span) -> None:
@@ -88,14 +93,24 @@ def say_error(message: str, hint: str | None = None) -> None:
 
 
 def wrapped(text: str, indent: int = 0) -> list[Line]:
-    """Prose for stdout. A terminal gets it broken between words."""
-    lines = text.strip().splitlines()
-    if columns := width():
-        import textwrap
+    """Prose for stdout."""
+    return [part for line in text.strip().splitlines() for part in broken([" " * indent + line], width(), indent)]
 
-        room = min(columns, _WIDEST_PROSE) - indent
-        lines = [part for line in lines for part in textwrap.wrap(line, room, break_on_hyphens=False) or [""]]
-    return [[" " * indent + line] for line in lines]
+
+def broken(line: Line, columns: int | None, indent: int) -> list[Line]:
+    """`line`, broken between words to fit a terminal. A word is never cut, so that a path can be copied."""
+    if columns is None:
+        return [line]
+    lines: list[list[Span]] = [[]]
+    used, room = 0, min(columns, _WIDEST_PROSE)
+    for text, style in map(parts, line):
+        for word in re.findall(r" *[^ ]+| +", printable(text)):
+            if used > indent and used + len(word) > room:
+                lines.append([" " * indent])
+                used, word = indent, word.lstrip()
+            lines[-1].append((word, style))
+            used += len(word)
+    return list(lines)
 
 
 def plural(count: int, noun: str) -> str:
@@ -105,7 +120,7 @@ def plural(count: int, noun: str) -> str:
 @contextmanager
 def spinner(text: str) -> Iterator[None]:
     """Shown on stderr while the block runs, where that is a terminal."""
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+    if not can_draw(sys.stderr):
         yield
         return
     from rich.console import Console
@@ -123,7 +138,8 @@ def parts(span: Span) -> tuple[str, Style]:
 
 
 def rendered(line: Line, colour: bool) -> str:
-    return "".join(_painted(style if colour else "").format(printable(text)) for text, style in map(parts, line))
+    runs = groupby(map(parts, line), key=lambda span: span[1] if colour else "")
+    return "".join(_painted(style).format(printable("".join(text for text, _ in run))) for style, run in runs)
 
 
 @cache
@@ -134,7 +150,7 @@ def _painted(style: Style) -> str:
 
 
 def has_colour(stream: TextIO = _stdout) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return can_draw(stream) and not os.environ.get("NO_COLOR")
 
 
 def _write(stream: TextIO, lines: Iterable[Line]) -> None:

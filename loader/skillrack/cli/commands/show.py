@@ -48,7 +48,7 @@ def _facts(registry: Registry, view: View, tool: Tool) -> list[Line]:
     declared["not destructive"] = tool.destructive is False and not tool.read_only
     facts = {
         "Kind": tool.kind,
-        "File": skill and near_path(skill.path),
+        "File": near_path(skill.path) if skill else None,
         "Server": tool.server and f"{tool.server}, which calls it {tool.original_name}",
         "Version": tool.version,
         "Declared": ", ".join(word for word, holds in declared.items() if holds) or "nothing",

@@ -1,0 +1,1 @@
+"""`skillrack test`: reading cases, judging results, and reporting."""

@@ -1,0 +1,91 @@
+"""Outcomes for a person, as JSON, and as JUnit XML."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+from skillrack.cli.cases.judge import Outcome
+from skillrack.cli.output import Line, Span, Style
+from skillrack.cli.table import table
+from skillrack.model.text import printable
+
+_DIFF_STYLES: dict[str, Style] = {"-": "red", "+": "green"}
+
+
+class Timing(NamedTuple):
+    tool: str
+    calls: int
+    p50: float
+    p95: float
+
+
+def timings(outcomes: Sequence[Outcome]) -> list[Timing]:
+    """By nearest rank, over the calls that reached their tool."""
+    durations: dict[str, list[float]] = {}
+    for outcome in sorted(outcomes, key=lambda each: each.duration):
+        if outcome.ran:
+            durations.setdefault(outcome.case.tool, []).append(outcome.duration)
+    return [
+        Timing(tool, len(times), *(times[math.ceil(len(times) * percent / 100) - 1] for percent in (50, 95)))
+        for tool, times in sorted(durations.items())
+    ]
+
+
+def lines(outcome: Outcome) -> list[Line]:
+    case = outcome.case
+    if not outcome.faults:
+        return [[("pass  ", "green"), case.name]]
+    explanation: list[Line] = [[(f"      {line}", _DIFF_STYLES.get(line[:1], ""))] for line in outcome.faults]
+    return [[("FAIL  ", "red"), (case.name, "bold"), (f"  {case.file}:{case.line}", "dim")], *explanation]
+
+
+def summary(outcomes: Sequence[Outcome], uncalled: list[str] | None, width: int | None) -> list[Line]:
+    rows = [
+        [each.tool, str(each.calls), f"{each.p50 * 1e3:.1f} ms", f"{each.p95 * 1e3:.1f} ms"]
+        for each in timings(outcomes)
+    ]
+    shown: list[Line] = [[], *table(rows, width, ("TOOL", "CALLS", "P50", "P95"))] if rows else []
+    if uncalled is not None:
+        shown += [
+            [],
+            ["No case calls:" if uncalled else "Every tool has a case."],
+            *([f"  {name}"] for name in uncalled),
+        ]
+    failed = _failed(outcomes)
+    verdict: list[Span] = [(f"{failed:,} failed", "red"), ", "] if failed else []
+    return [*shown, [], [*verdict, (f"{len(outcomes) - failed:,} passed", "" if failed else "green"), "."]]
+
+
+def data(outcomes: Sequence[Outcome], uncalled: list[str] | None) -> dict[str, Any]:
+    cases = [
+        {key: getattr(each.case, key) for key in ("name", "tool", "file", "line")}
+        | {"passed": not each.faults, "duration": each.duration, "failure": "\n".join(each.faults) or None}
+        for each in outcomes
+    ]
+    failed, tools = _failed(outcomes), [each._asdict() for each in timings(outcomes)]
+    report = {"passed": len(outcomes) - failed, "failed": failed, "cases": cases, "tools": tools}
+    return report if uncalled is None else report | {"uncalled": uncalled}
+
+
+def junit(outcomes: Sequence[Outcome]) -> bytes:
+    totals = {"name": "skillrack", "tests": str(len(outcomes)), "failures": str(_failed(outcomes)), "errors": "0"}
+    totals["time"] = f"{sum(each.duration for each in outcomes):.6f}"
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals)
+    # XML 1.0 cannot hold control characters, not even escaped.
+    for each in outcomes:
+        case = each.case
+        facts = {"name": case.name, "classname": case.tool, "file": case.file, "line": str(case.line)}
+        facts = {key: printable(text) for key, text in facts.items()}
+        element = ElementTree.SubElement(suite, "testcase", facts, time=f"{each.duration:.6f}")
+        if each.faults:
+            failure = ElementTree.SubElement(element, "failure", message=printable(each.faults[0].rstrip(":")))
+            failure.text = printable("\n".join(each.faults))
+    ElementTree.indent(root)
+    document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+    return document
+
+
+def _failed(outcomes: Sequence[Outcome]) -> int:
+    return sum(bool(each.faults) for each in outcomes)

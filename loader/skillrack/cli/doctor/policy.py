@@ -1,0 +1,82 @@
+"""Rules that reach nothing. A misspelt `deny` forbids nothing, and says nothing."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+
+from skillrack.config.load import File
+from skillrack.config.spec import ServerSpec
+from skillrack.core.catalog import Entry
+from skillrack.core.concealment import _as_spelt as as_spelt
+from skillrack.core.patterns import Globs, matcher
+from skillrack.model.diagnostic import Diagnostic
+from skillrack.model.names import sanitise
+from skillrack.model.policy import Policy, is_exact
+from skillrack.model.text import did_you_mean, shorten
+
+# These come and go with the host's code and the skills, so a rule for one is never a slip.
+_BUILT_IN = ("read_skill_file", "run_skill_script")
+_MOST_GUESSES = 20
+
+
+class Catalog:
+    """The tools that a pattern may match, and the servers whose tools are not known."""
+
+    def __init__(self, entries: Sequence[Entry], servers: Mapping[str, ServerSpec], unlisted: list[str]) -> None:
+        self._entries, self._servers = entries, servers
+        self._prefixes = [f"{spelling}__" for id in unlisted for spelling in (id, sanitise(id))]
+        self._guesses = count()
+        self._by_spelling: dict[str, list[Entry]] = {}
+        for entry in entries:
+            for spelling in entry.spellings:
+                self._by_spelling.setdefault(spelling, []).append(entry)
+
+    def matches(self, pattern: str, *, restricts: bool) -> Iterator[Entry]:
+        among = self._by_spelling.get(pattern, ()) if is_exact(pattern) else self._entries
+        rule = matcher((pattern,))
+        return filter(rule.catches if restricts else rule.admits, among)
+
+    def may_match_later(self, pattern: str) -> bool:
+        if pattern.startswith("kind:"):
+            return True
+        if pattern.startswith("server:"):
+            ids = Globs([pattern.removeprefix("server:")])
+            return any(f"{id}__" in self._prefixes and ids.match(id) for id in self._servers)
+        start = re.split(r"[*?\[]", pattern)[0]
+        is_open = start != pattern
+        return any(map(Globs([pattern]).match, _BUILT_IN)) or any(
+            start.startswith(prefix) or (is_open and prefix.startswith(start)) for prefix in self._prefixes
+        )
+
+    def guess(self, pattern: str) -> str | None:
+        if next(self._guesses) >= _MOST_GUESSES:
+            return None
+        if pattern.startswith("server:"):
+            return did_you_mean(pattern, (f"server:{id}" for id in self._servers))
+        return did_you_mean(pattern, (entry.name for entry in self._entries))
+
+
+def check(path: str, file: File, catalog: Catalog) -> Iterator[Diagnostic]:
+    layers = {"the policy": file.policy} | {f'the profile "{name}"': each for name, each in file.profiles.items()}
+    for label, layer in layers.items():
+        for message, hint in _faults(layer, catalog):
+            yield Diagnostic("warning", "policy_unmatched", path, f"in {label}, {message}", hint)
+
+
+def _faults(layer: Policy, catalog: Catalog) -> Iterator[tuple[str, str]]:
+    concealing = {"hidden_arguments": layer.hidden_arguments, "fixed_arguments": layer.fixed_arguments}
+    lists = {"allow": layer.allow or (), "auto_approve": layer.auto_approve, "deny": layer.deny, "ask": layer.ask}
+    for key, patterns in (*lists.items(), *concealing.items()):
+        for pattern in patterns:
+            matches = catalog.matches(pattern, restricts=key not in ("allow", "auto_approve"))
+            if not any(matches) and not catalog.may_match_later(pattern):
+                hint = catalog.guess(pattern) or "Remove it. If it is for the host's own functions, give --module."
+                yield f'"{key}" holds "{shorten(pattern)}", which matches no tool.', hint
+    for key, fields in concealing.items():
+        for pattern, paths in fields.items():
+            schemas = [entry.tool.input_schema for entry in catalog.matches(pattern, restricts=True)]
+            for path in paths if schemas and not catalog.may_match_later(pattern) else ():
+                if not any(as_spelt(schema, tuple(path.split("."))) for schema in schemas):
+                    guess = did_you_mean(path, (name for schema in schemas for name in schema.get("properties", ())))
+                    message = f'"{key}" names "{shorten(path)}", which no tool that matches "{shorten(pattern)}" takes.'
+                    yield message, guess or "`skillrack show` lists a tool's arguments."

@@ -1,0 +1,63 @@
+"""A server's entry against the machine, and against the tools that the server really has."""
+
+import os
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from skillrack.config.spec import ServerSpec
+from skillrack.model.diagnostic import Diagnostic, Problem
+from skillrack.model.events import ServerStatus
+from skillrack.model.names import bare
+from skillrack.model.text import did_you_mean, shorten
+from skillrack.sources.servers import cache, launch
+
+_INTERPRETER = re.compile(r"(python|node|bun|ruby|bash|sh)[\d.]*")
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
+_MOST_GUESSES = 20
+
+
+def check(spec: ServerSpec, status: ServerStatus | None) -> Iterator[Diagnostic]:
+    """`status` is None where nothing was started."""
+    if not spec.usable:
+        return
+    if status and status.state == "ready":
+        message = f"started in {status.startup_seconds or 0:.2f} s."
+        hint = 'If that is too slow, open the registry with lazy=True, or set "auto_start": false.'
+        yield spec.diagnostic("info", "server_start_time", message, hint)
+        yield from _names(spec)
+    elif spec.entry.command and (status is None or status.state == "idle"):
+        yield from _program(spec)
+
+
+def _program(spec: ServerSpec) -> Iterator[Diagnostic]:
+    entry = spec.entry
+    try:
+        program = launch.program(entry)
+    except Problem as problem:
+        yield spec.diagnostic("error", problem.code, f"would not start: {problem.message}", problem.hint)
+        return
+    script = entry.args[0] if entry.args and _INTERPRETER.fullmatch(os.path.basename(program)) else ""
+    if script.endswith(_SCRIPTS) and script[0] != "-" and not os.path.exists(os.path.join(entry.cwd or ".", script)):
+        message, hint = f"would not start: there is no {script}.", 'Mend "args". A path starts at the config\'s folder.'
+        yield spec.diagnostic("error", "server_command_missing", message, hint)
+
+
+def _names(spec: ServerSpec) -> Iterator[Diagnostic]:
+    # The server has just written its cache, which unlike the registry holds what tool_filter leaves out.
+    definitions = cache.read(spec.launch)
+    if definitions is None:
+        return
+    own = {spelling for each in definitions for spelling in (each["name"], bare(spec.id, each["name"]))}
+    entry = spec.entry
+    exact = {"auto_approve": entry.auto_approve, "annotations": tuple(entry.annotations)}
+    unmatched = [(key, name) for key, names in exact.items() for name in names if name not in own]
+    for glob in (*entry.tool_filter.allow, *entry.tool_filter.deny):
+        if glob not in own and not any(fnmatchcase(name, glob) for name in own):
+            unmatched.append(("tool_filter", glob))
+    for number, (key, name) in enumerate(unmatched):
+        guess = did_you_mean(name.removeprefix(f"{spec.id}__"), own) if number < _MOST_GUESSES else None
+        message = f': "{key}" holds "{shorten(name)}", which matches none of its tools.'
+        yield spec.diagnostic(
+            "warning", "policy_unmatched", message, guess or "Use the server's own name for the tool."
+        )

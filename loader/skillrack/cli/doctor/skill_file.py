@@ -1,0 +1,42 @@
+"""A loaded skill beside its text as written, so that a finding can name its line."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from skillrack.model import limits
+from skillrack.model.diagnostic import Diagnostic, Severity
+from skillrack.runtime.files import read_bounded
+from skillrack.sources.skills.skill import Skill
+
+
+@dataclass(frozen=True)
+class SkillFile:
+    skill: Skill
+    text: str
+    """With its byte order mark, if it has one."""
+
+    @classmethod
+    def read(cls, skill: Skill) -> Self | None:
+        """None if the file has gone since it was loaded."""
+        try:
+            raw, _ = read_bounded(skill.path, limits.SKILL_BYTES)
+        except OSError:
+            return None
+        return cls(skill, re.sub(r"\r\n?", "\n", raw.decode(errors="replace")))
+
+    @cached_property
+    def head(self) -> str:
+        """All that stands before the body."""
+        return self.text[: self.text.rfind(self.skill.text)] if self.skill.text else self.text
+
+    def line_of_key(self, key: str) -> int | None:
+        found = re.search(rf"""^["']?{re.escape(key)}["']?\s*:""", self.head, re.MULTILINE)
+        return self.head.count("\n", 0, found.start()) + 1 if found else None
+
+    def line_in_body(self, offset: int = 0) -> int:
+        return self.head.count("\n") + self.skill.text.count("\n", 0, max(offset, 0)) + 1
+
+    def finding(self, severity: Severity, code: str, message: str, hint: str, line: int | None) -> Diagnostic:
+        return Diagnostic(severity, code, self.skill.path, message, hint, line)

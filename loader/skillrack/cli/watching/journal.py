@@ -1,0 +1,84 @@
+"""What has happened to a registry since it was last asked."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from skillrack.cli import listing, logs
+from skillrack.cli.output import Line, Style
+from skillrack.core.view import View
+from skillrack.model.diagnostic import Diagnostic
+from skillrack.model.events import CatalogChanged, Event, ServerStateChanged
+from skillrack.registry import Registry
+
+_STYLES: dict[str, Style] = {"added": "green", "mended": "green", "changed": "yellow", "removed": "red"}
+_STYLES.update(logs.STYLES.items())
+
+
+@dataclass(frozen=True)
+class Happening:
+    event: str
+    text: str
+    data: dict[str, Any] = field(default_factory=dict)
+    time: float = field(default_factory=time.time)
+
+    def line(self) -> Line:
+        clock = time.strftime("%H:%M:%S", time.localtime(self.time))
+        return [
+            (f"{clock} ", "dim"),
+            (f"{self.event:<8}", _STYLES.get(self.event, "cyan")),
+            " ".join(self.text.split()),
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"time": self.time, "event": self.event, **self.data}
+
+
+class Journal:
+    def __init__(self, registry: Registry, view: View, *, ignored_folder: str | None, how_to_apply: str) -> None:
+        """`ignored_folder` is watched in case it appears, and is not missed."""
+        self.problems: list[Diagnostic] = []
+        self._registry, self._view = registry, view
+        self._ignored = ("skills_folder_missing", ignored_folder and os.path.abspath(ignored_folder))
+        self._how_to_apply = how_to_apply
+        self._names = {tool.name for tool in view.tools()}
+        self._events: list[Event] = [ServerStateChanged(each.id, each.state) for each in registry.servers().values()]
+        self._is_new = True
+        registry.subscribe(lambda event: self._events.append(event))
+
+    def news(self) -> list[Happening]:
+        events, self._events = self._events, []
+        found = [happening for event in events for happening in self._from(event)]
+        # No event tells of a diagnostic, so they are compared.
+        before, self.problems = self.problems, list(self._current_problems())
+        old, new = set(before), set(self.problems)
+        found += [_problem("mended", replace(each, hint=None)) for each in before if each not in new]
+        found += [_problem(each.severity, each) for each in self.problems if each not in old]
+        if self._is_new:
+            self._is_new = False
+            found.append(Happening("ready", listing.census(self._view.tools()), {"tools": sorted(self._names)}))
+        return found
+
+    def _current_problems(self) -> Iterator[Diagnostic]:
+        for each in self._registry.diagnostics():
+            if (each.code, each.source) != self._ignored:
+                yield replace(each, hint=self._how_to_apply) if each.code == "config_pending" else each
+
+    def _from(self, event: Event) -> Iterator[Happening]:
+        if isinstance(event, ServerStateChanged):
+            yield Happening("server", f"{event.server} {event.state}", {"server": event.server, "state": event.state})
+        elif isinstance(event, CatalogChanged):
+            if event == CatalogChanged():
+                yield Happening("policy", "changed")
+            # By what the view sees, which a policy changes too.
+            before, self._names = self._names, {tool.name for tool in self._view.tools()}
+            kept = before & self._names & set(event.changed)
+            for what, names in (("added", self._names - before), ("changed", kept), ("removed", before - self._names)):
+                yield from (Happening(what, name, {"tool": name}) for name in sorted(names))
+
+
+def _problem(event: str, diagnostic: Diagnostic) -> Happening:
+    text = f"{logs.near_path(diagnostic.place)}: {diagnostic.message} [{diagnostic.code}] {diagnostic.hint or ''}"
+    return Happening(event, text, {"diagnostic": asdict(diagnostic)})
