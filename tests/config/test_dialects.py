@@ -164,8 +164,19 @@ def test_variables_come_from_the_environment_and_then_from_dotenv(tmp_path, monk
     written = {"command": "${python}", "args": args, "env": env, "envFile": "more.env"}
     got = seen(tmp_path, {"servers": {"s": written}})
     assert {key: got["env"].get(key) for key in [*env, "FROM_FILE", "HOST_KEY", "ONLY"]} == {
-        "A": "environment", "B": "pa$${x}s", "C": "environment", "D": "input", "E": "environment", "F": "a $BOTH",
-        "G": "8080", "H": None, "I": "true", "J": "", "FROM_FILE": "1", "HOST_KEY": None, "ONLY": None,
+        "A": "environment",
+        "B": "pa$${x}s",
+        "C": "environment",
+        "D": "input",
+        "E": "environment",
+        "F": "a $BOTH",
+        "G": "8080",
+        "H": None,
+        "I": "true",
+        "J": "",
+        "FROM_FILE": "1",
+        "HOST_KEY": None,
+        "ONLY": None,
     }
     home = os.path.expanduser("~")
     assert got["argv"] == ["echo $BOTH ${1} // /* ,]", f"{home}/x", "5", f"{tmp_path}/{tmp_path.name}", home]
@@ -237,6 +248,8 @@ def test_a_misspelt_key_is_answered_with_the_nearest(tmp_path, config, hint):
         ("{“a”: 1}", "straight"),
         ('"mcpServers": {}', "one pair of braces"),
         ("[mcp_servers.a]\ncommand = nope", "line 2, column 11"),
+        ("```json\n{}\n```", "code fence"),
+        ("[mcp_servers.a]\ncommand =\xa0'x'", "non-breaking"),
         ("", "empty"),
         ("[1]", "not a JSON object"),
         ('{"mcpServers": 3}', "does not map"),

@@ -102,7 +102,7 @@ def random_policy(rng, tools):
     return Policy(
         tier=rng.choice([None, None, "ask", "auto", "full"]),
         read_only=rng.random() < 0.1,
-        allow=patterns() + ["b*"] if rng.random() < 0.2 else None,
+        allow=[*patterns(), "b*"] if rng.random() < 0.2 else None,
         deny=patterns() if rng.random() < 0.5 else (),
         ask=patterns(),
         auto_approve=rng.sample(tools, 3),
@@ -120,7 +120,7 @@ async def test_adding_a_layer_never_reveals_a_tool_or_runs_what_a_stated_rule_st
         for _ in range(15):
             view, layers = registry, []
             for _ in range(4):
-                # Where no tier is stated, the default may give way. Under "full" only stated rules are left to stop a call.
+                # The default tier may give way to a stated one. Under "full", only stated rules stop a call.
                 stated = view if any(layer.tier for layer in layers) else view.view(policy=Policy(tier="full"))
                 stopped = {name for name in tools if await outcome(stated, name) != "ok"}
                 layers.append(random_policy(rng, tools))

@@ -107,14 +107,29 @@ def test_values_stay_as_written_and_fit_for_json(tmp_path):
     tool = only(tmp_path, skill_text("demo", header=header))
     assert tool.version == "1.10"
     assert json.loads(json.dumps(tool.meta, allow_nan=False)) == {
-        "name": "demo", "description": "A skill.", "version": "1.10", "created": "2026-01-02", "country": "no",
-        "zip": "01234", "count": 3, "ratio": 0.5, "big": ".inf", "yes": True, "content": "a", "handler": "b",
-        "on": "c", "2026-01-01": "d", "base": {"x": 1}, "merged": {"x": 1, "y": 2}, "nested": {"note": "a: b"},
+        "name": "demo",
+        "description": "A skill.",
+        "version": "1.10",
+        "created": "2026-01-02",
+        "country": "no",
+        "zip": "01234",
+        "count": 3,
+        "ratio": 0.5,
+        "big": ".inf",
+        "yes": True,
+        "content": "a",
+        "handler": "b",
+        "on": "c",
+        "2026-01-01": "d",
+        "base": {"x": 1},
+        "merged": {"x": 1, "y": 2},
+        "nested": {"note": "a: b"},
     }
 
 
-def test_the_version_may_stand_under_metadata(tmp_path):
-    assert only(tmp_path, skill_text("demo", header="metadata:\n  version: 2")).version == "2"
+@pytest.mark.parametrize("indent", ["  ", "\t", "\xa0\xa0"])
+def test_the_version_may_stand_under_metadata_however_that_is_indented(tmp_path, indent):
+    assert only(tmp_path, skill_text("demo", header=f"metadata:\n{indent}version: 2")).version == "2"
 
 
 @pytest.mark.parametrize(

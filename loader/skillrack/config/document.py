@@ -17,6 +17,13 @@ _TRAILING_COMMAS = re.compile(rf"({_STRING})|,(?=\s*+[}}\]])")
 _OBJECT_KEYS = re.compile(r'"([^"\n]*+)"\s*+:\s*+\{|^\[mcp_servers\."?([^\]"\n]*+)', re.MULTILINE)
 _LOOKS_LIKE_TOML = re.compile(r"""(?:\s*+#[^\n]*+)*+\s*+(?:\[[A-Za-z_][\w."' -]*\]|[\w.-]+\s*=)""")
 
+# What comes along when a config is copied from a web page or a document.
+_PASTED = {
+    **dict.fromkeys("'\u201c\u201d\u2018\u2019", 'Use straight double quotes (").'),
+    "\xa0": "That is a non-breaking space, as web pages have. Type an ordinary one.",
+    "`": "Remove the Markdown code fence around it.",
+}
+
 
 class Object(dict[str, Any]):
     """A JSON object that remembers which keys stood in it twice."""
@@ -87,15 +94,12 @@ def _json(text: str, source: str) -> Any:
 
 
 def _cure(text: str, error: json.JSONDecodeError) -> str:
-    found = text[error.pos : error.pos + 1]
+    if pasted := _PASTED.get(text[error.pos : error.pos + 1]):
+        return pasted
     if not text[error.pos :].strip():
         return "The file ends too early: a closing brace or bracket is missing."
     if "escape" in error.msg:
         return r"Write each backslash twice (C:\\tools), or use forward slashes."
-    if found in "'“”‘’":  # noqa: RUF001
-        return 'Use straight double quotes (").'
-    if found.isspace() and found not in "\n\t":
-        return "That is a non-breaking space, as web pages have. Type an ordinary one."
     if error.msg == "Extra data":
         return "Put everything inside one pair of braces."
     return "Look for a missing comma, quote or brace just before that place."
@@ -107,9 +111,11 @@ def _toml(text: str, source: str) -> Any:
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        line = re.search(r"at line (\d+)", str(error))
-        message = f"the config is not valid TOML: {error}."
-        raise ConfigError(message, "Mend that line.", source, int(line[1]) if line else None) from None
+        place = re.search(r"at line (\d+), column (\d+)", str(error))
+        line = int(place[1]) if place else None
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+        hint = _PASTED.get(found, "Look for a missing quote or bracket there.")
+        raise ConfigError(f"the config is not valid TOML: {error}.", hint, source, line) from None
 
 
 def _lines(text: str) -> dict[str, int]:

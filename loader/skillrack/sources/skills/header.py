@@ -52,12 +52,7 @@ class _Handler(YAMLHandler):
             raise _too_large()
         try:
             data = _parse(fm)
-            misread = isinstance(data, dict) and any(isinstance(data.get(key), list | dict) for key in _PROSE)
-            if (
-                isinstance(data, dict)
-                and not misread
-                and not ((" #" in fm or " !" in fm) and _PROSE_SWALLOWED.search(fm))
-            ):
+            if isinstance(data, dict) and not _is_misread(fm, data):
                 return data
         except yaml.YAMLError:
             pass
@@ -78,6 +73,13 @@ class _Handler(YAMLHandler):
 
 
 _HANDLER = _Handler()
+
+
+def _is_misread(header: str, data: dict[str, Any]) -> bool:
+    """Whether YAML took the header without complaint, but not as it was meant."""
+    if any(isinstance(data.get(key), list | dict) for key in _PROSE) or "\n\xa0" in header:
+        return True
+    return (" #" in header or " !" in header) and _PROSE_SWALLOWED.search(header) is not None
 
 
 def _too_large() -> Problem:
@@ -169,9 +171,9 @@ def _mapping(items: list[Any]) -> dict[str, Any]:
 
 def _quote_prose(header: str) -> str:
     """Quote each value that was typed as plain text but is not YAML's idea of it. Lines keep their numbers."""
-    # A non-breaking space after a key comes from a web page, and a tab as indentation from an editor.
-    header = re.sub(r"(?m)^(\s*?[\w-]+:)\xa0", r"\1 ", header)
-    lines = [line.expandtabs(2) if line.startswith("\t") else line for line in header.split("\n")]
+    # Non-breaking spaces come from web pages, and tabs as indentation from editors.
+    header = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: indent[0].expandtabs(2).replace("\xa0", " "), header)
+    lines = re.sub(r"(?m)^( *[\w-]+:)\xa0", r"\1 ", header).split("\n")
     start, top = 0, ""
     while start < len(lines):
         end = start + 1

@@ -1,0 +1,44 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import skillrack
+from support import REPO, system_tool
+from support.docs import blocks, run_page
+
+PAGES = sorted([REPO / "README.md", *(REPO / "docs").rglob("*.md")])
+# The pages on hosts need a model to talk to, and run in tests/hosts.
+RUNNABLE = [page for page in PAGES if page.parent.name != "hosts" and blocks(page)]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_the_python_blocks_run_in_a_new_project(page, tmp_path):
+    subprocess.run([sys.executable, "-m", "skillrack", "init"], cwd=tmp_path, check=True, capture_output=True)
+    for number, skill in enumerate(blocks(page, "markdown")):
+        (tmp_path / f"skills/{number}").mkdir()
+        (tmp_path / f"skills/{number}/SKILL.md").write_text(skill)
+    if page.name == "config.md":
+        (tmp_path / "mcp_config.json").write_text(blocks(page, "json")[0])
+    if page.name == "security.md":
+        system_tool("bwrap")
+    run_page(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_every_public_name_and_server_key_is_documented():
+    from skillrack.config.schema import ServerEntry
+
+    api, config = ((REPO / "docs" / name).read_text() for name in ("api.md", "config.md"))
+    assert [name for name in skillrack.__all__ if name not in api and name != "__version__"] == []
+    assert [key for key in ServerEntry.model_fields if f"`{key}`" not in config] == []
