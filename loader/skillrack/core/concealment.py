@@ -4,12 +4,11 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from skillrack.model import jsondata
 from skillrack.model.context import Context
 from skillrack.model.errors import ToolError
-from skillrack.model.schema import BRANCHES, Path, subschemas
+from skillrack.model.schema import BRANCHES, Path, pointer, referred, subschemas
 
 log = logging.getLogger("skillrack")
 
@@ -35,7 +34,7 @@ class Concealment:
         self._fields = list(dict.fromkeys(_folded(field) for field in (*hidden, *(each.field for each in fixed))))
         self._fixed = {}
         for each in fixed:
-            spelt = _as_spelt(schema, each.field)
+            spelt = as_spelt(schema, each.field)
             # A broad pattern also catches tools that take no such field. Where the tool is named, the field is
             # sent regardless, so that a slip in its name stops the call and does not leave it to the model.
             if spelt or each.by_name:
@@ -115,19 +114,6 @@ def _put(data: Any, field: Field, value: Any) -> None:
             _put(data[key], field[1:], value)
 
 
-def _target(root: dict[str, Any], reference: Any) -> Any:
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        return None
-    node: Any = root
-    for part in reference.split("/")[1:]:
-        key = unquote(part).replace("~1", "/").replace("~0", "~")
-        if isinstance(node, list) and key.isdigit() and int(key) < len(node):
-            node = node[int(key)]
-        else:
-            node = node.get(key) if isinstance(node, dict) else None
-    return node
-
-
 def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
     """Every schema that speaks of the same field as `schema`."""
     if isinstance(schema, list):
@@ -136,10 +122,10 @@ def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[s
     elif isinstance(schema, dict) and id(schema) not in seen:
         seen.add(id(schema))
         yield schema
-        yield from _parts([_target(root, schema.get("$ref")), *map(schema.get, _SAME_FIELD)], root, seen)
+        yield from _parts([referred(root, schema.get("$ref")), *map(schema.get, _SAME_FIELD)], root, seen)
 
 
-def _as_spelt(root: dict[str, Any], field: Field) -> Field | None:
+def as_spelt(root: dict[str, Any], field: Field) -> Field | None:
     """The field in the schema's own letter case, or None where the schema rules it out."""
     spelt: list[str] = []
     schemas: list[Any] = [root]
@@ -166,7 +152,7 @@ def _hide(schema: Any, field: Field, root: dict[str, Any], followed: tuple[str, 
     if not isinstance(schema, dict):
         return
     reference = schema.get("$ref")
-    if isinstance(target := _target(root, reference), dict) and reference not in followed:
+    if isinstance(target := referred(root, reference), dict) and reference not in followed:
         # Other fields may share the definition, so this one gets a copy of its own.
         del schema["$ref"]
         own = {key: jsondata.copy(value) for key, value in target.items() if key not in ("$defs", "definitions")}
@@ -203,8 +189,7 @@ def _drop_unused_definitions(schema: dict[str, Any]) -> None:
                 # An anchor or an id may lead to any of them.
                 schema.update(books)
                 return
-            book, name, *_ = (*reference.split("/")[1:], "", "")
-            name = unquote(name).replace("~1", "/").replace("~0", "~")
+            book, name, *_ = (*pointer(reference), "", "")
             if name in books.get(book, ()) and (book, name) not in used:
                 used.add((book, name))
                 waiting.append(books[book][name])

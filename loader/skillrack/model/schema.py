@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 import jsonschema_rs
 from jsonschema_rs import ValidationErrorKind as Kinds
@@ -79,6 +80,23 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
         for key in _HOLD_SCHEMAS_BY_NAME:
             if isinstance(schema.get(key), dict):
                 yield from subschemas(list(schema[key].values()))
+
+
+def pointer(reference: str) -> list[str]:
+    return [unquote(part).replace("~1", "/").replace("~0", "~") for part in reference.split("/")[1:]]
+
+
+def referred(root: dict[str, Any], reference: Any) -> Any:
+    """What a `$ref` within `root` leads to, or None."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    node: Any = root
+    for key in pointer(reference):
+        if isinstance(node, list) and key.isdigit() and int(key) < len(node):
+            node = node[int(key)]
+        else:
+            node = node.get(key) if isinstance(node, dict) else None
+    return node
 
 
 def usable(schema: dict[str, Any]) -> dict[str, Any]:

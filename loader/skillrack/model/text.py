@@ -6,6 +6,9 @@ from difflib import get_close_matches
 from heapq import nlargest
 from typing import Any
 
+FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+"""The ways in which people write true and false."""
+
 MASK = "***"
 # Masking anything shorter would shred ordinary words and hide nothing.
 SHORTEST_SECRET = 4

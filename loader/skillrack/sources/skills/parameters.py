@@ -5,7 +5,7 @@ from typing import Any
 
 from skillrack.model.diagnostic import Problem
 from skillrack.model.schema import Checker
-from skillrack.model.text import did_you_mean
+from skillrack.model.text import FLAGS, did_you_mean
 
 _NAME = re.compile(r"[^\W\d][\w-]*")
 _TYPES = {"string": "string", "integer": "integer", "number": "number", "boolean": "boolean", "array": "array"}
@@ -13,13 +13,12 @@ _TYPES |= {"object": "object", "str": "string", "int": "integer", "float": "numb
 _KEYS = ("type", "description", "default", "enum", "required")
 _SCHEMA_KEYS = ("items", "properties", "minimum", "maximum", "minLength", "maxLength", "pattern", "format", "title")
 _TYPE_OF = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def flag(value: Any, key: str, default: bool) -> bool:
     if value is None:
         return default
-    answer = _FLAGS.get(str(value).lower())
+    answer = FLAGS.get(str(value).lower())
     if answer is None:
         raise Problem("skill_bad_header", f'"{key}" is {value!r}.', "Use true or false.")
     return answer
@@ -77,7 +76,7 @@ def _typed(value: Any, kind: str) -> Any:
     if kind == "string" and isinstance(value, bool | int | float):
         return str(value).lower()
     if kind == "boolean":
-        return _FLAGS.get(str(value).lower(), value)
+        return FLAGS.get(str(value).lower(), value)
     if kind == "number" and isinstance(value, str) and re.fullmatch(r"-?\d{0,18}\.\d+", value):
         return float(value)
     return value
