@@ -1,9 +1,10 @@
 """All that the commands need of a registry and hosts do not. No other command reads a private name."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from skillrack.core.catalog import Entry
 from skillrack.core.view import View
+from skillrack.model.result import Result
 from skillrack.model.tool import Tool
 from skillrack.registry import Registry
 
@@ -39,3 +40,13 @@ def skills_by_root(registry: Registry) -> dict[str, list["Skill"]]:
 
 def skill_of(registry: Registry, tool: Tool) -> "Skill | None":
     return registry._skills.named(tool.original_name) if registry._skills and tool.kind == "skill" else None
+
+
+def content(result: Result) -> list[dict[str, Any]]:
+    """`result.content` as JSON, without importing the types of blocks for plain text: that would double a run."""
+    return [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else part.model_dump(mode="json", by_alias=True, exclude_none=True)
+        for part in result.__dict__["_parts"]
+    ]

@@ -1,7 +1,7 @@
 """The cases of a test file. Whatever might let a case pass by checking nothing is an error."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast, get_args
 
 from skillrack.cli.cases import document
@@ -103,7 +103,7 @@ def _fields(node: Node, label: str, keys: Collection[str]) -> dict[str, Node]:
         if key not in keys:
             hint = did_you_mean(key, keys) or f"Its keys are {', '.join(keys)}. Check the indentation."
             if "\xa0" in key:
-                hint = "That line holds a non-breaking space, as web pages have. Type an ordinary one."
+                hint = document.NO_BREAK_SPACE
             raise Problem(CODE, f'{label} has no key "{shorten(key.partition(":")[0], 40)}".', hint, field.line)
     return node.value
 
@@ -141,7 +141,7 @@ def _choice(node: Node | None, key: str, choices: Collection[str], default: str)
 
 
 def _seconds(node: Node) -> float:
-    seconds = node.data()
+    seconds = replace(node, is_quoted=False).data()
     if type(seconds) not in (int, float) or seconds <= 0:
         raise Problem(CODE, '"timeout" is not a number above 0.', "Give seconds, such as 2.5.", node.line)
     return float(seconds)

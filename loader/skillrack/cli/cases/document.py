@@ -21,6 +21,8 @@ CODE = "tests_invalid"
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
+NO_BREAK_SPACE = "There is a non-breaking space, as web pages have. Type an ordinary one."
+_SLIPS = {r"^ *\t": "Indent with spaces, not tabs.", "\xa0": NO_BREAK_SPACE, "^```": "Remove the lines of ```."}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +67,10 @@ def read(path: str) -> Node:
 
 def _not_yaml(error: yaml.YAMLError, text: str) -> Problem:
     mark = getattr(error, "problem_mark", None)
-    line = text.splitlines()[mark.line : mark.line + 1] if mark else []
-    hint = "Check the indentation, and put text that holds a colon or starts with a sign in double quotes."
-    if line and re.match(r"\s*\t", line[0]):
-        hint = "Indent with spaces, not tabs."
-    elif line and "\xa0" in line[0]:
-        hint = "That line holds a non-breaking space, as web pages have. Type an ordinary one."
+    # The parser often stumbles a line after the slip.
+    near = "\n".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
+    usual = "Check the indentation, and put text that holds a colon or starts with a sign in double quotes."
+    hint = next((cure for sign, cure in _SLIPS.items() if re.search(sign, near, re.MULTILINE)), usual)
     reason = getattr(error, "problem", None) or getattr(error, "reason", "")
     return Problem(CODE, f"the test file is not valid YAML: {reason}.", hint, mark.line + 1 if mark else None)
 

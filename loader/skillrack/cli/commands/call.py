@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from skillrack.cli import lookup, output, values
+from skillrack.cli import internals, lookup, output, values
 from skillrack.cli.options import Caller, Json, Setup
 from skillrack.cli.status import Failure, Misuse
 from skillrack.core import arguments as given_arguments
@@ -91,7 +91,7 @@ def _data(result: Result) -> dict[str, Any]:
         "is_error": result.is_error,
         "text": result.text,
         "structured": result.structured,
-        "content": [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content],
+        "content": internals.content(result),
         "error": error and {"code": error.code, "message": error.message, "details": error.details, "hint": error.hint},
         "duration": result.duration,
     }

@@ -48,7 +48,8 @@ async def examine(setup: Setup, *, static: bool) -> Findings:
         found += (*config.diagnostics, *registry.diagnostics(), *_skills(registry))
         entries = internals.entries(view)
         sources = tools.Sources(registry, config.servers)
-        shares = tools.shares(internals.permitted(view), view, sources)
+        permitted = internals.permitted(view)
+        shares = tools.shares(permitted, view, sources)
         found += tools.check(entries, sources)
         found += (share.diagnostic() for share in shares)
     for spec in config.servers.values():
@@ -60,7 +61,7 @@ async def examine(setup: Setup, *, static: bool) -> Findings:
         found += () if unreadable else policy.check(path, file, catalog)
     ranks = get_args(Severity)
     ordered = sorted(dict.fromkeys(found), key=lambda each: (ranks.index(each.severity), each.source, each.line or 0))
-    return Findings(ordered, list(statuses.values()), shares, [entry.tool for entry in entries], unreadable)
+    return Findings(ordered, list(statuses.values()), shares, [entry.tool for entry in permitted], unreadable)
 
 
 async def _wait_for_slow_servers(registry: Registry) -> None:

@@ -38,11 +38,16 @@ def _form(file: SkillFile) -> Iterator[Diagnostic]:
         message = f"{what} stands before the first ---, so other hosts find no frontmatter."
         yield file.finding("warning", "spec_file", message, "Remove it, and save as plain UTF-8.", 1)
     opening = file.head.find("---")
-    header = _BOUNDARY.split(file.head[opening:])[1:2]
+    header, first_line = _BOUNDARY.split(file.head[opening:])[1:2], file.head.count("\n", 0, opening) + 1
     if fault := header and _yaml_fault(header[0]):
-        line = file.head.count("\n", 0, opening) + fault[1] + 1
-        hint = "Put the value in double quotes, and write each key once."
-        yield file.finding("warning", "spec_yaml", f"other hosts read the frontmatter as YAML: {fault[0]}.", hint, line)
+        message, hint = (
+            f"other hosts read the frontmatter as YAML: {fault[0]}.",
+            "Put the value in double quotes, and write each key once.",
+        )
+        yield file.finding("warning", "spec_yaml", message, hint, first_line + fault[1])
+    elif header and (line := _inline_collection(header[0])) is not None:
+        message = "a list or mapping is written inline. That is YAML, but the specification's own validator refuses it."
+        yield file.finding("info", "spec_yaml", message, "Put each item on a line of its own.", first_line + line)
 
 
 def _yaml_fault(header: str) -> tuple[str, int] | None:
@@ -52,17 +57,22 @@ def _yaml_fault(header: str) -> tuple[str, int] | None:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         return getattr(error, "problem", None) or "it holds a control character", mark.line if mark else 0
-    seen = set()
+    seen, lines = set(), header.splitlines()
     for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
-        name = str(key.value)
+        name, end = str(key.value), value.end_mark
         if name in seen:
             return f'"{shorten(name)}" stands twice', key.start_mark.line
         seen.add(name)
         if name in _LONGEST and not isinstance(value, yaml.ScalarNode):
             return f'"{name}" is a list or a mapping, and not text', key.start_mark.line
-        if name == "description" and not value.style and re.match(r" +#\S", header[value.end_mark.index :]):
-            return "the description is cut off at the #", value.end_mark.line
+        if name == "description" and not value.style and re.match(r" +#\S", lines[end.line][end.column :]):
+            return "the description is cut off at the #", end.line
     return None
+
+
+def _inline_collection(header: str) -> int | None:
+    events = yaml.parse(header, SafeLoader) if "[" in header or "{" in header else ()
+    return next((event.start_mark.line for event in events if getattr(event, "flow_style", False)), None)
 
 
 def _name(file: SkillFile) -> Iterator[Diagnostic]:
@@ -102,5 +112,5 @@ def _keys(file: SkillFile) -> Iterator[Diagnostic]:
             yield file.finding("warning", "skill_misspelt_key", message, hint, file.line_of_key(key))
     if extra:
         message = f"the specification does not have {some(extra)}, and a strict host refuses other keys."
-        hint = 'To publish the skill for such a host, leave them out or move them under "metadata".'
+        hint = "Nothing is wrong here. To publish the skill for such a host, do without them."
         yield file.finding("info", "spec_extra_key", message, hint, file.line_of_key(extra[0]))

@@ -84,6 +84,8 @@ def shares(permitted: Sequence[Entry], view: View, sources: Sources) -> list[Sha
 def check(entries: Sequence[Entry], sources: Sources) -> Iterator[Diagnostic]:
     by_source: dict[Source, list[Tool]] = {}
     for entry in entries:
+        if entry.tool.kind == "builtin":
+            continue
         by_source.setdefault(sources.of(entry.tool), []).append(entry.tool)
         yield from _name(entry, sources)
         yield from _providers(entry.tool, sources)
