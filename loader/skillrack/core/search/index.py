@@ -5,12 +5,13 @@ A ranking depends on the tools alone, never on the order in which they came: equ
 
 import threading
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from skillrack.core.catalog import Entry, Snapshot
 from skillrack.core.search.scores import HEAVIEST, Postings, best_first
 from skillrack.core.search.words import Words
+from skillrack.model.schema import subschemas
 from skillrack.model.tool import Tool
 
 _K1, _B = 1.2, 0.75
@@ -18,6 +19,8 @@ _NAME, _SERVER, _DESCRIPTION, _PARAMETERS = 2.0, 1.0, 1.0, 0.5
 # In weighted terms. BM25 takes the mean, but then each new tool would change the weights of all others.
 _USUAL_LENGTH = 32
 _LONGEST_QUERY = 2000
+# An enum of every time zone would drown a tool's own words.
+_MOST_CHOICES = 100
 # Slots are dealt anew once this many changes, and one for every eight tools, have put them out of order.
 _DISORDER = 64
 
@@ -52,7 +55,7 @@ class Index:
         with self._lock:
             if snapshot is not self._snapshot:
                 self._follow(snapshot)
-            scores = self._postings.scores(self._words.terms(query), len(self._slots), self._slot_count)
+            scores = self._postings.scores(self._words.query(query), len(self._slots), self._slot_count)
             named = sorted(self._named.get(query.casefold(), ()), key=lambda name: (name != query, name))
             scores = b"".join(map(scores.__getitem__, self._runs))
         return Ranking(snapshot.ordered, [snapshot.entries[name] for name in named], scores)
@@ -92,12 +95,14 @@ class Index:
             f"{name} {schema.get('description', '') if isinstance(schema, dict) else ''}"
             for name, schema in tool.input_schema.get("properties", {}).items()
         )
+        choices = (each for part in subschemas(tool.input_schema) for each in part.get("enum", ()))
         title = "" if tool.title in (tool.name, tool.original_name) else tool.title
         fields = (
             (tool.original_name, _NAME),
             (tool.server or "", _SERVER),
             (f"{title} {tool.description}", _DESCRIPTION),
             (parameters, _PARAMETERS),
+            (" ".join(each for each in islice(choices, _MOST_CHOICES) if isinstance(each, str)), _PARAMETERS),
         )
         counts: dict[str, float] = {}
         for text, weight in fields:

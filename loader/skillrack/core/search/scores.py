@@ -57,10 +57,10 @@ class Postings:
             elif term not in packed:
                 packed[term] = _pack(weights[term])
 
-    def scores(self, terms: Iterable[str], tools: int, slots: int) -> bytes:
-        """Two bytes for each slot: the sum of its weights for these terms, each times the term's rarity."""
-        counts = sorted((len(self._weights[term]), term) for term in set(terms) if term in self._weights)[:_MOST_TERMS]
-        rarities = {term: math.log(1 + (tools - count + 0.5) / (count + 0.5)) for count, term in counts}
+    def scores(self, query: Mapping[str, float], tools: int, slots: int) -> bytes:
+        """Two bytes for each slot: the sum of its weights for the query's terms, each times the term's rarity."""
+        counts = sorted((len(self._weights[term]), term) for term in query if term in self._weights)[:_MOST_TERMS]
+        rarities = {term: query[term] * math.log((tools + 1) / (count + 0.5)) for count, term in counts}
         scale = (_RARITY_SUM - len(rarities)) / (sum(rarities.values()) or 1)
         factors = [(term, int(rarity * scale) + 1) for term, rarity in rarities.items()]
         total = sum(self._packed[term] * factor for term, factor in factors if term in self._packed)

@@ -17,13 +17,19 @@ _ACCENT = re.compile("(?<=[a-z])[\u0300-\u036f]+")
 _CAMEL = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _REMEMBERED_WORDS = 1 << 16
 
-# Up, down, on and off are not here: they tell tools apart.
 _STOP = frozenset(
     """a about also am an and any are as at be been being but by can could d did do does for from had has have he her
     him his how i if in into is it its just like ll m may me might must my need of or our please re really s shall she
     should so some such t than thank thanks that the their them then there these they this those to us ve very want was
     we were what when where whether which while who whom whose why will with would you your""".split()  # noqa: SIM905
 )
+# These tell tools apart (turn_on, turn_off, list_all), but in a request they are mostly grammar or manners.
+_WEAK = """able above across after again against all along among around assist because before behind below between both
+    down during each either else even ever every few further give hello help here hey hi however know least less let
+    look make many more most much neither no nor not now off on once one only onto other out over own per possible
+    provide same show since still sure tell through throughout too toward try under until up upon use via well wish
+    within without wonder yet"""
+_WEAK_WEIGHT = 0.3
 
 
 class Words:
@@ -32,6 +38,11 @@ class Words:
     def __init__(self) -> None:
         self._english, self._russian = Stemmer.Stemmer("english", 0), Stemmer.Stemmer("russian", 0)
         self._of_word = lru_cache(_REMEMBERED_WORDS)(self._split)
+        self._weak = frozenset(self.terms(_WEAK))
+
+    def query(self, text: str) -> dict[str, float]:
+        """Each term, and how much it counts."""
+        return {term: _WEAK_WEIGHT if term in self._weak else 1.0 for term in self.terms(text)}
 
     def terms(self, text: str) -> Iterator[str]:
         return chain.from_iterable(map(self._of_word, _WORD.findall(unicodedata.normalize("NFKC", text))))
