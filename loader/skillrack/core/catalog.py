@@ -23,9 +23,9 @@ class Entry:
 
     @cached_property
     def spellings(self) -> tuple[str, ...]:
-        """Every name that a restriction may use, so that neither a cut nor a collision gets a tool round it."""
+        """Every name that a restriction may use, the final one first. No cut or collision gets a tool round it."""
         joined = self.identity.joined
-        return tuple({self.name, self.identity.spelt, joined, names.sanitise(joined)})
+        return tuple(dict.fromkeys((self.name, self.identity.spelt, joined, names.sanitise(joined))))
 
     @cached_property
     def input(self) -> Checker:

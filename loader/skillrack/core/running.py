@@ -21,7 +21,7 @@ from skillrack.model.names import Identity
 from skillrack.model.result import Result
 from skillrack.model.schema import dotted
 from skillrack.model.source import Invocation
-from skillrack.runtime.home import run_on
+from skillrack.runtime.home import TICK_SECONDS, run_on
 
 if TYPE_CHECKING:
     from skillrack.core.view import View
@@ -57,13 +57,18 @@ class Running:
         self._loop = loop = asyncio.get_running_loop()
         self._thread_id = threading.get_ident()
         self._seconds = timeout
-        self._began = loop.time()
+        self._began = self._restarted = loop.time()
         self._timer: asyncio.Timeout | None
-        self._timer = timer = asyncio.Timeout(self._began + timeout)
+        self._timer = timer = asyncio.Timeout(None)
+        home, unset = self._window.hub.home, None
         token = CURRENT.set(self.context)
         self._variables = contextvars.copy_context()
         try:
             async with timer:
+                if loop is home.loop and timeout > TICK_SECONDS:
+                    unset = home.unless_done(self._set_timer)
+                else:
+                    self._set_timer()
                 result = await entry.offer.run(self)
             self._timer = None
             if self._reporter:
@@ -79,6 +84,8 @@ class Running:
             raise unexpected(entry.name, error) from error
         finally:
             self._timer = None
+            if unset:
+                unset.discard(self._set_timer)
             if self._reporter:
                 self._reporter.cancel()
             CURRENT.reset(token)
@@ -135,9 +142,13 @@ class Running:
                 log.exception("on_progress failed.")
 
     def _restart_timer(self) -> None:
+        self._restarted = self._loop.time()
+        self._set_timer()
+
+    def _set_timer(self) -> None:
         if self._timer and not self._timer.expired():
             latest = self._began + max(limits.LONGEST_CALL_SECONDS, self._seconds)
-            self._timer.reschedule(latest if self._questions else min(self._loop.time() + self._seconds, latest))
+            self._timer.reschedule(latest if self._questions else min(self._restarted + self._seconds, latest))
 
     async def ask(self, question: Question) -> Any:
         return await run_on(self._loop, self._ask(replace(question, context=self.context)))

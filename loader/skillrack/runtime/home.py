@@ -17,6 +17,7 @@ log = logging.getLogger("skillrack")
 
 # A task that ignores cancellation must not keep the host from exiting.
 _JOIN_SECONDS = 5.0
+TICK_SECONDS = 0.02
 
 
 async def run_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -35,6 +36,7 @@ class Home:
         self._thread_id = threading.get_ident()
         self._pid = os.getpid()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._unless_done: set[Callable[[], None]] | None = None
         self._private: tuple[threading.Thread, asyncio.Future[None]] | None = None
 
     @classmethod
@@ -95,6 +97,22 @@ class Home:
         """Have `function` called at home, soon. Dropped once the loop has closed."""
         with suppress(RuntimeError):
             self.loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
+
+    def _tick(self) -> None:
+        due, self._unless_done = self._unless_done, None
+        for callback in tuple(due or ()):
+            callback()
+
+    def unless_done(self, callback: Callable[[], None]) -> set[Callable[[], None]]:
+        """Have `callback` called within TICK_SECONDS, unless it is taken out of the returned set first. At home only.
+
+        Most calls end at once, and setting and cancelling a timer for each would be a sixth of their cost.
+        """
+        if self._unless_done is None:
+            self._unless_done = set()
+            self.loop.call_later(TICK_SECONDS, self._tick, context=contextvars.Context())
+        self._unless_done.add(callback)
+        return self._unless_done
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Start a task at home. It belongs to no caller, so it inherits no caller's context variables."""

@@ -11,8 +11,8 @@ FOLDER = "${CLAUDE_SKILL_DIR}"
 FREE_TEXT = "arguments"
 
 _UNDECLARED = re.compile(r"\{\{(?<![${\\]\{\{)([a-z][a-z0-9_]*)\}\}")
-_FOLDER = re.compile(r"\$\{CLAUDE_SKILL_DIR\}|\{baseDir\}")
-_FREE_TEXT = re.compile(r"\$(?<!\\\$)ARGUMENTS(?![\w\[])")
+_BASE_DIR = re.compile(r"\{baseDir\}")
+_DOLLAR = re.compile(r"\$(?:\{CLAUDE_SKILL_DIR\}|(?<!\\\$)ARGUMENTS(?![\w\[]))")
 # In a Go or Handlebars template these close a block, and are no argument.
 _BLOCK_WORDS = ("end", "else")
 _BLOCK = re.compile(r"\{\{-? ?(?:#|if |range |with |define |block )")
@@ -28,11 +28,11 @@ class Slot(NamedTuple):
 def common_slots(text: str) -> list[Slot]:
     """The folder and the free text, which every kind of body has."""
     slots = []
-    # Most bodies have neither, and `in` is many times faster than a search.
-    if "SKILL_DIR}" in text or "{baseDir}" in text:
-        slots += [Slot(*match.span(), FOLDER) for match in _FOLDER.finditer(text)]
-    if "$ARGUMENTS" in text:
-        slots += [Slot(*match.span(), FREE_TEXT) for match in _FREE_TEXT.finditer(text)]
+    # Looking for one character is many times faster than any search, and rules out a good part of all bodies.
+    if "{" in text and "{baseDir}" in text:
+        slots += [Slot(*match.span(), FOLDER) for match in _BASE_DIR.finditer(text)]
+    if "$" in text:
+        slots += [Slot(*m.span(), FOLDER if m[0] == FOLDER else FREE_TEXT) for m in _DOLLAR.finditer(text)]
     return slots
 
 
@@ -45,10 +45,12 @@ def declared_slots(text: str, names: Collection[str]) -> list[Slot]:
 
 
 def undeclared_slots(text: str) -> list[Slot]:
-    slots = [Slot(*match.span(), match[1]) for match in _UNDECLARED.finditer(text)]
+    slots = [Slot(*match.span(), match[1]) for match in _UNDECLARED.finditer(text)] if "{" in text else []
+    if not slots:
+        return slots
     if any(slot.name in _BLOCK_WORDS for slot in slots) and _BLOCK.search(text):
         slots = [slot for slot in slots if slot.name not in _BLOCK_WORDS]
-    might_be_code = slots and any(mark in text for mark in ("`", "~~~", "    ", "\t", "<"))
+    might_be_code = any(mark in text for mark in ("`", "~~~", "    ", "\t", "<"))
     return _outside_code(text, slots) if might_be_code else slots
 
 

@@ -15,6 +15,7 @@ from frontmatter.default_handlers import SafeLoader, YAMLHandler
 from skillrack.model import limits
 from skillrack.model.diagnostic import Problem
 
+_CLOSING = re.compile(r"\n---+[ \t]*$", re.MULTILINE)
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d{1,15})?")
 # People type these as prose, so `[file]` is not a list, `#12` is not a comment and `!important` is not a tag.
@@ -32,20 +33,15 @@ def split(text: str) -> tuple[dict[str, Any], str]:
     if not _HANDLER.detect(text):
         hint = "Start the file with a line of ---, then name: and description:, then another line of ---."
         raise Problem("skill_no_header", "the skill has no frontmatter header.", hint, 1)
-    # Through parse(), as loads() fails on the keys "content", "handler" and "on".
-    return frontmatter.parse(text, handler=_HANDLER)
+    end = _CLOSING.search(text)
+    if end is None:
+        raise Problem("skill_no_header", "the frontmatter is never closed.", "End it with a line of ---.", 1)
+    # Through parse(), as loads() fails on the keys "content", "handler" and "on". Given the body, it copies it thrice.
+    return frontmatter.parse(text[: end.end()], handler=_HANDLER)[0], text[end.end() :].strip()
 
 
 class _Handler(YAMLHandler):
     FM_BOUNDARY = re.compile(r"^-{3,}[ \t]*$", re.MULTILINE)
-
-    def split(self, text: str) -> tuple[str, str]:
-        try:
-            return super().split(text)
-        except ValueError:
-            raise Problem(
-                "skill_no_header", "the frontmatter is never closed.", "End it with a line of ---.", 1
-            ) from None
 
     def load(self, fm: str, **kwargs: object) -> dict[str, Any]:
         if len(fm) > limits.FRONTMATTER_BYTES // 4 and len(fm.encode()) > limits.FRONTMATTER_BYTES:
@@ -116,6 +112,13 @@ class _Builder:
         self._deepest = 0
 
     def build(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.ScalarEvent):
+            # Only an alias can take the size past the limit, as the header's own length is within it.
+            self._size += len(event.value) + 1
+            value = _scalar(event.value) if event.implicit[0] else event.value
+            if event.anchor:
+                self._anchors[event.anchor] = value, len(event.value) + 1, 0
+            return value
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 mark: Any = event.start_mark
@@ -123,17 +126,12 @@ class _Builder:
             value, size, height = self._anchors[event.anchor]
             self._count(size, depth + height)
             return value
-        before, deepest = self._size, self._deepest
-        self._deepest = depth
-        if isinstance(event, yaml.ScalarEvent):
-            self._count(len(event.value) + 1, depth)
-            value = _scalar(event.value) if event.implicit[0] else event.value
-        else:
-            self._count(1, depth + 1)
-            items = []
-            while not isinstance(item := self._next(), yaml.CollectionEndEvent):
-                items.append(self.build(item, depth + 1))
-            value = items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items)
+        before, deepest, self._deepest = self._size, self._deepest, depth
+        self._count(1, depth + 1)
+        items = []
+        while not isinstance(item := self._next(), yaml.CollectionEndEvent):
+            items.append(self.build(item, depth + 1))
+        value = items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items)
         if event.anchor:
             self._anchors[event.anchor] = value, self._size - before, self._deepest - depth
         self._deepest = max(deepest, self._deepest)
@@ -154,7 +152,7 @@ def _scalar(text: str) -> Any:
     """A number only where it reads back the same."""
     if len(text) > 34:
         return text
-    if _NUMBER.fullmatch(text):
+    if text[-1:].isdigit() and _NUMBER.fullmatch(text):
         number = float(text) if "." in text else int(text)
         return number if str(number) == text else text
     return _CONSTANTS.get(text.lower(), text)
