@@ -138,6 +138,16 @@ async def cost(step, seconds=0.5, at_once=1):
     return Cost((time.perf_counter() - wall) / (count - before), (time.process_time() - cpu) / (count - before))
 
 
+async def typical(call, is_right):
+    """The median time of `await call()`, which one garbage collection or a slow first call does not move."""
+    times, began = [], time.perf_counter()
+    while (now := time.perf_counter()) < began + (0.1 if len(times) >= 3 else 1):
+        answer = await call()
+        times.append(time.perf_counter() - now)
+        verify(is_right(answer), answer)
+    return sorted(times)[(len(times) - 1) // 2]
+
+
 def resident(peak=False):
     """This process's memory in bytes."""
     gc.collect()

@@ -2,13 +2,14 @@
 
 import json
 import time
+from functools import partial
+from operator import eq
 
 import corpus
-from harness import FLAT, LINEAR, Figure, Sweep, cost, sized, verify
+from harness import FLAT, LINEAR, Figure, Sweep, sized, typical, verify
 from interfaces import INTERFACES
 
 CATALOGS, MESSAGES = (10, 1000, 10_000), (2000, 2_000_000, 20_000_000)
-SECONDS = 0.1
 
 # By kind: the tool, its arguments, and the answer.
 CALLS = {
@@ -33,26 +34,19 @@ def write_project(folder, size):
     return str(folder)
 
 
-async def mean(call, name, arguments, is_right):
-    async def step(number):
-        answer = await call(name, arguments)
-        verify(is_right(answer), answer[:500])
-
-    return (await cost(step, SECONDS)).wall
-
-
 async def by_catalog(interface, size, projects):
+    def is_whole(tools):
+        # Past their caps these two get the compact view.
+        return len(tools) > size or (len(tools) == 2 and interface in ("openai_chat", "gemini"))
+
     async with INTERFACES[interface](projects[str(size)]) as (listed, call):
-        figures = {}
-        for key in ("first listing", "next listing"):
-            began = time.perf_counter()
-            count = len(await listed())
-            figures[key] = time.perf_counter() - began
-            # Past their caps these two get the compact view.
-            verify(count > size or (count == 2 and interface in ("openai_chat", "gemini")), count)
+        began = time.perf_counter()
+        verify(is_whole(await listed()), "the first listing")
+        figures = {"first listing": time.perf_counter() - began, "next listing": await typical(listed, is_whole)}
         for kind, (name, arguments, answer) in CALLS.items():
-            figures[kind] = await mean(call, name, arguments, answer.__eq__)
-        figures["invalid arguments"] = await mean(call, "big__echo", {"text": 5}, lambda answer: "string" in answer)
+            figures[kind] = await typical(partial(call, name, arguments), partial(eq, answer))
+        invalid = partial(call, "big__echo", {"text": 5})
+        figures["invalid arguments"] = await typical(invalid, lambda answer: 'not of type "string"' in answer)
     return {f"{interface} {key}": value for key, value in figures.items()}
 
 
@@ -60,8 +54,10 @@ async def by_message(interface, size, project):
     text = "x" * size
     async with INTERFACES[interface](project) as (_, call):
         return {
-            f"{interface} result": await mean(call, "big__fill", {"size": size}, text.__eq__),
-            f"{interface} arguments": await mean(call, "big__count", {"text": text}, str(size).__eq__),
+            f"{interface} result": await typical(partial(call, "big__fill", {"size": size}), partial(eq, text)),
+            f"{interface} arguments": await typical(
+                partial(call, "big__count", {"text": text}), partial(eq, str(size))
+            ),
         }
 
 

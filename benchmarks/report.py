@@ -79,9 +79,7 @@ def _grid(outcome):
     rows = {}
     for figure in outcome.benchmark.figures:
         cells, standing = _swept(outcome, figure)
-        faults = [
-            f" **{v}: {_wording(goal, figure)}**" for goal in figure.goals if (v := _verdict(goal, standing)) != "met"
-        ]
+        faults = [f" **missed: {_wording(g, figure)}**" for g in figure.goals if _verdict(g, standing) == "missed"]
         rows.setdefault(figure.title, {})[figure.column] = " / ".join(cells) + "".join(faults)
     columns = list(dict.fromkeys(figure.column for figure in outcome.benchmark.figures))
     title = f"{outcome.benchmark.title}: {' / '.join(f'{size:,}' for size in _sizes(outcome))}"

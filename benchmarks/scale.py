@@ -1,6 +1,7 @@
 """Each feature at a small size, a large one, and ten times that: time, memory, and how long the host's loop stalls."""
 
 import asyncio
+import gc
 import json
 import os
 import time
@@ -8,7 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import corpus
-from harness import FLAT, LINEAR, Figure, Sweep, cost, resident, sized, trivial_server, under, until, verify
+from harness import FLAT, LINEAR, Figure, Sweep, resident, sized, trivial_server, typical, under, until, verify
 
 from skills import edit
 
@@ -33,12 +34,8 @@ class Figures(dict):
         ended = time.perf_counter()
         self[key], self[f"{key} stall"] = ended - began, max(stall, ended - last)
 
-    async def mean(self, key, view, name, arguments, is_right):
-        async def step(number):
-            result = await view.call(name, arguments)
-            verify(is_right(result), result.error or name)
-
-        self[key] = (await cost(step, 0.1)).wall
+    async def call(self, key, view, name, arguments, is_right):
+        self[key] = await typical(lambda: view.call(name, arguments), is_right)
 
     @asynccontextmanager
     async def opened(self, count, **given):
@@ -91,7 +88,7 @@ async def skills(size, folder):
             await until(registry, lambda: not registry.get("added"))
         async with figures.timing("reload"):
             await registry.reload()
-        await figures.mean("call", registry, name, {}, lambda result: result.text.startswith(f"# {name}"))
+        await figures.call("call", registry, name, {}, lambda result: result.text.startswith(f"# {name}"))
     return figures
 
 
@@ -109,7 +106,7 @@ def write_servers(folder, servers, each):
 
 async def catalog(size, servers):
     """For many tools and for many servers."""
-    from skillrack import Policy, Registry
+    from skillrack import Policy
 
     entries, count, (query, wanted) = servers[str(size)]
     figures, config = Figures(), write_config("mcp_config.json", entries)
@@ -122,9 +119,9 @@ async def catalog(size, servers):
         compact, inner = registry.view(compact=True), {"name": "s0__echo", "arguments": {"text": "hi"}}
         async with figures.timing("index"):
             verify(found(await compact.call("search_tools", {"query": query})), query)
-        await figures.mean("search", compact, "search_tools", {"query": query}, found)
-        await figures.mean("call", compact, "call_tool", inner, lambda result: result.text == "hi")
-        await figures.mean(
+        await figures.call("search", compact, "search_tools", {"query": query}, found)
+        await figures.call("call", compact, "call_tool", inner, lambda result: result.text == "hi")
+        await figures.call(
             "unknown", registry, "s0__ehco", {}, lambda result: "s0__echo" in result.error.details["near"]
         )
         async with figures.timing("reload"):
@@ -136,8 +133,16 @@ async def catalog(size, servers):
             pid = registry.servers()["s0"].pid
             write_config(config, entries | {"s0": entries["s0"] | {"env": {"EDITED": "1"}}})
             await until(registry, lambda: (now := registry.servers()["s0"]).state == "ready" and now.pid != pid)
-    async with Registry(config={"mcpServers": entries}, lazy=True):
+    return figures
+
+
+async def cached(size, servers):
+    from skillrack import Registry
+
+    figures, (entries, count, _) = Figures(), servers[str(size)]
+    async with Registry(config={"mcpServers": entries}):
         pass
+    gc.collect()
     async with figures.timing("lazy"):
         registry = await Registry(config={"mcpServers": entries}, lazy=True).open()
     verify(len(registry.tools()) == count and registry.servers()["s0"].state == "idle", registry.servers())
@@ -241,14 +246,14 @@ BENCHMARKS = [
     Sweep(
         "scale-tools",
         catalog_figures(LINEAR),
-        sized(TOOLS, catalog),
+        sized(TOOLS, catalog) + sized(TOOLS, cached),
         lambda folder: {"servers": {size: write_servers(folder, 1, size) for size in TOOLS}},
         title="Tools of one server",
     ),
     Sweep(
         "scale-servers",
         catalog_figures(FLAT),
-        sized(SERVERS, catalog),
+        sized(SERVERS, catalog) + sized(SERVERS, cached),
         lambda folder: {"servers": {size: write_servers(folder, size, 20) for size in SERVERS}},
         title="Servers of 20 tools",
     ),
