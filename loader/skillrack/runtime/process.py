@@ -44,17 +44,26 @@ class Child(asyncio.SubprocessProtocol):
         self._family: system.Family | None = None
 
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str], cwd: str | None = None) -> None:
-        await self.loop.subprocess_exec(
-            lambda: self, *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd=cwd, **system.SPAWN_OPTIONS
+        spawning = self.loop.create_task(
+            self.loop.subprocess_exec(
+                lambda: self, *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd=cwd, **system.SPAWN_OPTIONS
+            )
         )
+        try:
+            await asyncio.shield(spawning)
+        except asyncio.CancelledError:
+            # Cut short, asyncio would kill the child alone, and wait for pipes that a grandchild may hold.
+            await asyncio.wait([spawning], timeout=_GRACE_SECONDS)
+            raise
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.SubprocessTransport, transport)
         self.pid = self._transport.get_pid()
         self.stdin = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(0))
         pipes: list[Any] = [self._transport.get_pipe_transport(fd) for fd in (0, 1, 2)]
-        ends = [pipe.get_extra_info("pipe").fileno() for pipe in pipes if not pipe.is_closing()]
-        self._family = system.Family(self.pid, ends)
+        # uvloop's pipes are sockets.
+        ends = [each.get_extra_info("pipe") or each.get_extra_info("socket") for each in pipes if not each.is_closing()]
+        self._family = system.Family(self.pid, [end.fileno() for end in ends])
 
     def process_exited(self) -> None:
         settle(self.exited, None)

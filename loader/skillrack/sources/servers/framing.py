@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from skillrack.model import jsondata, limits
-from skillrack.sources.servers.connection import Json
+from skillrack.sources.servers.connection import TOO_LARGE, Json
 
 _START = r'\{\s{0,8}"(?:jsonrpc|id|result|error|method|params)"'
 _START_IN_BYTES, _START_IN_TEXT = re.compile(_START.encode()), re.compile(_START)
@@ -26,6 +26,14 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(r"(\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F]..")
 # Python servers write NaN, which JSON does not have. JavaScript writes null for it.
 _decode = json.JSONDecoder(parse_constant=lambda _: None, strict=False).raw_decode
+
+
+def mended(data: bytes | bytearray) -> str:
+    """JSON text that is valid Unicode: bad UTF-8 and halves of surrogate pairs, which servers do send, are replaced."""
+    text = data.decode(errors="replace")
+    if _ESCAPED_SURROGATE.search(text):
+        return _LONE_SURROGATE.sub(lambda match: match[1] or "\ufffd", text)
+    return text
 
 
 class Framer:
@@ -58,7 +66,7 @@ class Framer:
             self._in_message = start is not None
             del buffer[: start.start() if start else -_KEPT]
         elif len(buffer) > limits.MESSAGE_BYTES:
-            self._refuse(_ID_FIRST.match(buffer[:_ENDS]), _TOO_LARGE)
+            self._refuse(_ID_FIRST.match(buffer[:_ENDS]), TOO_LARGE)
             self._skipping = True
             self._buffer = buffer[-_ENDS:]
 
@@ -66,15 +74,12 @@ class Framer:
         line, skipped = self._buffer, self._skipping
         self._buffer, self._in_message, self._skipping = bytearray(), False, False
         if skipped:
-            self._refuse(_ID_LAST.search(line), _TOO_LARGE)
+            self._refuse(_ID_LAST.search(line), TOO_LARGE)
         else:
             self._read(line)
 
     def _read(self, line: bytes | bytearray) -> None:
-        text = line.decode(errors="replace")
-        if _ESCAPED_SURROGATE.search(text):
-            text = _LONE_SURROGATE.sub(lambda match: match[1] or "\ufffd", text)
-        position = 0
+        text, position = mended(line), 0
         for _ in range(_MOST_TRIES):
             start = _START_IN_TEXT.search(text, position)
             if start is None:
@@ -98,6 +103,3 @@ class Framer:
     def _refuse(self, found: re.Match[bytes] | None, why: str) -> None:
         if found:
             self._refused(int(found[1]), why)
-
-
-_TOO_LARGE = f"is larger than the limit of {limits.size(limits.MESSAGE_BYTES)}"

@@ -20,6 +20,9 @@ from skillrack.sources.servers.stdio import StdioChannel
 CHAIN = "SKILLRACK_CHAIN"
 """Tells a server which launches led to it, so that a gateway can see when it is about to start itself again."""
 
+# Some old servers never answer a request that they do not know.
+_PROBE_SECONDS = 1.0
+
 _INSTALL = {
     "node": "Install Node.js.",
     "npx": "Install Node.js, which brings npx.",
@@ -86,7 +89,7 @@ class Launcher:
                 await self._spawn(channel, argv, env)
                 session.pid = channel.pid
                 try:
-                    await session.open(channel, probe=probe)
+                    await session.open(channel, probe_seconds=_PROBE_SECONDS if probe else None)
                 except ConnectionLostError:
                     # Some old servers exit on a request that they do not know.
                     if probe and not session.probe_was_answered:

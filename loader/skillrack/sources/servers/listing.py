@@ -1,6 +1,6 @@
 """A server's list of tools: fetched page by page, and checked tool by tool, so that only a bad one is left out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,8 +11,7 @@ from skillrack.model.names import Identity, bare
 from skillrack.model.schema import usable
 from skillrack.model.text import shorten
 from skillrack.model.tool import Tool, declared
-from skillrack.sources.servers.connection import Connection, Json, RpcError
-from skillrack.sources.servers.session import METHOD_NOT_FOUND
+from skillrack.sources.servers.connection import METHOD_NOT_FOUND, Connection, Json, RpcError
 
 _TELL_AUTHOR = "This is a fault in the server. Tell its author."
 _MOST_PROBLEMS = 20
@@ -49,7 +48,9 @@ async def fetch(connection: Connection) -> tuple[list[Any], list[Problem]]:
         return tools[: limits.SERVER_TOOLS], [problem]
 
 
-def check(raw: list[Any]) -> tuple[dict[str, Json], list[Problem]]:
+def check(
+    raw: list[Any], schema_fault: Callable[[Json], str | None] | None = None
+) -> tuple[dict[str, Json], list[Problem]]:
     """The sound definitions by name, and what is wrong with the others."""
     sound: dict[str, Json] = {}
     problems = []
@@ -59,6 +60,8 @@ def check(raw: list[Any]) -> tuple[dict[str, Json], list[Problem]]:
             if not isinstance(name, str) or not name:
                 raise ValueError("it has no name")
             definition = _definition(each)
+            if schema_fault and (fault := schema_fault(definition["inputSchema"])):
+                raise ValueError(shorten(fault, 200))
             if sound.setdefault(name, definition) != definition:
                 raise ValueError("an earlier tool has the same name")
         except ValueError as error:

@@ -1,10 +1,12 @@
 """Messages on their way to a server's stdin. While the server does not read they wait here, and can be taken back."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Hashable
 
 from skillrack.model import limits
 from skillrack.model.errors import ToolError
+from skillrack.sources.servers.connection import request_too_large
 
 # A request of this size may not fit into the pipe, so its ending is held back until the rest has gone.
 _LARGE = 16 * limits.KIB
@@ -17,7 +19,7 @@ class Outbox:
         self._pipe = pipe
         # Pause at the first byte that the pipe does not take: what the transport holds cannot be taken back.
         pipe.set_write_buffer_limits(high=0)
-        self._waiting: dict[Hashable, tuple[bytes, bytes]] = {}
+        self._waiting: OrderedDict[Hashable, tuple[bytes, bytes]] = OrderedDict()
         self._size = 0
         self._half_written: tuple[Hashable, bytes] | None = None
         self.paused = False
@@ -28,8 +30,7 @@ class Outbox:
             self._pipe.write(body + ending)
             return
         if len(body) > limits.MESSAGE_BYTES:
-            message = f"The arguments are larger than the limit of {limits.size(limits.MESSAGE_BYTES)}."
-            raise ToolError("invalid_arguments", message, hint="Send less at a time.")
+            raise request_too_large()
         if self._size + len(body) > limits.UNSENT_BYTES:
             message = (
                 f"The server is not reading, and the limit of {limits.size(limits.UNSENT_BYTES)} unsent is reached."
@@ -54,8 +55,7 @@ class Outbox:
             if self._half_written:
                 data, self._half_written = self._half_written[1], None
             elif self._waiting:
-                key = next(iter(self._waiting))
-                data, ending = self._waiting.pop(key)
+                key, (data, ending) = self._waiting.popitem(last=False)
                 self._size -= len(data)
                 self._half_written = key, ending
             else:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from skillrack.model import jsondata
 from skillrack.model.errors import ToolError
 from skillrack.model.result import Result
-from skillrack.sources.servers.connection import Json, RpcError
-from skillrack.sources.servers.session import INVALID_PARAMS
+from skillrack.sources.servers.connection import INVALID_PARAMS, Json, RpcError
 
 if TYPE_CHECKING:
     from mcp_types import ContentBlock

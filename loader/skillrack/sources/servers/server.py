@@ -1,11 +1,13 @@
 """One configured server: its tools, which stay listed while it is down, and the rule for when a call is sent again."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from skillrack.config.spec import ServerSpec
+from skillrack.model.context import Context
 from skillrack.model.diagnostic import Diagnostic, Problem
 from skillrack.model.errors import ToolError
 from skillrack.model.events import ServerState, ServerStateChanged, ServerStatus
@@ -14,15 +16,15 @@ from skillrack.model.result import Result, masked
 from skillrack.model.source import Invocation, Offer, Sink
 from skillrack.model.tool import Tool
 from skillrack.runtime.home import Home, run_on
-from skillrack.sources.servers import cache, listing, results
+from skillrack.sources.servers import cache, listing, results, users
 from skillrack.sources.servers.connection import Connection, ConnectionLostError, Json, NotSentError, RpcError
-from skillrack.sources.servers.launch import Launcher
-from skillrack.sources.servers.link import Connector, Link
+from skillrack.sources.servers.connectors import connector
+from skillrack.sources.servers.link import Link
 from skillrack.sources.servers.questions import Ask
 from skillrack.sources.servers.session import Session
 
-# A server that announces changes without end gets no more listings than this allows.
-_BETWEEN_LISTINGS = 0.05
+# Some servers announce a change after every listing. While nothing does change, the pause grows between these.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 # A call that never left is harmless to send again, but a server that dies on sight must not hold it for ever.
 _MOST_SENDS = 5
 
@@ -33,13 +35,16 @@ class Server:
     def __init__(self, spec: ServerSpec, sink: Sink, home: Home, ask: Ask | None) -> None:
         self.spec = spec
         self._sink, self._home, self._ask = sink, home, ask
-        self._versions: Sequence[ServerSpec] = (spec,)
+        self._versions: Sequence[ServerSpec] = ()
         self._link: Link | None = None
-        self._retiring: dict[Link, asyncio.Task[None]] = {}
+        self._users = users.Users(self._user_link, self._see_off)
+        self._retiring: set[Link] = set()
+        self._predecessor: asyncio.Task[None] | None = None
         self._definitions: dict[str, Json] | None = None
         self._offered: dict[Identity, Offer] = {}
         self._problems: list[Problem] = []
         self._outdated = False
+        self._listings_begun = self._listing_shown = 0
         self._relisting: asyncio.Task[None] | None = None
         self._announced: ServerState | None = None
 
@@ -54,118 +59,136 @@ class Server:
         error = failure.message if failure else None
         return ServerStatus(spec.id, name, link.state, len(self._offered), pid, version, link.startup_seconds, error)
 
+    @property
+    def is_leaving(self) -> bool:
+        return bool(self._retiring)
+
+    # Lifetime
+
+    def configure(self, versions: Sequence[ServerSpec]) -> bool:
+        """Run the first of `versions`, under the restrictions of all. True if the server must be opened anew."""
+        old, known, self.spec, self._versions = self.spec, bool(self._versions), versions[0], versions
+        replaced = not known or (old.usable, old.launch) != (self.spec.usable, self.spec.launch)
+        if replaced:
+            self._retire()
+            if self.spec.usable:
+                self._new_link()
+        elif self._link:
+            self._link.reconfigure(self.spec)
+        if not self.spec.usable or (known and replaced and not self.spec.entry.auto_start):
+            self._publish(None, [])
+        elif self._definitions is not None:
+            self._publish(self._definitions, self._problems)
+        return replaced or (self.spec.entry.auto_start and not old.entry.auto_start)
+
     async def open(self, *, lazy: bool) -> None:
         """Returns when the tools are listed, from the cache or live, or the first try has failed."""
-        if not self.spec.usable:
-            self._changed()
-            return
-        link = self._link or self._new_link()
-        deferred = lazy or not self.spec.entry.auto_start
-        if deferred and self.spec.client is None:
+        link = self._link
+        if link and link.state == "idle" and (lazy or not self.spec.entry.auto_start) and self.spec.client is None:
             cached = await self._home.workers.run(_read_cache, self.spec.launch)
-            if link is not self._link:
-                return
-            if cached is not None and link.state == "idle":
+            if cached is not None and link is self._link and link.state == "idle":
                 self._publish(cached, [])
                 return
-        if self.spec.entry.auto_start:
+        if link and link is self._link and self.spec.entry.auto_start:
             await self.start()
         else:
             self._changed()
 
     async def start(self) -> None:
         """Returns when the server is ready or the try has failed."""
-        if self.spec.usable:
+        if self._versions and self.spec.usable:
             with suppress(ToolError, NotSentError):
                 await (self._link or self._new_link()).acquire()
 
     async def stop(self, *, drain: bool) -> None:
         self._retire()
         self._changed()
-        await asyncio.gather(*(link.retire(drain=drain) for link in tuple(self._retiring)))
-
-    def configure(self, versions: Sequence[ServerSpec]) -> bool:
-        """Run the first of `versions`, under the restrictions of all. True if the server must be opened anew."""
-        old, self.spec, self._versions = self.spec, versions[0], versions
-        replaced = (old.usable, old.launch) != (self.spec.usable, self.spec.launch)
-        if replaced:
-            self._retire()
-        elif self._link:
-            self._link.reconfigure(self.spec)
-        if not self.spec.usable or (replaced and not self.spec.entry.auto_start):
-            self._publish(None, [])
-        elif self._definitions is not None:
-            self._publish(self._definitions, self._problems)
-        anew = replaced or (self.spec.entry.auto_start and not old.entry.auto_start)
-        if replaced and self.spec.usable:
-            self._new_link()
-        return anew
+        if self._retiring:
+            await asyncio.wait([link.retire(drain=drain) for link in self._retiring])
 
     def withdraw(self) -> None:
         """The config no longer has this server."""
+        self._versions = ()
         self._retire()
         self._publish(None, [])
 
     async def refresh(self) -> None:
         """List a running server's tools again, and give a failed one another try."""
-        if self._link and self._link.live():
-            self._tools_changed()
-            if self._relisting:
-                await asyncio.wait([self._relisting])
-        elif self._link and self._link.failure:
+        if (link := self._link) and (connection := link.live()):
+            await self._list_again(link, connection)
+        elif link and link.failure:
             await self.start()
 
     def _new_link(self) -> Link:
+        way = connector(self.spec, partial(Session, self.spec.id, self._tools_changed, self._ask), self._home.workers)
         # The old process may hold a port or a lock that the new one needs.
-        after = next(reversed(self._retiring.values()), None)
-        self._link = Link(self.spec, self._connector(), self._home, self._connected, self._changed, after)
+        self._link = Link(self.spec, way, self._home, self._list, lambda _: self._changed(), self._predecessor)
         return self._link
 
-    def _connector(self) -> Connector:
-        return Launcher(self.spec, partial(Session, self.spec.id, self._tools_changed, self._ask))
+    def _user_link(self, spec: ServerSpec, changed: Callable[[Link], None]) -> Link:
+        way = connector(spec, partial(Session, spec.id, None, None), self._home.workers, personal=True)
+        return Link(spec, way, self._home, None, changed)
 
     def _retire(self) -> None:
+        self._users.retire()
         if link := self._link:
-            self._link = None
-            self._retiring[link] = self._home.spawn(link.retire(drain=True))
-            self._retiring[link].add_done_callback(lambda _: self._retiring.pop(link))
+            self._link, self._predecessor = None, self._see_off(link)
 
-    async def _connected(self, connection: Connection) -> None:
-        link, key, self._outdated = self._link, self.spec.launch, False
+    def _see_off(self, link: Link) -> "asyncio.Task[None]":
+        self._retiring.add(link)
+        end = link.retire(drain=True)
+        end.add_done_callback(lambda _: self._retiring.discard(link))
+        return end
+
+    # Tools
+
+    async def _list(self, link: Link, connection: Connection) -> None:
+        self._outdated = False
+        self._listings_begun = number = self._listings_begun + 1
         raw, problems = await listing.fetch(connection)
-        definitions, more = await self._home.workers.run(listing.check, raw)
-        if self.spec.client is None and link is self._link:
-            await self._home.workers.run(cache.write, key, list(definitions.values()))
-        if link is self._link:
+        key = None if link.spec.client else link.spec.launch
+        definitions, more = await self._home.workers.run(_check_and_cache, raw, connection, key)
+        # Listings may overlap, and end in any order.
+        if link is self._link and number > self._listing_shown:
+            self._listing_shown = number
             self._publish(definitions, problems + more)
 
     def _tools_changed(self) -> None:
         self._outdated = True
         if self._link and self._link.live() and (self._relisting is None or self._relisting.done()):
-            self._relisting = self._home.spawn(self._relist())
+            self._relisting = self._home.spawn(self._follow_changes())
 
-    async def _relist(self) -> None:
-        while self._outdated and self._link and (connection := self._link.live()):
-            try:
-                async with asyncio.timeout(self.spec.entry.timeout_seconds):
-                    await self._connected(connection)
-            except ConnectionLostError:
-                return
-            except (RpcError, ToolError, Problem, TimeoutError) as error:
-                message = f"its changed tools could not be listed ({error or 'no answer'}), so the earlier list stays."
+    async def _follow_changes(self) -> None:
+        pause = _SHORTEST_PAUSE
+        while self._outdated and (link := self._link) and (connection := link.live()):
+            before = self._definitions
+            await self._list_again(link, connection)
+            pause = min(pause * 2, _LONGEST_PAUSE) if self._definitions == before else _SHORTEST_PAUSE
+            await asyncio.sleep(pause)
+
+    async def _list_again(self, link: Link, connection: Connection) -> None:
+        try:
+            async with asyncio.timeout(self.spec.entry.timeout_seconds):
+                await self._list(link, connection)
+        except (RpcError, ToolError, Problem, TimeoutError, ConnectionLostError) as error:
+            # A connection that is lost is followed by a new one, which lists anyway.
+            if connection is link.live():
+                why = getattr(error, "message", str(error)) or "no answer"
+                message = f"its changed tools could not be listed ({why.rstrip('.')}), so the earlier list stays."
                 self._problems = [Problem("server_bad_listing", message, "Call registry.reload() to try again.")]
                 self._changed()
-            await asyncio.sleep(_BETWEEN_LISTINGS)
 
     def _publish(self, definitions: dict[str, Json] | None, problems: list[Problem]) -> None:
         self._definitions, self._problems = definitions, problems
         entries, timeout = [each.entry for each in self._versions], self.spec.entry.timeout_seconds
+        admit = self._admit if self.spec.entry.user_headers else None
         before, self._offered = self._offered, {}
         for definition in (definitions or {}).values():
             if tool := listing.tool(self.spec.id, definition, entries):
-                offer = Offer(tool, partial(self._run, tool), timeout=timeout, start=self._starting)
+                offer = Offer(tool, partial(self._run, tool), timeout=timeout, start=self._starting, admit=admit)
                 old = before.get(identity := offer.identity)
-                self._offered[identity] = old if old and (old.tool, old.timeout) == (tool, timeout) else offer
+                same = old and (old.tool, old.timeout, old.admit) == (tool, timeout, admit)
+                self._offered[identity] = old if old and same else offer
         changed = [offer for identity, offer in self._offered.items() if before.get(identity) is not offer]
         self._sink.update(changed, before.keys() - self._offered.keys())
         self._changed()
@@ -189,48 +212,52 @@ class Server:
         if self._outdated and status.state == "ready":
             self._tools_changed()
 
-    def _starting(self) -> Awaitable[None] | None:
+    # Calls
+
+    def _admit(self, context: Context) -> None:
+        users.values(self.spec, context)
+
+    def _starting(self) -> Coroutine[Any, Any, None] | None:
         link = self._link
         return None if link and link.live() else self._wait_until_live()
 
     async def _wait_until_live(self) -> None:
-        await run_on(self._home.loop, self._acquire())
+        await run_on(self._home.loop, self._start_for_a_call())
 
-    async def _acquire(self) -> tuple[Link, Connection]:
-        while link := self._link:
-            with suppress(NotSentError):
-                return link, await link.acquire()
-        hint = f'The host can start it with start_server("{self.spec.id}").'
-        raise ToolError("unavailable", f'The call was not sent: server "{self.spec.id}" is stopped.', hint=hint)
+    async def _start_for_a_call(self) -> None:
+        for _ in range(_MOST_SENDS):
+            link = self._current_link()
+            with suppress(NotSentError), link:
+                await link.acquire()
+                return
+        raise self._not_sent("keeps stopping")
+
+    def _current_link(self) -> Link:
+        if self._link is None:
+            raise self._not_sent("is stopped", f'The host can start it with start_server("{self.spec.id}").')
+        return self._link
+
+    def _not_sent(self, why: str, hint: str | None = None) -> ToolError:
+        return ToolError("unavailable", f'The call was not sent: server "{self.spec.id}" {why}.', hint=hint)
 
     def _run(self, tool: Tool, invocation: Invocation) -> Awaitable[Result]:
         calling = self._call(tool, invocation)
         return calling if self._home.here else run_on(self._home.loop, calling)
 
     async def _call(self, tool: Tool, invocation: Invocation) -> Result:
-        masker = self.spec.masker
-        try:
-            result = results.from_answer(await self._send(tool, invocation))
-        except RpcError as error:
-            result = Result(error=results.from_error(error))
-        except ToolError as error:
-            result = Result(error=error)
-        return masked(result, masker) if result.error else result
-
-    async def _send(self, tool: Tool, invocation: Invocation) -> Json:
         retries = int(tool.read_only)
         for _ in range(_MOST_SENDS):
-            link = self._link
-            connection = link.live() if link else None
-            if link is None or connection is None:
-                link, connection = await self._acquire()
-            offered = self._offered.get(Identity("mcp", self.spec.id, tool.original_name))
-            if offered is None or (offered.tool is not tool and offered.tool != tool):
-                message = f'The call was not sent: server "{self.spec.id}" has just changed this tool.'
-                raise ToolError("unavailable", message, hint="Look at the tool again, then repeat the call.")
+            link = self._link or self._current_link()
+            if link.spec.entry.user_headers:
+                link = self._users.link(link.spec, invocation.context)
             try:
                 with link:
-                    answer = await connection.call_tool(tool.original_name, invocation)
+                    connection = link.live() or await link.acquire()
+                    offered = self._offered.get(Identity("mcp", self.spec.id, tool.original_name))
+                    if offered is None or (offered.tool is not tool and offered.tool != tool):
+                        raise self._not_sent("has just changed this tool", "Look at it again, then repeat the call.")
+                    result = results.from_answer(await connection.call_tool(tool, invocation))
+                link.answered = True
             except NotSentError:
                 continue
             except ConnectionLostError as error:
@@ -239,10 +266,20 @@ class Server:
                     continue
                 message = f'Server "{self.spec.id}" was lost during the call ({error}). The outcome is unknown.'
                 hint = "Try again." if tool.read_only else "Check whether it took effect before you repeat it."
-                raise ToolError("transport", message, hint=hint) from None
-            link.answered = True
-            return answer
-        raise ToolError("unavailable", f'The call was not sent: server "{self.spec.id}" keeps stopping.')
+                result = Result(error=ToolError("transport", message, hint=hint))
+            except RpcError as error:
+                result = Result(error=results.from_error(error))
+            except ToolError as error:
+                result = Result(error=error)
+            return masked(result, link.spec.masker) if result.error else result
+        raise self._not_sent("keeps stopping")
+
+
+def _check_and_cache(raw: list[Any], connection: Connection, key: str | None) -> tuple[dict[str, Json], list[Problem]]:
+    definitions, problems = listing.check(raw, connection.schema_fault)
+    if key:
+        cache.write(key, list(definitions.values()))
+    return definitions, problems
 
 
 def _read_cache(key: str) -> dict[str, Json] | None:

@@ -3,22 +3,29 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from skillrack.model.diagnostic import Problem
 from skillrack.model.errors import ToolError
 from skillrack.model.source import Invocation
+from skillrack.model.tool import Tool
 from skillrack.model.version import __version__
 from skillrack.runtime.threads import settle
 from skillrack.sources.servers import questions
-from skillrack.sources.servers.connection import Channel, ConnectionLostError, Json, RpcError
+from skillrack.sources.servers.connection import (
+    METHOD_NOT_FOUND,
+    Channel,
+    ConnectionLostError,
+    Handshaking,
+    Json,
+    NotSentError,
+    RpcError,
+)
 
 # As in mcp_types.version, whose import would cost every start 70 ms. A test holds the two equal.
 MODERN_VERSION = "2026-07-28"
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
-
-METHOD_NOT_FOUND = -32601
-INVALID_PARAMS = -32602
 
 _CLIENT = {"name": "skillrack", "version": __version__}
 _CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
@@ -28,13 +35,14 @@ _ENVELOPE = {
     "io.modelcontextprotocol/clientCapabilities": _CAPABILITIES,
 }
 
-# Some old servers never answer a request that they do not know.
-_PROBE_SECONDS = 1.0
 _LISTEN_SECONDS = 1.0
 _LONGEST_RELISTEN_SECONDS = 60.0
 # As in the SDKs: rounds of questions for one call, and the pause when a server only asks to be called again.
 _MOST_ROUNDS = 10
 _POLL_SECONDS = 0.25
+
+# The SDK handles what arrives on a call's own HTTP stream with that call's context variables.
+_CALL: ContextVar[Invocation | None] = ContextVar("skillrack_server_call", default=None)
 
 
 class Session:
@@ -42,8 +50,9 @@ class Session:
 
     channel: Channel
 
-    def __init__(self, server: str, tools_changed: Callable[[], None], ask: questions.Ask | None) -> None:
-        """`ask` takes the questions that belong to no one call."""
+    def __init__(self, server: str, tools_changed: Callable[[], None] | None, ask: questions.Ask | None) -> None:
+        """`ask` takes the questions that belong to no one call. A user's own session has neither of the two."""
+        self.schema_fault: Callable[[Json], str | None] | None = None
         self.protocol_version: str | None = None
         self.pid: int | None = None
         self.probe_was_answered = False
@@ -59,17 +68,17 @@ class Session:
     def closed(self) -> asyncio.Future[str]:
         return self.channel.closed
 
-    async def open(self, channel: Channel, *, probe: bool = True) -> None:
+    async def open(self, channel: Handshaking, *, probe_seconds: float | None) -> None:
         """Discovery comes first: a new server that is greeted the old way sends no word of changed tools."""
         self.channel = channel
-        discovery = asyncio.ensure_future(self._discover()) if probe else None
+        discovery = asyncio.ensure_future(self._discover()) if probe_seconds else None
         try:
             if discovery:
-                await asyncio.wait([discovery], timeout=_PROBE_SECONDS)
+                await asyncio.wait([discovery], timeout=probe_seconds)
             found = discovery.result() if discovery and discovery.done() else None
             if found is None:
                 try:
-                    await self._initialize()
+                    await self._initialize(channel)
                     return
                 except RpcError:
                     # A new server that was slow to start has taken the probe first, and refuses the handshake.
@@ -81,11 +90,13 @@ class Session:
                 discovery.exception()
         self.protocol_version, self._envelope = MODERN_VERSION, {"_meta": _ENVELOPE}
         match found:
-            case {"capabilities": {"tools": {"listChanged": True}}}:
-                self._listener = asyncio.create_task(self._listen())
-                await asyncio.wait(
-                    [self._listening, self._listener], timeout=_LISTEN_SECONDS, return_when="FIRST_COMPLETED"
-                )
+            case {"capabilities": {"tools": {"listChanged": True}}} if self._tools_changed:
+                await self.follow_changes()
+
+    async def follow_changes(self) -> None:
+        """A new server tells of changed tools only those who listen."""
+        self._listener = asyncio.create_task(self._listen())
+        await asyncio.wait([self._listening, self._listener], timeout=_LISTEN_SECONDS, return_when="FIRST_COMPLETED")
         settle(self._listening, None)
 
     def close(self) -> None:
@@ -95,20 +106,23 @@ class Session:
     async def _discover(self) -> Json | None:
         try:
             found = await self.channel.request("server/discover", {"_meta": _ENVELOPE})
-        except (RpcError, ToolError):
+        except (RpcError, ToolError, ConnectionLostError) as error:
+            # Over HTTP an old server may fail this one request in any way, and still be there.
+            if isinstance(error, NotSentError) or self.closed.done():
+                raise
             found = {}
         self.probe_was_answered = True
         versions = found.get("supportedVersions")
         return found if isinstance(versions, list) and MODERN_VERSION in versions else None
 
-    async def _initialize(self) -> None:
+    async def _initialize(self, channel: Handshaking) -> None:
         offer = {"protocolVersion": HANDSHAKE_VERSIONS[-1], "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
         version = (await self.channel.request("initialize", offer)).get("protocolVersion")
         # Tools have worked alike in every revision, and early servers name one from before the first.
         if not isinstance(version, str):
             raise Problem("server_start_failed", "its answer to the handshake names no protocol version.")
         self.protocol_version = version
-        await self.channel.notify("notifications/initialized", {})
+        await channel.notify("notifications/initialized", {})
 
     async def _listen(self) -> None:
         loop, pause = asyncio.get_running_loop(), _LISTEN_SECONDS
@@ -124,7 +138,7 @@ class Session:
     def notified(self, method: str, params: Json) -> None:
         # Nothing is replayed, so a stream that begins after the listing may have missed a change.
         missed = method == "notifications/subscriptions/acknowledged" and self._listening.done()
-        if missed or method == "notifications/tools/list_changed":
+        if self._tools_changed and (missed or method == "notifications/tools/list_changed"):
             self._tools_changed()
         elif method == "notifications/subscriptions/acknowledged":
             settle(self._listening, None)
@@ -132,6 +146,8 @@ class Session:
     async def requested(self, method: str, params: Json) -> Json:
         if method == "ping":
             return {}
+        if (call := _CALL.get()) and call in self._calls:
+            return await self._answer(method, params, call.ask)
         # An old server does not say which call a question is about, and one user must not get another's.
         call = next(iter(self._calls), None)
         if call and all(map(call.same_caller, self._calls)):
@@ -146,12 +162,13 @@ class Session:
     async def list_page(self, cursor: str | None) -> Mapping[str, Any]:
         return await self.channel.request("tools/list", ({} if cursor is None else {"cursor": cursor}) | self._envelope)
 
-    async def call_tool(self, name: str, invocation: Invocation) -> Json:
-        params = first = {"name": name, "arguments": invocation.arguments, **self._envelope}
+    async def call_tool(self, tool: Tool, invocation: Invocation) -> Json:
+        params = first = {"name": tool.original_name, "arguments": invocation.arguments, **self._envelope}
         self._calls.add(invocation)
+        outer = _CALL.set(invocation)
         try:
             for _ in range(_MOST_ROUNDS + 1):
-                result = await self.channel.request("tools/call", params, invocation.progress)
+                result = await self.channel.request("tools/call", params, invocation.progress, tool)
                 if result.get("resultType") != "input_required":
                     return result
                 params = first | await self._inputs(result, invocation)
@@ -160,6 +177,7 @@ class Session:
             raise error if params is first else ConnectionLostError(str(error)) from None
         finally:
             self._calls.discard(invocation)
+            _CALL.reset(outer)
         raise ToolError("execution", f"The server still wanted more input after {_MOST_ROUNDS} rounds.")
 
     async def _inputs(self, result: Json, invocation: Invocation) -> Json:

@@ -22,7 +22,7 @@ class ServerSource:
     def __init__(self, sink: Sink, home: Home, ask: Ask | None, *, lazy: bool) -> None:
         self._sink, self._home, self._ask, self._lazy = sink, home, ask, lazy
         self._servers: dict[str, Server] = {}
-        self._leaving: set[Server] = set()
+        self._leaving: dict[str, Server] = {}
         self._opening: set[asyncio.Task[None]] = set()
 
     def statuses(self) -> dict[str, ServerStatus]:
@@ -32,14 +32,16 @@ class ServerSource:
         """Each server runs the first of its versions, under the restrictions of all. Only changed ones restart."""
         before, now = self._servers, {}
         for id, versions in wanted.items():
-            server = now[id] = before.get(id) or Server(versions[0], self._sink, self._home, self._ask)
-            if server.configure(versions) or id not in before:
+            # One that comes back takes up where it left, so that its new process waits for the old one's end.
+            server = before.get(id) or self._leaving.pop(id, None)
+            server = now[id] = server or Server(versions[0], self._sink, self._home, self._ask)
+            if server.configure(versions):
                 self._track(server.open(lazy=self._lazy))
         self._servers = now
         for id in before.keys() - now.keys():
             before[id].withdraw()
-            self._leaving.add(before[id])
-            self._home.spawn(self._see_off(before[id]))
+            self._leaving[id] = before[id]
+        self._leaving = {id: server for id, server in self._leaving.items() if server.is_leaving}
 
     async def settled(self) -> None:
         """Returns when every server has listed its tools or failed, or has been waited for long enough."""
@@ -63,7 +65,8 @@ class ServerSource:
     async def close(self) -> None:
         for task in self._opening:
             task.cancel()
-        await asyncio.gather(*(server.stop(drain=False) for server in (*self._servers.values(), *self._leaving)))
+        servers = (*self._servers.values(), *self._leaving.values())
+        await asyncio.gather(*(server.stop(drain=False) for server in servers))
 
     def _get(self, id: str) -> Server:
         if id not in self._servers:
@@ -74,7 +77,3 @@ class ServerSource:
         task = self._home.spawn(opening)
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)
-
-    async def _see_off(self, server: Server) -> None:
-        await server.stop(drain=True)
-        self._leaving.discard(server)

@@ -4,7 +4,6 @@ The SDK's stdio client costs several times the CPU a call, and importing it dela
 """
 
 import asyncio
-import logging
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -12,20 +11,28 @@ from typing import Any
 from skillrack.model import jsondata, limits
 from skillrack.model.errors import ToolError
 from skillrack.model.text import Masker, shorten
+from skillrack.model.tool import Tool
 from skillrack.runtime.process import Child
 from skillrack.runtime.threads import settle
-from skillrack.sources.servers.connection import ConnectionLostError, Json, NotSentError, Peer, Progress, RpcError
+from skillrack.sources.servers.connection import (
+    MOST_SERVER_REQUESTS,
+    NEVER_CANCELLED,
+    ConnectionLostError,
+    Json,
+    NotSentError,
+    Peer,
+    Progress,
+    RpcError,
+    cancellation,
+    unreadable_answer,
+)
 from skillrack.sources.servers.framing import Framer
 from skillrack.sources.servers.outbox import Outbox
-
-log = logging.getLogger("skillrack")
 
 _STDERR_BYTES = 16 * limits.KIB
 _STDERR_LINES = 12
 # Between a pipe closing and the exit status arriving.
 _LAST_WORDS_SECONDS = 0.25
-_MOST_SERVER_REQUESTS = 100
-_NEVER_CANCELLED = ("initialize", "server/discover")
 
 
 class StdioChannel(Child):
@@ -46,7 +53,9 @@ class StdioChannel(Child):
         super().connection_made(transport)
         self._outbox = Outbox(self.stdin)
 
-    async def request(self, method: str, params: Json, progress: Progress | None = None) -> Json:
+    async def request(
+        self, method: str, params: Json, progress: Progress | None = None, tool: Tool | None = None
+    ) -> Json:
         id = next(self._ids)
         if progress:
             params = {**params, "_meta": {**params.get("_meta", {}), "progressToken": id}}
@@ -58,8 +67,8 @@ class StdioChannel(Child):
         try:
             outcome = await answer
         finally:
-            if self._pending.pop(id, None) and not self._outbox.take_back(id) and method not in _NEVER_CANCELLED:
-                self._notify("notifications/cancelled", {"requestId": id, "reason": "The caller gave up."})
+            if self._pending.pop(id, None) and not self._outbox.take_back(id) and method not in NEVER_CANCELLED:
+                self._notify(*cancellation(id))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome  # type: ignore[no-any-return]
@@ -142,7 +151,8 @@ class StdioChannel(Child):
         elif method == "notifications/progress":
             self._progressed(params)
         elif method == "notifications/cancelled":
-            if task := self._answering.get(jsondata.compact(params.get("requestId"))):
+            id = params.get("requestId")
+            if isinstance(id, str | int) and (task := self._answering.get(jsondata.compact(id))):
                 task.cancel()
         else:
             self._peer.notified(method, params)
@@ -155,16 +165,14 @@ class StdioChannel(Child):
         outcome, error = message.get("result"), message.get("error")
         if error is not None:
             error = error if isinstance(error, dict) else {"message": error}
-            outcome = RpcError(error.get("code"), error.get("message") or "no reason given", error.get("data"))
+            outcome = RpcError(error.get("code"), error.get("message"), error.get("data"))
         elif not isinstance(outcome, dict):
             outcome = ToolError("invalid_output", "The server's answer is not a JSON object.")
         settle(waiting[0], outcome)
 
     def _refused(self, id: int, why: str) -> None:
         if waiting := self._pending.pop(id, None):
-            settle(
-                waiting[0], ToolError("invalid_output", f"The server's answer {why}.", hint="Ask for less at a time.")
-            )
+            settle(waiting[0], unreadable_answer(why))
 
     def _progressed(self, params: Json) -> None:
         _, progress = self._pending.get(_number(params.get("progressToken")), (None, None))
@@ -175,7 +183,7 @@ class StdioChannel(Child):
             )
 
     def _requested(self, id: str, method: str, params: Json) -> None:
-        if id not in self._answering and len(self._answering) < _MOST_SERVER_REQUESTS:
+        if id not in self._answering and len(self._answering) < MOST_SERVER_REQUESTS:
             self._answering[id] = self.loop.create_task(self._answer(id, method, params))
             self._answering[id].add_done_callback(lambda _: self._answering.pop(id))
 

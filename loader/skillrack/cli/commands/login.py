@@ -1,0 +1,65 @@
+"""`skillrack login`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from skillrack.cli import output
+from skillrack.cli.options import CONFIG, Configs, Setup
+from skillrack.cli.status import Failure, Misuse
+from skillrack.model.diagnostic import Problem
+from skillrack.model.errors import ToolError
+from skillrack.model.text import did_you_mean
+from skillrack.runtime.threads import Workers
+
+if TYPE_CHECKING:
+    from skillrack.config.spec import ServerSpec
+
+
+async def command(
+    server: Annotated[str, typer.Argument(metavar="SERVER", help="A remote server of the config.")],
+    config: Configs = None,
+    scope: Annotated[
+        list[str] | None, typer.Option("--scope", metavar="SCOPE", help="Ask for this scope as well. Repeatable.")
+    ] = None,
+    forget: Annotated[bool, typer.Option("--forget", help="Revoke and delete the stored login instead.")] = False,
+) -> None:
+    """Log in to a remote server with OAuth, in your browser.
+
+    The tokens are stored for you alone, and refreshed as needed. A host that is running picks them up.
+
+    Examples:
+      skillrack login linear
+      skillrack login linear --scope issues:write
+      skillrack login linear --forget
+    """
+    spec = _find(server, Setup(config=config).config_files)
+
+    from skillrack.sources.servers.remote import oauth
+
+    try:
+        if forget:
+            await oauth.logout(spec, Workers())
+        else:
+            await oauth.login(spec, Workers(), " ".join(scope or ()).split())
+    except Problem as problem:
+        raise Misuse(spec.masker.text(f'server "{server}": {problem.message}'), problem.hint) from None
+    except ToolError as error:
+        raise Failure(spec.masker.text(f'server "{server}": {error.message}'), error.hint) from None
+    output.say(f'Logged {"out of" if forget else "in to"} server "{server}".')
+
+
+def _find(id: str, files: list[str]) -> "ServerSpec":
+    from skillrack.config.load import Origin, join, load
+
+    if not files:
+        raise Misuse(f"There is no {CONFIG} here.", "Name the config with --config.")
+    servers = join([load(Origin.of(file)) for file in files]).servers
+    if id not in servers:
+        remote = ", ".join(each.id for each in servers.values() if each.entry.url) or "none"
+        raise Misuse(f'There is no server "{id}".', did_you_mean(id, servers) or f"Remote servers: {remote}.")
+    if not (spec := servers[id]).usable:
+        raise Misuse(f'server "{id}": {spec.problem or "it is disabled."}', f"Mend its entry in {spec.source}.")
+    if spec.entry.url is None:
+        raise Misuse(f'server "{id}" is not a remote server.', 'Give a local server its keys in "env".')
+    return spec
