@@ -1,0 +1,160 @@
+"""`skillrack serve`: the registry as one MCP server, on stdio or HTTP."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Annotated
+
+import typer
+
+from skillrack.cli import output
+from skillrack.cli.options import Setup
+from skillrack.cli.status import Failure, Misuse
+from skillrack.core.view import View
+from skillrack.runtime.threads import settle
+
+_TOKEN, _SECRET = "SKILLRACK_TOKEN", "SKILLRACK_SECRET"
+# After SIGTERM: as long as a call may take by default.
+_DRAIN_SECONDS = 60
+# After the client has gone: enough to answer what was piped in.
+_LAST_SECONDS = 5
+
+
+async def command(
+    setup: Setup,
+    http: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve HTTP, on loopback unless a host is given.")
+    ] = None,
+    compact: Annotated[bool, typer.Option("--compact", help="List only search_tools and call_tool.")] = False,
+    lazy: Annotated[bool, typer.Option("--lazy", help="Start each server at its first call.")] = False,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name that HTTP clients reach this by. Repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A web origin whose pages may call. Repeatable.")
+    ] = None,
+) -> None:
+    """Offer every skill, server and function as one MCP server.
+
+    It speaks on stdio, or with --http at /mcp, beside GET and POST /tools. HTTP needs the bearer token in
+    SKILLRACK_TOKEN; without one, a fresh token is printed.
+
+    Examples:
+      skillrack serve --compact
+      skillrack serve --http 8000 --profile observe
+    """
+    _refuse_itself(setup)
+    viewing = _viewing(setup, compact, lazy)
+    if http is not None:
+        await _on_http(viewing, http, allow_host or [], allow_origin or [])
+    elif allow_host or allow_origin:
+        raise Misuse("--allow-host and --allow-origin have no meaning on stdio.", "Add --http PORT.")
+    else:
+        await _on_stdio(viewing)
+
+
+@asynccontextmanager
+async def _viewing(setup: Setup, compact: bool, lazy: bool) -> AsyncIterator[View]:
+    async with setup.open(watch=True, lazy=lazy) as opened:
+        yield opened.view.view(compact=compact)
+
+
+def _refuse_itself(setup: Setup) -> None:
+    """Before anything starts: a gateway that went on without its own entry would run every other server twice."""
+    from skillrack.config.load import Origin, join, load
+    from skillrack.sources.servers.launch import CHAIN
+
+    if CHAIN not in os.environ:
+        return
+    for spec in join([load(Origin.of(file)) for file in setup.config_files]).servers.values():
+        if spec.launch[:16] in os.environ[CHAIN].split():
+            message = f'{spec.source}: the server "{spec.id}" is this gateway, which would start itself for ever.'
+            raise Misuse(message, "Give the gateway a config of its own with --config, without this entry.")
+
+
+async def _on_stdio(viewing: AbstractAsyncContextManager[View]) -> None:
+    from skillrack.serve.pipes import Pipes
+
+    # First, so that not even a module's import can write to the client.
+    pipes = Pipes()
+
+    async def serve() -> None:
+        async with viewing as view:
+            from skillrack.serve.stdio import StdioServer
+
+            await StdioServer(view, pipes).serve(_stop_signal(), _DRAIN_SECONDS)
+
+    serving = asyncio.create_task(serve())
+    pipes.ended.add_done_callback(lambda _: asyncio.get_running_loop().call_later(_LAST_SECONDS, serving.cancel))
+    await asyncio.wait([serving])
+    with suppress(asyncio.CancelledError):
+        serving.result()
+
+
+async def _on_http(
+    viewing: AbstractAsyncContextManager[View], address: str, hosts: list[str], origins: list[str]
+) -> None:
+    import secrets
+
+    host, port = _parse(address)
+    given, secret = os.environ.get(_TOKEN, "").strip(), os.environ.get(_SECRET) or None
+    token = given or secrets.token_urlsafe(32)
+    with _bound(host, port) as listening:
+        async with viewing as view:
+            from skillrack.serve import bearer, create_app, listener
+
+            try:
+                app = create_app(
+                    view,
+                    authenticate=bearer(token),
+                    allowed_hosts=[host, *hosts],
+                    allowed_origins=origins,
+                    secret=secret,
+                )
+            except ValueError as error:
+                raise Misuse(f"{_SECRET}: {error}") from None
+            # uvicorn raises the signal again when it is done, which must not end us before our servers.
+            stop = _stop_signal()
+            listening.listen()
+            _announce(host, listening, None if given else token)
+            await listener.serve(app, listening, stop, _DRAIN_SECONDS)
+
+
+def _parse(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (port.isdecimal() and len(port) <= 5 and int(port) < 2**16) or (":" in host and not host.startswith("[")):
+        raise Misuse(f"--http {address}: this is not an address.", "Write 8000, 0.0.0.0:8000 or [::1]:8000.")
+    return host or "127.0.0.1", int(port)
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Bound at once, so that a port in use is met before servers start. It refuses connections until all is ready."""
+    bound = socket.socket(socket.AF_INET6 if host.startswith("[") else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((host.strip("[]"), port))
+    except OSError as error:
+        bound.close()
+        raise Failure(f"cannot listen on {host}:{port}: {error.strerror}.", "Choose another with --http.") from None
+    return bound
+
+
+def _announce(host: str, listening: socket.socket, fresh_token: str | None) -> None:
+    from ipaddress import ip_address
+
+    address, port, *_ = listening.getsockname()
+    if not ip_address(address).is_loopback:
+        output.say(("warning: ", "yellow"), "other machines can connect, and HTTP is not encrypted. Put TLS in front.")
+    if fresh_token:
+        output.say("Token: ", (fresh_token, "bold"), (f" (set {_TOKEN} to choose your own)", "dim"))
+    output.say("Serving MCP at ", (f"http://{host}:{port}/mcp", "bold"), " and plain JSON at /tools")
+
+
+def _stop_signal() -> asyncio.Future[None]:
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[None] = loop.create_future()
+    loop.add_signal_handler(signal.SIGTERM, settle, stop, None)
+    return stop

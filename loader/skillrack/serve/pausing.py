@@ -1,0 +1,78 @@
+"""Calls that outlive a request. From 2026 on a question ends the request, while the server that asks still waits."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from mcp_types import ElicitResult
+
+from skillrack.model.errors import ToolError
+from skillrack.model.result import Result
+from skillrack.runtime.threads import settle
+from skillrack.serve import questions
+from skillrack.serve.exchange import Exchange
+from skillrack.serve.wire import Json
+
+PREFIX = "paused."
+_MOST_PAUSED = 10_000
+
+_Asked = tuple[Json, asyncio.Future[ElicitResult]]
+
+
+class Pausable:
+    """A call in a task of its own. `exchange` is the request that now waits for it."""
+
+    def __init__(self, exchange: Exchange, call: Callable[["Pausable"], Coroutine[Any, Any, Result]]) -> None:
+        self.exchange = exchange
+        self.turns: asyncio.Queue[_Asked | None] = asyncio.Queue()
+        self.task = asyncio.create_task(call(self))
+        self.task.add_done_callback(lambda _: self.turns.put_nowait(None))
+
+    async def put(self, params: Json) -> ElicitResult:
+        answer: asyncio.Future[ElicitResult] = asyncio.get_running_loop().create_future()
+        self.turns.put_nowait((params, answer))
+        return await answer
+
+    async def progress(self, progress: float, total: float | None, message: str | None) -> None:
+        await self.exchange.progress(progress, total, message)
+
+
+class Paused:
+    def __init__(self) -> None:
+        self._calls: dict[tuple[Any, ...], tuple[Pausable, asyncio.Future[ElicitResult], asyncio.TimerHandle]] = {}
+
+    async def follow(self, call: Pausable) -> Result | Json:
+        """The call's result, or its next question."""
+        try:
+            while (asked := await call.turns.get()) and len(self._calls) >= _MOST_PAUSED:
+                settle(asked[1], ElicitResult(action="cancel"))
+        except asyncio.CancelledError:
+            call.task.cancel()
+            raise
+        if asked is None:
+            return call.task.result()
+        state = PREFIX + secrets.token_urlsafe(24)
+        key = _key(call.exchange, state)
+        expiry = asyncio.get_running_loop().call_later(questions.ANSWER_SECONDS, self._abandon, key)
+        self._calls[key] = call, asked[1], expiry
+        return questions.input_required(asked[0], state)
+
+    async def resume(self, exchange: Exchange, state: str) -> Result | Json:
+        if (found := self._calls.pop(_key(exchange, state), None)) is None:
+            # Never started afresh, as the tool has already run up to its question.
+            message = "The call that asked this question is not waiting here: it has ended, or is on another replica."
+            hint = "Check whether it took effect before you repeat it. Behind a load balancer, the client must stick."
+            return Result(error=ToolError("transport", message, hint=hint))
+        call, answer, expiry = found
+        expiry.cancel()
+        call.exchange = exchange
+        settle(answer, questions.answer_in(exchange))
+        return await self.follow(call)
+
+    def _abandon(self, key: tuple[Any, ...]) -> None:
+        self._calls.pop(key)[0].task.cancel()
+
+
+def _key(exchange: Exchange, state: str) -> tuple[Any, ...]:
+    return state, exchange.user_id, exchange.message["method"], exchange.params["name"]

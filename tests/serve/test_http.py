@@ -1,0 +1,220 @@
+"""The plain route, the guard, and what a careless client may send."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+from fastapi import FastAPI, HTTPException
+
+from serve import functions, rig
+from skillrack import Context, Registry
+from skillrack.serve import bearer, create_app
+from support import eventually
+
+JSON = {"Content-Type": "application/json"}
+PING = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+LIMIT = 64 * 1024 * 1024
+
+
+@pytest.fixture
+async def client(url):
+    async with rig.http(url) as opened:
+        yield opened
+
+
+async def test_the_plain_route_lists_and_calls(client, registry):
+    tools = {each["identifier"]: each for each in (await client.get("/tools")).json()}
+    assert tools["add"] == {
+        "identifier": "add",
+        "name": "Add two numbers",
+        "description": "Add.",
+        "params": registry.get("add").input_schema,
+        "component": "Sum",
+    }
+    assert "component" not in tools["greet"]
+    assert (await client.post(**rig.plain("add", a=0, b=0))).json() == {"result": 0}
+    assert (await client.post(**rig.plain("greet", name="Zoë"))).json() == {"result": "Say hello to Zoë."}
+    assert (await client.post("/tools", json={"toolIdentifier": "origin"})).json() == {"result": {"x": 0, "y": 0}}
+    for request, code in ((rig.plain("fail"), "out_of_stock"), (rig.plain("add", a="x"), "invalid_arguments")):
+        response = await client.post(**request)
+        assert (response.status_code, response.json()["code"], type(response.json()["error"])) == (200, code, str)
+
+
+async def test_a_malformed_body_is_told_what_is_wrong(client):
+    for body, why in {
+        b"{": "not valid JSON",
+        b"\xff": "not valid JSON",
+        b'{"toolIdentifier": "add", "input": {"a": NaN}}': "NaN",
+        b"[" * 100_000: "nested",
+        b"[]": "not a JSON object",
+        b"{}": "toolIdentifier",
+        b'{"toolIdentifier": "add", "input": "{}"}': '"input" is not an object',
+    }.items():
+        response = await client.post("/tools", content=body, headers=JSON)
+        assert (response.status_code, why in response.json()["error"]) == (400, True), body[:50]
+    assert (await client.post("/tools", content=b"{}", headers={"Content-Type": "text/plain"})).status_code == 415
+    assert (await client.put("/tools")).status_code == 405
+    halved = await client.post(
+        "/tools", content=rb'{"toolIdentifier": "greet", "input": {"name": "\ud800"}}', headers=JSON
+    )
+    assert halved.json()["code"] == "invalid_arguments"
+
+
+@pytest.mark.parametrize("path", ["/tools", "/mcp"])
+async def test_an_oversized_body_is_refused_whether_or_not_it_is_announced(url, client, path):
+    reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+    head = "Host: localhost\r\nAuthorization: Bearer bob\r\nContent-Type: application/json"
+    writer.write(f"POST {path} HTTP/1.1\r\n{head}\r\nContent-Length: {LIMIT + 1}\r\n\r\n".encode())
+    assert b" 413 " in await reader.readline()
+    writer.close()
+
+    async def endless():
+        for _ in range(65):
+            yield b" " * (1024 * 1024)
+
+    response = await client.post(path, content=endless(), headers=JSON)
+    assert (response.status_code, "64 MiB" in response.text) == (413, True)
+
+
+async def test_a_malformed_mcp_message_gets_a_json_rpc_error(client):
+    call = PING | {"method": "tools/call"}
+    for message, status, code in [
+        ("{", 400, -32700),
+        ([PING], 400, -32600),
+        (PING | {"id": True}, 400, -32600),
+        ({"jsonrpc": "2.0"}, 400, -32600),
+        (PING | {"method": "nothing"}, 200, -32601),
+        (call | {"params": []}, 200, -32602),
+        (call | {"params": {"name": "add", "arguments": 5}}, 200, -32602),
+        (PING | {"method": "initialize", "params": {}}, 200, -32602),
+    ]:
+        body = message if isinstance(message, str) else json.dumps(message)
+        response = await client.post("/mcp", content=body, headers=JSON)
+        assert (response.status_code, response.json()["error"]["code"]) == (status, code), message
+    assert (await client.post("/mcp", json=PING, headers={"Mcp-Session-Id": "stale"})).status_code == 404
+    assert (await client.post(**rig.modern("nothing"))).status_code == 404
+    assert (await client.post(**rig.modern("subscriptions/listen"))).status_code == 400
+
+
+async def test_routing_headers_must_agree_with_the_body(client, registry):
+    schema = {"properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}
+    registry.add(functions.tool(name="routed", read_only=True, input_schema=schema)(lambda region: region))
+    for headers, status in [
+        ({"Mcp-Param-Region": "eu"}, 200),
+        ({"Mcp-Param-Region": "us"}, 400),
+        ({"Mcp-Param-Region": "eu", "Mcp-Name": "add"}, 400),
+        ({"Mcp-Param-Region": "eu", "Mcp-Protocol-Version": "2025-11-25"}, 400),
+    ]:
+        request = rig.modern("tools/call", name="routed", arguments={"region": "eu"})
+        request["headers"] |= headers
+        assert (await client.post(**request)).status_code == status, headers
+
+
+async def test_every_route_but_the_health_check_needs_the_token(registry):
+    async with rig.gateway(registry, authenticate=bearer("s3cret")) as url, rig.http(url, None) as client:
+        assert (await client.get("/healthz")).json() == {"status": "ok"}
+        for given in (None, b"Bearer", b"Bearer s3cre", b"Bearer s3cret2", b"Basic s3cret", b"s3cret", b"Bearer \xe9"):
+            for method, path in (("GET", "/tools"), ("POST", "/tools"), ("GET", "/mcp"), ("POST", "/mcp")):
+                response = await client.request(method, path, headers={"Authorization": given} if given else {})
+                assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
+        # The gateway's own token is not the caller's, so no tool or server is given it.
+        answer = await client.post(**rig.plain("whoami"), headers={"Authorization": "bearer s3cret"})
+        assert answer.json() == {"result": "None [] None"}
+    with pytest.raises(ValueError, match="empty"):
+        bearer(" ")
+
+
+async def test_foreign_hosts_and_origins_are_refused_until_they_are_allowed(registry):
+    allowed = {"allowed_hosts": "Tools.Example.com", "allowed_origins": ["https://app.example.com"]}
+    async with rig.gateway(registry, **allowed) as url, rig.http(url) as client:
+        for headers, status in [
+            ({"Host": "localhost:1"}, 200),
+            ({"Host": "[::1]:1"}, 200),
+            ({"Host": "tools.example.com:443"}, 200),
+            ({"Host": "evil.example.com"}, 421),
+            ({"Host": "localhost.example.com"}, 421),
+            ({"Host": "localhost:1@example.com"}, 421),
+            ({"Origin": url}, 200),
+            ({"Origin": "https://app.example.com"}, 200),
+            ({"Origin": "http://app.example.com"}, 403),
+            ({"Origin": "http://localhost.example.com"}, 403),
+            ({"Origin": "null"}, 403),
+            ({"Host": "tools.example.com", "Origin": "http://localhost:3000"}, 403),
+        ]:
+            assert (await client.get("/tools", headers=headers)).status_code == status, headers
+            assert (await client.post("/mcp", json=PING, headers=headers)).status_code == status, headers
+
+
+async def test_each_caller_has_their_own_tools_and_cannot_claim_to_be_another(url, client, era):
+    claims = {"context": {"user_id": "ann", "roles": ["admin"]}, "user_id": "ann", "roles": ["admin"]}
+    assert (await client.post("/tools", json={"toolIdentifier": "whoami"} | claims)).json() == {"result": "bob [] None"}
+    assert (await client.post("/tools", json={"toolIdentifier": "audit"} | claims)).json()["code"] == "not_found"
+    assert "audit" not in (await client.get("/tools")).text
+    for user, is_admin in (("ann", True), ("bob", False)):
+        async with rig.over_http(url, era, user) as mcp:
+            assert ("audit" in [each.name for each in (await mcp.list_tools()).tools]) is is_admin
+            assert (await mcp.call_tool("whoami", meta=claims)).content[0].text.startswith(user)
+
+
+async def test_one_user_cannot_cancel_anothers_call(url, client, tmp_path):
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "c", "version": "1"}}
+    greeted = await client.post("/mcp", json=PING | {"method": "initialize", "params": hello})
+    session, go = {"Mcp-Session-Id": greeted.headers["mcp-session-id"]}, tmp_path / "go"
+    call = PING | {"method": "tools/call", "params": {"name": "wait", "arguments": {"path": str(go)}}}
+    waiting = asyncio.create_task(client.post("/mcp", json=call, headers=session))
+    await eventually((tmp_path / "go.started").exists)
+    async with rig.http(url, "ann") as other:
+        cancel = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}
+        assert (await other.post("/mcp", json=cancel, headers=session)).status_code == 202
+    go.touch()
+    assert (await waiting).json()["result"]["isError"] is False
+
+
+async def test_an_authenticate_that_fails_or_gives_no_context_lets_nobody_in(registry):
+    def authenticate(request):
+        match request.headers["authorization"]:
+            case "Bearer true":
+                return True
+            case "Bearer banned":
+                raise HTTPException(403)
+            case "Bearer broken":
+                raise RuntimeError("the password is hunter2")
+        return Context(user_id="sync")
+
+    async with rig.gateway(registry, authenticate=authenticate) as url:
+        for token, status in (("true", 500), ("banned", 403), ("broken", 500), ("fine", 200)):
+            async with rig.http(url, token) as client:
+                response = await client.post(**rig.plain("whoami"))
+                assert (response.status_code, "hunter2" in response.text) == (status, False)
+
+
+async def test_it_mounts_inside_fastapi_before_the_registry_opens(era, tmp_path):
+    registry = Registry(tools=[functions.add, functions.append])
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with registry:
+            yield
+
+    app = FastAPI(lifespan=lifespan)
+    app.mount("/agent", create_app(registry, authenticate=rig.by_name))
+
+    @app.middleware("http")
+    async def passing(request, call_next):
+        return await call_next(request)
+
+    async with rig.listening(app) as url:
+        async with rig.over_http(f"{url}/agent", era, elicitation_callback=rig.Person()) as client:
+            assert not (await client.call_tool("append", {"path": str(tmp_path / "runs")})).is_error
+        async with rig.http(f"{url}/agent") as client:
+            assert (await client.post(**rig.plain("add", a=1, b=2))).json() == {"result": 3}
+
+
+async def test_it_serves_a_registry_that_lives_on_another_loop(folder, era):
+    with rig.registry_in(folder) as registry:
+        async with (
+            rig.gateway(registry) as url,
+            rig.over_http(url, era, elicitation_callback=rig.Person(content={"name": "Ann"})) as client,
+        ):
+            assert "Ann" in (await client.call_tool("up__ask", {"questions": [rig.NAME_FORM]})).content[0].text

@@ -1,0 +1,103 @@
+"""Two replicas behind real nginx, with the config that is shipped."""
+
+import asyncio
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+from serve import rig
+from support import REPO, eventually, eventually_sync
+
+SHARED = {"SKILLRACK_TOKEN": "a-shared-token", "SKILLRACK_SECRET": "0123456789abcdef" * 2}
+TOKEN = SHARED["SKILLRACK_TOKEN"]
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def cluster(folder):
+    """The balancer's URL, and the replicas' processes by their ids."""
+    nginx = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin") or pytest.skip("nginx is not installed")
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(rig.Command(folder, name=name, **SHARED)) for name in "ab"]
+        config = (REPO / "examples" / "nginx.conf").read_text()
+        for port, replica in zip((8001, 8002), replicas, strict=True):
+            config = config.replace(f"127.0.0.1:{port} ", f"{replica.url.removeprefix('http://')} ")
+            assert TOKEN not in replica.said
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        (folder / "nginx.conf").write_text(config.replace("127.0.0.1:8000;", f"127.0.0.1:{port};"))
+        # As one process, which is then sure to end with the test.
+        command = [nginx, "-p", folder, "-e", "stderr", "-c", folder / "nginx.conf", "-g", "master_process off;"]
+        balancer = stack.enter_context(subprocess.Popen(command))
+        stack.callback(balancer.kill)
+        eventually_sync(lambda: accepts(port))
+        yield f"http://127.0.0.1:{port}", {replica.process.pid: replica.process for replica in replicas}
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+async def test_no_read_only_call_is_lost_when_a_replica_goes_under_load(cluster, folder, how):
+    url, replicas = cluster
+    (ready := folder / "ready").touch()
+    arguments, answered_by, done = {"path": str(ready)}, [], asyncio.Event()
+
+    async def by_mcp(era):
+        async with rig.over_http(url, era, TOKEN) as client:
+            while not done.is_set():
+                answered_by.append(int((await client.call_tool("wait", arguments)).content[0].text))
+
+    async def by_plain_route():
+        async with rig.http(url, TOKEN) as client:
+            while not done.is_set():
+                answered_by.append((await client.post(**rig.plain("wait", **arguments))).json()["result"])
+
+    async with asyncio.TaskGroup() as load:
+        for era in itertools.islice(itertools.cycle(rig.ERAS), 10):
+            load.create_task(by_mcp(era))
+            load.create_task(by_plain_route())
+        await eventually(lambda: all(answered_by.count(pid) >= 50 for pid in replicas))
+        leaver, stayer = replicas.values()
+        leaver.send_signal(how)
+        await eventually(lambda: leaver.poll() is not None)
+        enough = len(answered_by) + 200
+        await eventually(lambda: len(answered_by) >= enough)
+        done.set()
+    assert set(answered_by) == set(replicas)
+    assert answered_by[-1] == stayer.pid
+
+
+@pytest.mark.parametrize(("name", "is_repeated"), [("wait", True), ("wait_and_write", False)])
+async def test_a_call_on_a_replica_that_dies_is_repeated_only_if_it_is_read_only(cluster, folder, name, is_repeated):
+    url, replicas = cluster
+    started = folder / "go.started"
+    async with rig.http(url, TOKEN) as client:
+        calling = asyncio.create_task(client.post(**rig.plain(name, path=str(folder / "go"))))
+        victim = replicas.pop(int(await eventually(lambda: rig.text_of(started))))
+        victim.kill()
+        victim.wait()
+        (folder / "go").touch()
+        answer = (await calling).json()
+    if is_repeated:
+        assert answer == {"result": next(iter(replicas))}
+    else:
+        assert (answer["code"], "outcome is unknown" in answer["error"]) == ("transport", True)
+        assert started.read_text() == str(victim.pid)
+
+
+async def test_approval_works_through_the_balancer_in_both_eras(cluster, folder):
+    url, _ = cluster
+    for era in rig.ERAS:
+        person = rig.Person()
+        async with rig.over_http(url, era, TOKEN, elicitation_callback=person) as client:
+            for _ in range(4):
+                assert not (await client.call_tool("append", {"path": str(folder / era)})).is_error
+        assert len(person.asked) == (folder / era).read_text().count("ran") == 4

@@ -1,0 +1,79 @@
+"""The Skills extension, with the SDK's client, which checks each file against its manifest."""
+
+from contextlib import asynccontextmanager
+
+import pytest
+from mcp.extensions.skills.client import SkillsClientExtension
+from mcp.shared.exceptions import MCPError
+
+from serve import rig
+from skillrack import Policy, Registry
+from support import write_skill
+
+BINARY = bytes(range(256))
+
+
+@pytest.fixture
+def root(tmp_path):
+    root = tmp_path / "skills"
+    folder = write_skill(root, "report", header="license: MIT", folder="any-folder").parent
+    (folder / "the data").mkdir()
+    (folder / "the data" / "table.bin").write_bytes(BINARY)
+    (folder / ".env").write_text("SECRET=1")
+    (tmp_path / "outside.txt").write_text("outside")
+    (folder / "link.txt").symlink_to(tmp_path / "outside.txt")
+    write_skill(root, "secret-plan")
+    return root
+
+
+@asynccontextmanager
+async def connected(root, era=rig.MODERN, **policy):
+    async with (
+        Registry(skills=root, policy=Policy(**policy)) as registry,
+        rig.gateway(registry) as url,
+        rig.over_http(url, era, extensions=[SkillsClientExtension()]) as client,
+    ):
+        yield client, client.extension(SkillsClientExtension)
+
+
+async def test_a_skill_is_listed_with_its_files_and_follows_edits(root, era):
+    async with connected(root, era) as (client, skills):
+        report, _ = (await skills.list_skills()).skills
+        assert report.frontmatter["license"] == "MIT"
+        uris = {each.uri for each in report.resources}
+        assert uris == {"skill://report/SKILL.md", "skill://report/the%20data/table.bin"}
+        assert "Do it." in (await skills.read_file(report)).text
+        assert (await skills.read_file(report, "the data/table.bin")).content == BINARY
+        assert [each.name for each in (await client.list_resources()).resources] == ["report", "secret-plan"]
+
+        (root / "any-folder" / "the data" / "table.bin").write_bytes(b"new")
+        report = (await skills.get_skill(report.uri)).skill
+        assert (await skills.read_file(report, "the data/table.bin")).content == b"new"
+
+
+async def test_only_a_skills_own_files_can_be_read(root):
+    async with connected(root) as (client, _):
+        for path in (".env", "link.txt", "../secret-plan/SKILL.md", "%2e%2e/%2e%2e/outside.txt", ""):
+            with pytest.raises(MCPError, match="There is no resource"):
+                await client.read_resource(f"skill://report/{path}")
+
+
+@pytest.mark.parametrize("rule", ["deny", "ask"])
+async def test_what_the_policy_holds_back_is_not_served(root, rule):
+    async with connected(root, **{rule: ["secret-plan", "read_skill_file"]}) as (client, skills):
+        [report] = (await skills.list_skills()).skills
+        assert [each.uri for each in report.resources] == [report.uri]
+        assert [each.name for each in (await client.list_resources()).resources] == ["report"]
+        with pytest.raises(MCPError):
+            await skills.get_skill("skill://secret-plan/SKILL.md")
+        for uri in ("skill://secret-plan/SKILL.md", "skill://report/the%20data/table.bin"):
+            with pytest.raises(MCPError):
+                await client.read_resource(uri)
+
+
+async def test_a_skill_that_breaks_the_extensions_rules_stays_a_tool(root, caplog):
+    write_skill(root, "wordy", description="x" * 2000)
+    async with connected(root) as (client, skills):
+        assert [each.name for each in (await skills.list_skills()).skills] == ["report", "secret-plan"]
+        assert not (await client.call_tool("wordy")).is_error
+    assert 'The skill "wordy" is left out' in caplog.text
