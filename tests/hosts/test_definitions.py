@@ -1,0 +1,206 @@
+import json
+import os
+import random
+import subprocess
+import sys
+
+import jsonschema_rs
+import pytest
+
+from hosts.endpoint import REPLIES, declared, faults, objects
+from skillrack import Policy, Registry, hosts, tool
+from support import echo_entry
+
+TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+DRAFT_4 = "http://json-schema.org/draft-04/schema#"
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}, "id": NUMBER}, "required": ["id"]}
+
+# Each with arguments that fit it.
+AWKWARD = {
+    "bare": ({}, {}),
+    "either": (
+        {"oneOf": [{"properties": {key: TEXT, "n": NUMBER}, "required": [key, "n"]} for key in ("id", "url")]},
+        {"url": "u", "n": 1},
+    ),
+    "both": ({"allOf": [{"$ref": "#/$defs/Node"}, {"properties": {"a": TEXT}}], "$defs": {"Node": NODE}}, {"id": 1}),
+    "recursive": ({"$ref": "#/$defs/Node", "$defs": {"Node": NODE}}, {"id": 1, "next": {"id": 2}}),
+    "lists": ({"properties": {"rows": {"type": "array", "items": {"type": "array"}}}}, {"rows": [[1, "a"]]}),
+    "pair": ({"$schema": DRAFT_7, "properties": {"p": {"type": "array", "items": [TEXT, NUMBER]}}}, {"p": ["a", 1]}),
+    "bound": ({"$schema": DRAFT_4, "properties": {"n": NUMBER | {"minimum": 0, "exclusiveMinimum": True}}}, {"n": 1}),
+    "keys": (
+        {"properties": {"$filter": TEXT, "top": NUMBER}, "required": ["$filter"], "additionalProperties": False},
+        {"$filter": "x"},
+    ),
+    "noted": ({"properties": {"n": {"$ref": "#/$defs/Node", "title": "N"}}, "$defs": {"Node": NODE}}, {"n": {"id": 1}}),
+}
+HOPELESS = {"anyOf": [{"properties": {"a": TEXT, "b": {"$ref": "#/anyOf/0/properties/a"}}}]}
+KEYS = ["alpha", "beta", "c d", "$e"]
+
+
+def made(name, schema=None):
+    return tool(lambda **given: [name, given], name=name, description="D.", input_schema=schema or {}, read_only=True)
+
+
+@pytest.fixture(params=REPLIES)
+def provider(request):
+    return request.param
+
+
+def offered(provider, view):
+    tools = getattr(hosts, provider).tools(view)
+    assert faults(provider, tools) == []
+    return dict(declared(provider, tools))
+
+
+def answer(provider, view, name, arguments):
+    return json.dumps(getattr(hosts, provider).run_sync(view, REPLIES[provider]([(name, arguments)])))
+
+
+def test_a_schema_that_needs_no_repair_goes_out_as_it_is(provider, caplog):
+    schema = {"type": "object", "properties": {"a": {"anyOf": [TEXT, NUMBER], "default": 1}}, "required": ["a"]}
+    with Registry(tools=[made("plain", schema)]) as registry:
+        assert offered(provider, registry) == {"plain": schema}
+        assert hosts.objections(registry.get("plain")) == []
+    assert caplog.messages == []
+
+
+def test_an_empty_view_offers_an_empty_list(provider):
+    with Registry() as registry:
+        assert getattr(hosts, provider).tools(registry) == []
+
+
+def test_awkward_schemas_are_repaired_and_still_admit_their_arguments(provider):
+    listed = [{"name": name, "inputSchema": schema} for name, (schema, _) in AWKWARD.items()]
+    with Registry(config={"servers": {"s": echo_entry(listed)}}) as registry:
+        before = json.dumps([each.input_schema for each in registry.tools()])
+        schemas = offered(provider, registry)
+        assert json.dumps([each.input_schema for each in registry.tools()]) == before
+    for name, (_, arguments) in AWKWARD.items():
+        assert jsonschema_rs.Draft202012Validator(schemas[f"s__{name}"], offline=True).is_valid(arguments), name
+    assert schemas["s__either"]["properties"] == {"id": TEXT, "n": NUMBER, "url": TEXT}
+    assert schemas["s__either"]["required"] == ["n"]
+    assert schemas["s__both"]["required"] == schemas["s__recursive"]["required"] == ["id"]
+    assert schemas["s__bound"]["properties"]["n"] == NUMBER | {"exclusiveMinimum": 0}
+    assert "$filter" in json.dumps(schemas["s__keys"])
+
+
+def test_a_call_is_checked_against_the_schema_as_it_was_written(provider):
+    with Registry(tools=[made("either", AWKWARD["either"][0])]) as registry:
+        assert "Invalid arguments" in answer(provider, registry, "either", {"n": 1})
+
+
+def random_schema(dice, depth):
+    if depth == 0:
+        return dict(dice.choice([TEXT, NUMBER, {"type": "array"}, {"$ref": "#/$defs/N", "title": "T"}, {}]))
+    keys = dice.sample(KEYS, dice.randrange(3))
+    schema = {"properties": {key: random_schema(dice, depth - 1) for key in keys}} if keys else {}
+    if dice.random() < 0.3:
+        schema["required"] = keys[:1]
+    for key in dice.sample(["anyOf", "oneOf", "allOf"], dice.randrange(3)):
+        schema[key] = [random_schema(dice, depth - 1) for _ in range(dice.randint(1, 2))]
+    return schema
+
+
+def test_a_repair_loses_no_property_and_requires_no_optional_one(provider):
+    dice = random.Random(6)
+    schemas = {f"t{n}": random_schema(dice, 3) | {"$defs": {"N": NUMBER}} for n in range(100)}
+    with Registry(tools=[made(name, schema) for name, schema in schemas.items()]) as registry:
+        repaired = offered(provider, registry)
+    assert repaired.keys() == schemas.keys()
+    for name, schema in schemas.items():
+        assert jsonschema_rs.meta.is_valid(repaired[name])
+        text, original = json.dumps(repaired[name]), jsonschema_rs.validator_for(schema, offline=True)
+        assert all(key in text for part in objects(schema) for key in part.get("properties", ()))
+        for _ in range(30):
+            arguments = {key: dice.choice(["x", 1, [], {}]) for key in dice.sample(KEYS, dice.randrange(4))}
+            if original.is_valid(arguments):
+                assert arguments.keys() >= set(repaired[name].get("required", ()))
+
+
+def test_a_tool_past_repair_is_left_out_alone_with_one_warning(provider, caplog):
+    with Registry(tools=[made("hopeless", HOPELESS), made("fine")]) as registry:
+        assert list(offered(provider, registry)) == list(offered(provider, registry.view())) == ["fine"]
+    (warning,) = caplog.messages
+    assert "hopeless, so it is left out" in warning
+
+
+def test_objections_name_each_provider_that_has_one():
+    tools = [made("keys", AWKWARD["keys"][0]), made("hopeless", HOPELESS), made("1st", {"properties": {}})]
+    with Registry(tools=tools) as registry:
+        (keys,), (first,) = hosts.objections(registry.get("keys")), hosts.objections(registry.get("1st"))
+        assert len(hosts.objections(registry.get("hopeless"))) == 4
+    assert keys.startswith("Anthropic")
+    assert "$filter" in keys
+    assert first.startswith("Gemini")
+
+
+def test_changing_the_list_changes_nothing_else(provider):
+    with Registry(tools=[made("lists", AWKWARD["lists"][0])]) as registry:
+        tools = getattr(hosts, provider).tools(registry)
+        before = json.dumps([tools, registry.get("lists").input_schema])
+        for part in list(objects(tools)):
+            part.clear()
+        assert json.dumps([getattr(hosts, provider).tools(registry), registry.get("lists").input_schema]) == before
+
+
+def test_the_list_follows_the_registry_and_the_view(provider):
+    with Registry(tools=[made("a", {"properties": {"x": {"default": 1}, "y": TEXT}})]) as registry:
+        assert list(offered(provider, registry)["a"]["properties"]) == ["x", "y"]
+        hiding = registry.view(policy=Policy(hidden_arguments={"a": "y"}))
+        assert list(offered(provider, hiding)["a"]["properties"]) == ["x"]
+        registry.add(made("a", {"properties": {"x": {"default": True}, "y": TEXT}}))
+        assert offered(provider, registry)["a"]["properties"]["x"]["default"] is True
+
+
+def test_names_that_gemini_refuses_reach_their_own_tools():
+    names = ["-x", "1", "_1", "__1", "_a", "9" * 63, "9" * 64, "9" * 63 + "8"]
+    with Registry(tools=[made(name) for name in names]) as registry:
+        aliases = list(offered("gemini", registry))
+        for name, alias in zip(sorted(names), aliases, strict=True):
+            (message,) = hosts.gemini.run_sync(registry, REPLIES["gemini"]([(alias, {})]))
+            response = message["parts"][0]["function_response"]
+            assert (response["name"], json.loads(response["response"]["output"])[0]) == (alias, name)
+
+
+@pytest.mark.parametrize(("provider", "cap"), [("openai_chat", 128), ("gemini", 512)])
+def test_past_the_cap_the_adapter_turns_compact(provider, cap, caplog):
+    with Registry(tools=[made(f"t{n}") for n in range(cap)]) as registry:
+        assert len(offered(provider, registry)) == cap
+        registry.add(made("zebra"))
+        for view in (registry, registry):
+            assert list(offered(provider, view)) == ["call_tool", "search_tools"]
+        (warning,) = caplog.messages
+        assert f"takes {cap} tools" in warning
+        assert list(offered(provider, registry.view(compact="*"))) == ["call_tool", "search_tools"]
+        assert "input_schema" in answer(provider, registry, "search_tools", {"query": "zebra"})
+        registry.remove("t0")
+        assert "77}]" in answer(provider, registry, "call_tool", {"name": "zebra", "arguments": {"k": 77}})
+        denying = registry.view(policy=Policy(deny="zebra"))
+        assert "There is no tool" in answer(provider, denying, "call_tool", {"name": "zebra"})
+
+
+LISTING = """
+import json, sys
+from skillrack import Registry, hosts
+with Registry(config=json.loads(sys.argv[1])) as registry:
+    print(json.dumps([getattr(hosts, name).tools(registry) for name in sys.argv[2:]]))
+"""
+
+
+def test_every_process_gives_the_same_bytes():
+    listed = [{"name": name, "inputSchema": schema} for name, (schema, _) in AWKWARD.items()]
+    command = [sys.executable, "-c", LISTING, json.dumps({"servers": {"1s": echo_entry(listed)}}), *REPLIES]
+    first, second = (subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
+    assert first == second
+    assert b"1s__either" in first
+
+
+def test_the_providers_import_no_sdk_or_framework():
+    code = (
+        "import sys; from skillrack.hosts import anthropic, gemini, openai_chat, openai_responses; print(*sys.modules)"
+    )
+    loaded = {
+        name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    }
+    assert not loaded & {"anthropic", "openai", "google", "agents", "pydantic_ai", "langchain", "langgraph", "mcp"}

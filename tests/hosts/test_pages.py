@@ -1,0 +1,99 @@
+"""The pages in docs/hosts and examples/chat.py, run in a new project against the scripted endpoint."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import REPO, notes_entry, write_config, write_skill
+from support.docs import blocks, run_page
+
+PAGES = REPO / "docs" / "hosts"
+MODELS = ["anthropic", "gemini", "openai-chat", "openai-responses", "openai-agents", "pydantic-ai", "langchain"]
+DELETING = [[("notes__delete_note", {"name": "old"})], "All done."]
+
+# LangChain's own models for providers are packages of their own.
+MY_APP = f"""
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+
+class Scripted(GenericFakeChatModel):
+    def bind_tools(self, tools, **options):
+        return self
+
+[(name, arguments)], last = {DELETING!r}
+model = Scripted(messages=iter([AIMessage("", tool_calls=[dict(id="1", name=name, args=arguments)]), last]))
+"""
+
+WORKERS = """
+import os, threading
+import app
+from starlette.testclient import TestClient
+
+for _ in range(2):
+    assert threading.active_count() == 1
+    if (pid := os.fork()) == 0:
+        app.post_worker_init(None)
+        print("wsgi", *app.wsgi_app({}, lambda status, headers: None), flush=True)
+        app.worker_exit(None, None)
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+with TestClient(app.asgi_app) as client:
+    print("asgi", client.get("/").text)
+"""
+
+
+@pytest.fixture
+def note(tmp_path):
+    write_skill(tmp_path / "skills", "greet", "Greet {{person}} warmly.")
+    write_config(tmp_path, {"servers": {"notes": notes_entry(tmp_path)}})
+    (tmp_path / "old.md").write_text("Stale.")
+    return tmp_path / "old.md"
+
+
+def python(folder, *arguments, env=None, typed=""):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | (env or {}), input=typed, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_every_page_with_code_is_run():
+    assert {page.stem for page in PAGES.glob("*.md") if blocks(page)} == {*MODELS, "jupyter", "pre-fork"}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_hosts_page_runs_a_loop_with_an_approval(name, tmp_path, note, endpoint):
+    (tmp_path / "my_app.py").write_text(MY_APP)
+    endpoint.script += DELETING
+    assert run_page(PAGES / f"{name}.md", tmp_path, endpoint.env, answers="y\n").endswith("All done.\n")
+    assert not note.exists()
+
+
+def test_the_notebook_page_runs_cell_by_cell(tmp_path, note):
+    assert "42\n" in run_page(PAGES / "jupyter.md", tmp_path, answers="y\n")
+    assert not note.exists()
+
+
+def test_the_pre_fork_page_serves_from_each_worker(tmp_path, note):
+    (tmp_path / "app.py").write_text("\n".join(blocks(PAGES / "pre-fork.md")))
+    assert python(tmp_path, "-c", WORKERS).splitlines() == ["wsgi b'old'", "wsgi b'old'", "asgi old"]
+
+
+def test_the_chat_example_runs_slash_commands_asks_and_survives_a_failed_request(tmp_path, note, endpoint):
+    chat = REPO / "examples" / "chat.py"
+    write_skill(tmp_path / "skills", "ship", "Ship it.", header="disable-model-invocation: true")
+    endpoint.script += ["Hello\x1b[2J Ada.", "Shipped.", *DELETING, *DELETING]
+    typed = ["/", "/greet Ada", "/ship now", "", "Tidy up.", "n", "Do tidy up.", "y", "Past the script."]
+    shown = python(tmp_path, chat, env=endpoint.env, typed="\n".join(typed) + "\n")
+    assert all(text in shown for text in ("/greet  A skill.", "/ship", "Hello[2J Ada.", "The request failed"))
+    said = [request["messages"][-1]["content"] for request in endpoint.requests]
+    assert said[:3] == ["Greet Ada warmly.", "Ship it.\n\nnow", "Tidy up."]
+    assert "not approved" in said[3]
+    assert said[5] == 'Deleted "old".'
+    assert '"ship"' not in json.dumps(endpoint.requests[0]["tools"])
+    assert len(chat.read_text().splitlines()) < 60

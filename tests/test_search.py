@@ -1,0 +1,216 @@
+import json
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from skillrack import CallFinished, Context, Policy, Registry, tool
+from support import REPO, echo_entry, eventually, names, write_skill
+
+WORDS = [a + b for a in ("ka", "lo", "mi", "nu", "pa", "ro", "ti", "vu") for b in ("bak", "dor", "fin", "gut", "zap")]
+
+
+def made(name, description="", **options):
+    options = {"read_only": True, "input_schema": {}} | options
+    return tool(lambda: name, name=name, description=description or "-", **options)
+
+
+def found(view, query, limit=5):
+    return [each.name for each in view.search(query, limit)]
+
+
+def phrase(dice, most):
+    """Some words are common and most are rare, as in real text."""
+    return " ".join(dice.choices(WORDS, [1 / (n + 1) ** 2 for n in range(len(WORDS))], k=dice.randint(1, most)))
+
+
+@pytest.fixture(scope="module")
+def shelf():
+    unit = {"type": "string", "enum": ["celsius", "kelvin"], "description": "The thermometer's scale."}
+    tools = [
+        made("createPullRequest", "Propose changes on GitHub."),
+        made("parseHTMLPage", "Extract the main text."),
+        made("lights_on", "Switch the lights."),
+        made("lights_off", "Switch the lights."),
+        made("weather", "Forecasts for a city.", input_schema={"properties": {"unit": unit}}),
+        made("cv", "Write a résumé."),
+        made("trains", "查询火车票余票信息"),
+        made("ledger", "Создание документов"),
+        made("x1", "Opaque.", title="Invoice archive"),
+        made("do", "Anything."),
+        made("search", "Look it up."),
+        made("search_search", "Search, search and search."),
+    ]
+    config = {"servers": {"warehouse": echo_entry([{"name": "stock.count"}])}}
+    with Registry(tools=tools, config=config, watch=False) as registry:
+        yield registry
+
+
+@pytest.mark.parametrize(
+    ("query", "first"),
+    [
+        ("creating pull requests", "createPullRequest"),
+        ("github", "createPullRequest"),
+        ("html", "parseHTMLPage"),
+        ("turn the lights off", "lights_off"),
+        ("turn the lights on", "lights_on"),
+        ("could you tell me the forecast on Monday", "weather"),
+        ("thermometer", "weather"),
+        ("in kelvin", "weather"),
+        ("resume", "cv"),
+        ("我想买火车票", "trains"),
+        ("создать документ", "ledger"),
+        ("invoices", "x1"),
+        ("warehouse", "warehouse__stock_count"),
+        ("stock.count", "warehouse__stock_count"),
+        ("do", "do"),
+        (" Search ", "search"),
+    ],
+)
+def test_the_tool_that_was_meant_comes_first(shelf, query, first):
+    assert found(shelf, query)[0] == first
+
+
+@pytest.mark.parametrize("query", ["", "  ", "the of and", "zeppelin", "?!*(", "\ud800\0", "z" * 10**6], ids=len)
+def test_a_query_that_matches_nothing_finds_nothing(shelf, query):
+    assert found(shelf, query) == []
+
+
+def test_limit_bounds_the_results_and_none_comes_twice(shelf):
+    assert [len(found(shelf, "search", limit)) for limit in (-1, 0, 1, 2, 10**30)] == [0, 0, 1, 2, 2]
+
+
+def test_a_query_of_many_words_still_ranks_by_how_many_match():
+    words = [a + b for a in WORDS for b in WORDS[:5]]
+    tools = [made("all", " ".join(words * 50)), *(made(f"one{n}", word) for n, word in enumerate(words))]
+    with Registry(tools=tools) as registry:
+        assert found(registry, " ".join(words))[0] == "all"
+
+
+def test_equal_tools_come_by_name_and_a_better_one_before_them_all():
+    tools = [made(f"t{n:03}", "Sort mail.") for n in range(300)]
+    with Registry(tools=tools[1:]) as registry:
+        assert found(registry, "mail", 2) == ["t001", "t002"]
+        registry.add(tools[0])
+        registry.add(made("t999", "Mail mail."))
+        assert found(registry, "mail", 3) == ["t999", "t000", "t001"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_index_that_followed_changes_ranks_like_a_new_one(seed):
+    dice = random.Random(seed)
+    tools = {f"t{n}": made(f"t{n}", phrase(dice, 12)) for n in range(0, 400, 2)}
+    with Registry(tools=tools.values()) as registry:
+        for step in range(1, 301):
+            name = f"t{dice.randrange(400)}"
+            if name in tools and dice.random() < 0.5:
+                registry.remove(name)
+                del tools[name]
+            else:
+                tools[name] = made(name, phrase(dice, 12))
+                registry.add(tools[name])
+            word = dice.choice(WORDS)
+            assert set(found(registry, word, 999)) == {t.name for t in registry.tools() if word in t.description}
+            if step % 60 == 0:
+                with Registry(tools=tools.values()) as fresh:
+                    for query in (phrase(dice, 6) for _ in range(10)):
+                        assert found(registry, query, 999) == found(fresh, query, 999)
+
+
+def test_a_view_finds_what_the_registry_finds_less_what_it_hides():
+    dice = random.Random(1)
+    tools = [
+        made(f"t{n}", phrase(dice, 12), read_only=n % 9 == 0, roles=["staff"] if n % 2 else []) for n in range(600)
+    ]
+    with Registry(tools=tools) as registry:
+        staff = registry.view(context=Context(roles="staff"))
+        views = [
+            registry,
+            staff.view(profile="observe"),
+            registry.view(profile="observe"),
+            staff.view(policy=Policy(allow="t59?")),
+            staff.view(policy=Policy(deny="*")),
+        ]
+        for query in ["t1", *(phrase(dice, 6) for _ in range(30))]:
+            everything = found(staff, query, 999)
+            for view in views:
+                assert found(view, query, 8) == [name for name in everything if view.get(name)][:8]
+
+
+async def test_search_follows_skills_on_disk_and_keeps_to_their_invoker(tmp_path):
+    write_skill(tmp_path, "deploy", header="disable-model-invocation: true", description="Ship a release.")
+    async with Registry(skills=tmp_path) as registry:
+        assert found(registry, "deploy") == []
+        assert found(registry.view(invoker="user"), "release") == ["deploy"]
+        path = write_skill(tmp_path, "bake", description="Sourdough.")
+        await eventually(lambda: found(registry, "sourdough") == ["bake"])
+        write_skill(tmp_path, "bake", description="Croissants.")
+        await eventually(lambda: found(registry, "croissant") == ["bake"])
+        assert found(registry, "sourdough") == []
+        path.unlink()
+        await eventually(lambda: found(registry, "bake") == [])
+
+
+def test_threads_search_while_tools_come_and_go():
+    with Registry(tools=[made(f"t{n}", "Count sheep.") for n in range(100)]) as registry, ThreadPoolExecutor(4) as pool:
+        searches = [pool.submit(lambda: {found(registry, "sheep")[0] for _ in range(300)}) for _ in range(4)]
+        for n in range(200):
+            registry.add(made(f"u{n}", "Count goats."))
+            registry.remove(f"u{n}")
+        assert [search.result() for search in searches] == [{"t0"}] * 4
+
+
+def test_nothing_of_search_is_loaded_until_it_is_used():
+    code = "import sys, skillrack\nwith skillrack.Registry() as r: r.view(compact=True).tools(); print(*sys.modules)"
+    assert "Stemmer" not in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+async def test_search_tools_gives_schemas_within_the_policy():
+    schema = {"properties": {"to": {"type": "string"}, "force": {"type": "boolean"}}}
+    tools = [made("send_mail", input_schema=schema), made("purge_mail")]
+    async with Registry(tools=tools) as registry:
+        view = registry.view(compact=True, policy=Policy(deny="purge*", hidden_arguments={"send_mail": "force"}))
+        assert "purge" not in view.get("search_tools").description
+        (only,) = json.loads((await view.call("search_tools", {"query": "mail tools"})).text)
+        assert (only["name"], list(only["input_schema"]["properties"])) == ("send_mail", ["to"])
+        assert "No tool matches" in (await view.call("search_tools", {"query": "purge"})).text
+        assert (await view.call("call_tool", {"name": "purge_mail"})).error.code == "not_found"
+
+
+async def test_call_tool_is_judged_and_reported_as_its_inner_tool():
+    async with Registry(tools=[made("look"), made("wipe", destructive=True)]) as registry:
+        view, finished = registry.view(compact=True), []
+        registry.subscribe(lambda event: isinstance(event, CallFinished) and finished.append(event.name))
+        assert (await view.call("call_tool", {"name": "look"})).text == "look"
+        assert (await view.call("call_tool", {"name": "wipe"})).error.code == "approval_required"
+        assert finished == ["look", "wipe"]
+        assert (await view.call("call_tool", {"name": "call_tool"})).error.code == "invalid_arguments"
+        assert (await registry.call("call_tool", {"name": "look"})).error.code == "not_found"
+        assert names(registry.view(compact=["lo*"])) == ["call_tool", "look", "search_tools"]
+
+
+def test_a_compact_listing_of_a_thousand_tools_is_small_and_names_each_kind(tmp_path):
+    for n in range(400):
+        write_skill(tmp_path, f"skill-number-{n}")
+    config = {"servers": {"store": echo_entry([{"name": f"tool_{n}"} for n in range(300)])}}
+    functions = [made(f"function_number_{n}") for n in range(300)]
+    with Registry(skills=tmp_path, config=config, tools=functions, watch=False) as registry:
+        compact = registry.view(compact=True)
+        full, small = (
+            len(json.dumps([{"name": t.name, "description": t.description, "schema": t.input_schema} for t in tools]))
+            for tools in (registry.tools(), compact.tools())
+        )
+        assert small < 0.05 * full
+        overview = compact.get("search_tools").description
+        assert all(text in overview for text in ("store (300)", "skill-number-0", "function_number_0", " more."))
+
+
+def test_the_recall_script_scores_a_labelled_set(tmp_path):
+    tools = [{"server": "a/b", "name": name, "inputSchema": {"type": "object"}} for name in ("bake", "fry")]
+    queries = [{"query": "baking", "gold": ["a/b/bake", "a/b/fry"]}, {"query": "fry", "gold": ["a/b/fry"]}]
+    for name, rows in (("tools", tools), ("queries", queries)):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    script = REPO / "benchmarks" / "recall.py"
+    assert "recall@5: 75.0" in subprocess.check_output([sys.executable, script, tmp_path], text=True)
