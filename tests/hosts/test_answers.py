@@ -235,6 +235,7 @@ async def test_a_servers_error_is_marked(provider):
         ((_, is_error, text),) = results(await run(provider, registry, ("s__read", {"answer": failure})))
     assert is_error
     assert "No disk." in text
+    assert text.count("[image: image/png]") == 1
 
 
 def test_a_closed_registry_still_answers_every_call(provider):

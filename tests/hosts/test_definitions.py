@@ -125,6 +125,18 @@ def test_a_tool_past_repair_is_left_out_alone_with_one_warning(provider, caplog)
     assert "hopeless, so it is left out" in warning
 
 
+def test_odd_schemas_harm_no_other_tool(provider):
+    deep = TEXT
+    for _ in range(45):
+        deep = {"properties": {'"': deep}}
+    junk = {"$schema": DRAFT_7, "$defs": {"x": {"properties": 5, "enum": 5, "required": 5, "anyOf": 5, "$ref": 5}}}
+    with Registry(tools=[made("deep", deep), made("junk", junk), made("fine")]) as registry:
+        tools = getattr(hosts, provider).tools(registry)
+        assert {"deep", "fine"} <= dict(declared(provider, tools)).keys()
+        assert len(json.dumps(tools)) < 5000
+        assert registry.search("fine")[0].name == "fine"
+
+
 def test_objections_name_each_provider_that_has_one():
     tools = [made("keys", AWKWARD["keys"][0]), made("hopeless", HOPELESS), made("1st", {"properties": {}})]
     with Registry(tools=tools) as registry:

@@ -1,13 +1,17 @@
 import json
+from contextlib import suppress
 
 import pytest
+from agents import Runner, UserError
 from langchain_core.tools import tool as langchain_tool
 from langgraph.types import Command
 from mcp_types import ImageContent
-from pydantic_ai import ToolApproved
+from pydantic_ai import Agent, DeferredToolRequests, ToolApproved
+from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.models.test import TestModel
 
 from hosts.drivers import LangChain, OpenAIAgents, PydanticAI
-from skillrack import Context, Policy, Registry, ToolError, tool
+from skillrack import Context, Policy, Registry, ToolError, hosts, tool
 from support import eventually, write_skill
 
 
@@ -185,6 +189,54 @@ async def test_always_approve_of_call_tool_opens_no_other_tool(registry, endpoin
     await host.start()
     await host.resume(True, always=True)
     assert deleted == ["a"]
+
+
+@pytest.mark.parametrize("option", ["include_server_in_tool_names", "tool_needs_approval"])
+@pytest.mark.parametrize("changed", [False, True])
+async def test_the_pause_holds_under_the_agents_own_options(registry, endpoint, deleter, deleted, option, changed):
+    host = OpenAIAgents(registry, endpoint)
+    agent = host.agent().clone(mcp_config={option: True})
+    name = "mcp_skillrack__delete" if option.startswith("include") else "delete"
+    host.script += [[(name, {"path": "a"})], "Done."]
+    state = (await Runner.run(agent, "Go.", run_config=host.config)).to_state()
+    if changed:
+        host.view.add(deleter(description="Delete more."))
+    state.approve(state.get_interruptions()[0])
+    with suppress(UserError):  # With a policy of its own, the SDK notices the change first.
+        await Runner.run(agent, state, run_config=host.config)
+    assert deleted == ([] if changed else ["a"])
+
+
+async def test_an_agent_used_as_a_tool_pauses_and_resumes(registry, endpoint, deleted):
+    host = OpenAIAgents(registry, endpoint)
+    inner = host.agent()
+    outer = inner.clone(name="outer", mcp_servers=[], tools=[inner.as_tool("tidy", "Tidy up.")])
+    host.agent = lambda: outer
+    host.script += [[("tidy", {"input": "Go."})], [delete("a")], "Tidied.", "Done."]
+    assert await host.start() == ["delete"]
+    assert await host.resume(True) == []
+    assert deleted == ["a"]
+
+
+async def test_pydantic_ai_can_approve_within_the_run(registry, endpoint, deleted):
+    host = PydanticAI(registry, endpoint)
+    host.script += [[delete("a"), delete("b")], "Done."]
+    handler = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
+    assert (await host.agent().run("Go.", capabilities=[handler])).output == "Done."
+    assert deleted == ["a", "b"]
+
+
+async def test_pydantic_ai_resumes_a_streamed_run(registry, deleted):
+    agent = Agent(
+        TestModel(call_tools=["delete"]),
+        toolsets=[hosts.pydantic_ai.toolset(registry)],
+        output_type=[str, DeferredToolRequests],
+    )
+    async with agent.run_stream("Go.") as stream:
+        answers = (await stream.get_output()).build_results(approve_all=True)
+    assert deleted == []
+    await agent.run(message_history=stream.all_messages(), deferred_tool_results=answers)
+    assert len(deleted) == 1
 
 
 async def test_pydantic_ai_asks_again_about_a_history_that_was_edited(registry, endpoint, deleted):

@@ -33,8 +33,7 @@ def _messages(answers: Answers) -> list[Json]:
         {
             "type": "tool_result",
             "tool_use_id": call.id,
-            # A failed result may hold text alone.
-            "content": [_block(part) for part in output.parts] if output.media and not output.is_error else output.text,
+            "content": [_block(part) for part in output.parts] if output.media else output.text,
             "is_error": output.is_error,
         }
         for call, output in answers

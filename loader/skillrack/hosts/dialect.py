@@ -13,6 +13,7 @@ from skillrack.hosts import repairs
 from skillrack.hosts.repairs import Repair, Schema
 from skillrack.model import jsondata, limits
 from skillrack.model.schema import Checker
+from skillrack.model.text import printable, shorten
 from skillrack.model.tool import Tool
 
 log = logging.getLogger("skillrack")
@@ -81,8 +82,10 @@ class Dialect:
             if faults:
                 # A reference may have pointed into a part that has moved.
                 Checker(schema)
-        except (ValueError, RecursionError) as error:
-            objection = f"{self.label} would reject {tool.name}, so it is left out: its schema resists repair: {error}."
+        # A schema is valid with anything at all under keywords that its own draft does not know.
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            why = printable(shorten(str(error), 300))
+            objection = f"{self.label} would reject {tool.name}, so it is left out: its schema is past repair ({why})."
             return Translation(name, None, objection, logging.WARNING)
         said = [f"{fault} (repaired)" for fault in faults.values()]
         if name != tool.name:

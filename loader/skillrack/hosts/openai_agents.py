@@ -69,10 +69,10 @@ class _Server(MCPServer):
 
         async def needs_approval(run: RunContextWrapper[Any], arguments: dict[str, Any], call_id: str) -> bool:
             request = await self._view.check(tool.name, arguments)
-            # Not once it is answered, or a change during the pause would count as seen.
-            if request and run.is_tool_approved(tool.name, call_id) is None:
-                _note(run, agent, _call_key(request, call_id))
-                _note(run, agent, _tool_key(request))
+            # Once for each call, or a change during the pause would count as seen.
+            if request and not _is_noted(run, paused := f"skillrack:{call_id}"):
+                for key in (paused, _call_key(request, call_id), _tool_key(request)):
+                    _note(run, agent, key)
             return request is not None
 
         return needs_approval
@@ -80,22 +80,26 @@ class _Server(MCPServer):
     async def _approval(self, call: MCPToolMetaContext) -> dict[str, Any] | None:
         """The digest, if the run's yes was given to this very call."""
         run, name = call.run_context, call.tool_name
-        if not isinstance(run, ToolContext) or run.is_tool_approved(name, run.tool_call_id) is not True:
+        if not isinstance(run, ToolContext) or run.is_tool_approved(run.tool_name, run.tool_call_id) is not True:
             return None
         request = await self._view.check(name, call.arguments)
         if request is None:
             return None
         # A yes for a call that was never made can only be `always_approve`. That holds for one tool as it was then,
         # so not for call_tool, which stands for them all.
-        always = request.tool.name == name and run.is_tool_approved(name, _VOID) is True
+        always = request.tool.name == name and run.is_tool_approved(run.tool_name, _VOID) is True
         key = _tool_key(request) if always else _call_key(request, run.tool_call_id)
-        return {_APPROVED: request.digest if run.is_tool_approved(key, key) else _VOID}
+        return {_APPROVED: request.digest if _is_noted(run, key) else _VOID}
 
 
 def _note(run: RunContextWrapper[Any], agent: Any, key: str) -> None:
     """Record what a pause was about. The approvals are the one part of a saved RunState that a server can write to."""
     call = {"type": "function_call", "name": key, "call_id": key, "arguments": "{}"}
     run.approve_tool(ToolApprovalItem(agent=agent, raw_item=call, tool_name=key))
+
+
+def _is_noted(run: RunContextWrapper[Any], key: str) -> bool:
+    return run.is_tool_approved(key, key) is True
 
 
 def _call_key(request: ApprovalRequest, call_id: str) -> str:

@@ -34,7 +34,7 @@ class Media(NamedTuple):
 
 class Output(NamedTuple):
     parts: list[str | Media]
-    """Never empty, and no text is blank. An error starts with its text."""
+    """Never empty, and no text is blank. An error is text alone."""
     is_error: bool
 
     @property
@@ -47,7 +47,7 @@ class Output(NamedTuple):
 
     def marked(self) -> Output:
         """For a provider that has no flag for errors."""
-        return Output([f"Error: {self.parts[0]}", *self.parts[1:]], True) if self.is_error else self
+        return Output([f"Error: {self.text}"], True) if self.is_error else self
 
 
 def render(result: Result, tool: Tool | None, accepted: Mapping[str, int], max_chars: int | None) -> Output:
@@ -55,17 +55,17 @@ def render(result: Result, tool: Tool | None, accepted: Mapping[str, int], max_c
     # Half of a skill's instructions would be followed as if they were all.
     if max_chars is not None and (result.is_error or tool is None or tool.kind != "skill"):
         parts = _cut(parts, max(max_chars, 0))
-    if result.is_error and not (parts and isinstance(parts[0], str)):
-        parts.insert(0, _NOTHING)
     return Output(parts or [_NOTHING], result.is_error)
 
 
 def _parts(result: Result, accepted: Mapping[str, int]) -> Iterator[str | Media]:
     blocks = result.content
     if result.is_error:
-        yield result.text
-        blocks = tuple(block for block in blocks if block.type in ("image", "audio"))
-    elif result.structured is not None and not any(block.type == "text" and block.text for block in blocks):
+        # Anthropic and Pydantic AI take text alone for a failure.
+        yield (text := result.text)
+        yield from (name for each in blocks if each.type in ("image", "audio") and (name := describe(each)) not in text)
+        return
+    if result.structured is not None and not any(block.type == "text" and block.text for block in blocks):
         yield jsondata.readable(result.structured)
     for block in blocks:
         yield _media(block, accepted) or describe(block)

@@ -115,12 +115,12 @@ def reference_siblings(schema: Schema) -> str | None:
 def property_keys(schema: Schema) -> str | None:
     """Such a property moves into the description. A model still sends it under its own name."""
     first = None
-    # Innermost first, so that what moves into a description has been seen.
-    for part in reversed(list(subschemas(schema))):
+    # Lazily, so that what has moved is not visited: text quoted within quoted text would double at each level.
+    for part in subschemas(schema):
         properties = part.get("properties", {})
         if not (moved := {key: properties.pop(key) for key in list(properties) if not _PLAIN_KEY.fullmatch(key)}):
             continue
-        first = next(iter(moved))
+        first = next(iter(moved)) if first is None else first
         _remark(part, f"It also takes these properties: {jsondata.readable(moved)}.")
         if needed := [key for key in part.get("required", ()) if key in moved]:
             part["required"] = [key for key in part["required"] if key not in moved]

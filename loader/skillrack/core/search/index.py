@@ -95,7 +95,8 @@ class Index:
             f"{name} {schema.get('description', '') if isinstance(schema, dict) else ''}"
             for name, schema in tool.input_schema.get("properties", {}).items()
         )
-        choices = (each for part in subschemas(tool.input_schema) for each in part.get("enum", ()))
+        enums = (part.get("enum") for part in subschemas(tool.input_schema))
+        choices = chain.from_iterable(each for each in enums if isinstance(each, list))
         title = "" if tool.title in (tool.name, tool.original_name) else tool.title
         fields = (
             (tool.original_name, _NAME),
