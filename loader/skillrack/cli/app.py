@@ -85,8 +85,13 @@ def _wrapped(command: Callable[..., Any]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         for name, group in groups.items():
             given[name] = group(**{member: given.pop(member) for member in members[name]})
-        if inspect.iscoroutine(outcome := command(**given)):
-            asyncio.run(outcome)
+        try:
+            if inspect.iscoroutine(outcome := command(**given)):
+                asyncio.run(outcome)
+        except KeyboardInterrupt:
+            if sys.stderr.isatty():
+                output.say()  # The shell's prompt would follow the ^C on its line.
+            raise
 
     parameters = [each for each in own.values() if each.name not in groups]
     parameters += [each for group in members.values() for each in group.values()]

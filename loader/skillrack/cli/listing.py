@@ -52,4 +52,4 @@ def server_table(servers: Iterable[ServerStatus], width: int | None) -> list[Lin
 def census(tools: Sequence[Tool]) -> str:
     counts = Counter(tool.kind for tool in tools)
     kinds = ", ".join(plural(counts[kind], noun) for kind, noun in _KIND_NOUNS.items() if kind in counts)
-    return f"{plural(len(tools), 'tool')}: {kinds}" if tools else "No tools"
+    return f"{plural(len(tools), 'tool')}: {kinds}" if len(counts) > 1 else kinds or "No tools"

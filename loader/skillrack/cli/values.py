@@ -6,12 +6,12 @@ from typing import Any
 
 from skillrack.cli.status import Misuse
 from skillrack.model import jsondata
-from skillrack.model.text import shorten
+from skillrack.model.schema import referred
+from skillrack.model.text import FLAGS, shorten
 
 Schema = dict[str, Any]
 Pairs = dict[str, list[str]]
 
-FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -104,16 +104,7 @@ def _shapes(schema: Any, root: Schema) -> Iterator[Schema]:
             seen.add(id(each))
             yield each
             choices = [*each.get("anyOf", ()), *each.get("oneOf", ()), *each.get("allOf", ())]
-            waiting += [_referred(each.get("$ref"), root), *reversed(choices)]
-
-
-def _referred(reference: Any, root: Schema) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    target: Any = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
+            waiting += [referred(root, each.get("$ref")), *reversed(choices)]
 
 
 def summary(schema: Any, root: Schema) -> str:

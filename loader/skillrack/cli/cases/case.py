@@ -6,11 +6,10 @@ from typing import Any, cast, get_args
 
 from skillrack.cli.cases import document
 from skillrack.cli.cases.document import CODE, Node
-from skillrack.cli.values import FLAGS
 from skillrack.model.context import Context
 from skillrack.model.diagnostic import Problem
 from skillrack.model.source import Invoker
-from skillrack.model.text import did_you_mean, shorten
+from skillrack.model.text import FLAGS, did_you_mean, shorten
 
 _CASE_KEYS = ("name", "tool", "arguments", "context", "invoker", "approve", "timeout", "expect")
 _CONTEXT_TEXTS = ("user_id", "token", "agent_id", "thread_id")

@@ -72,7 +72,13 @@ def _not_yaml(error: yaml.YAMLError, text: str) -> Problem:
     usual = "Check the indentation, and put text that holds a colon or starts with a sign in double quotes."
     hint = next((cure for sign, cure in _SLIPS.items() if re.search(sign, near, re.MULTILINE)), usual)
     reason = getattr(error, "problem", None) or getattr(error, "reason", "")
+    if "nesting depth" in str(reason):  # The parser looks ahead, and may meet its own limit before ours.
+        return _too_deep(mark.line + 1 if mark else None)
     return Problem(CODE, f"the test file is not valid YAML: {reason}.", hint, mark.line + 1 if mark else None)
+
+
+def _too_deep(line: int | None) -> Problem:
+    return Problem(CODE, f"the test file {jsondata.TOO_DEEP}.", "Flatten it.", line)
 
 
 class _Reader:
@@ -105,7 +111,7 @@ class _Reader:
                 items.append(self._node(item, depth + 1))
             size, height = 1 + sum(item.size for item in items), 1 + max((item.height for item in items), default=0)
             if depth + height > limits.DATA_DEPTH:
-                raise Problem(CODE, f"the test file {jsondata.TOO_DEEP}.", "Flatten it.", line)
+                raise _too_deep(line)
             if size > limits.CONFIG_BYTES:
                 message = (
                     f"with its aliases expanded, the file is past the limit of {limits.size(limits.CONFIG_BYTES)}."

@@ -65,6 +65,8 @@ def _failure(error: ToolError, name: str) -> Failure:
         "approval_required": "Add --yes to approve it, or run this on a terminal to be asked.",
         "invalid_arguments": f"`skillrack show {name}` says what it takes.",
     }
+    if error.code == "denied" and "not approved" in error.message:
+        return Failure(f"{error.message} [{error.code}]")
     first, newline, rest = error.message.partition("\n")
     return Failure(f"{first} [{error.code}]{newline}{rest}", hints.get(error.code, error.hint))
 

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
+from typing import Any
 
 from skillrack.config.load import File
 from skillrack.config.spec import ServerSpec
 from skillrack.core.catalog import Entry
-from skillrack.core.concealment import _as_spelt as as_spelt
+from skillrack.core.concealment import Concealment
 from skillrack.core.patterns import Globs, matcher
 from skillrack.model.diagnostic import Diagnostic
 from skillrack.model.names import sanitise
@@ -44,9 +45,7 @@ class Catalog:
             return any(f"{id}__" in self._prefixes and ids.match(id) for id in self._servers)
         start = re.split(r"[*?\[]", pattern)[0]
         is_open = start != pattern
-        return any(map(Globs([pattern]).match, _BUILT_IN)) or any(
-            start.startswith(prefix) or (is_open and prefix.startswith(start)) for prefix in self._prefixes
-        )
+        return any(start.startswith(prefix) or (is_open and prefix.startswith(start)) for prefix in self._prefixes)
 
     def guess(self, pattern: str) -> str | None:
         if next(self._guesses) >= _MOST_GUESSES:
@@ -69,14 +68,20 @@ def _faults(layer: Policy, catalog: Catalog) -> Iterator[tuple[str, str]]:
     for key, patterns in (*lists.items(), *concealing.items()):
         for pattern in patterns:
             matches = catalog.matches(pattern, restricts=key not in ("allow", "auto_approve"))
-            if not any(matches) and not catalog.may_match_later(pattern):
+            if not (any(matches) or catalog.may_match_later(pattern) or any(map(Globs([pattern]).match, _BUILT_IN))):
                 hint = catalog.guess(pattern) or "Remove it. If it is for the host's own functions, give --module."
                 yield f'"{key}" holds "{shorten(pattern)}", which matches no tool.', hint
     for key, fields in concealing.items():
         for pattern, paths in fields.items():
             schemas = [entry.tool.input_schema for entry in catalog.matches(pattern, restricts=True)]
             for path in paths if schemas and not catalog.may_match_later(pattern) else ():
-                if not any(as_spelt(schema, tuple(path.split("."))) for schema in schemas):
+                if not any(_takes(schema, path) for schema in schemas):
                     guess = did_you_mean(path, (name for schema in schemas for name in schema.get("properties", ())))
                     message = f'"{key}" names "{shorten(path)}", which no tool that matches "{shorten(pattern)}" takes.'
                     yield message, guess or "`skillrack show` lists a tool's arguments."
+
+
+def _takes(schema: dict[str, Any], path: str) -> bool:
+    """Asked of the checkpoint's own code: whether hiding the field makes a difference to the schema."""
+    hidden, shown = (Concealment(schema, fields, []).schema(schema) for fields in ([tuple(path.split("."))], []))
+    return hidden != shown

@@ -1,0 +1,139 @@
+"""The command line as a user runs it: a real process, on pipes or on a terminal, in an empty folder."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+import textwrap
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pytest
+
+from support import DEADLINE, eventually_sync
+
+COMMAND = [sys.executable, "-P", "-m", "skillrack"]
+ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def environment(more):
+    plain = {key: value for key, value in os.environ.items() if key not in ("NO_COLOR", "COLUMNS", "LINES")}
+    return plain | {"TERM": "xterm", "PYTHONUTF8": "1"} | (more or {})
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*words, status=0, stdin="", env=None, traceback=False, stdout=subprocess.PIPE):
+        done = subprocess.run(
+            [*COMMAND, *map(str, words)],
+            cwd=tmp_path,
+            env=environment(env),
+            input=stdin.encode(),
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            timeout=4 * DEADLINE,
+        )
+        out, err = (done.stdout or b"").decode(), done.stderr.decode()
+        assert done.returncode == status, out + err
+        assert ("Traceback" in err) == traceback, err
+        return Done(done.returncode, out, err)
+
+    return run
+
+
+class Running:
+    """A command that is still going. What it prints, on stdout and stderr, gathers in `raw`."""
+
+    def __init__(self, words, folder, env, size):
+        self.raw = ""
+        if size:
+            self.fd, self.far_end = pty.openpty()
+            termios.tcsetwinsize(self.far_end, size)
+        else:
+            self.fd, self.far_end = os.pipe()
+        self.process = subprocess.Popen(
+            [*COMMAND, *words],
+            cwd=folder,
+            env=environment(env),
+            stdin=self.far_end if size else subprocess.DEVNULL,
+            stdout=self.far_end,
+            stderr=self.far_end,
+            start_new_session=True,
+        )
+        os.close(self.far_end)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        data = b""
+        # A terminal tells of its end by an error.
+        with suppress(OSError):
+            while chunk := os.read(self.fd, 65536):
+                data += chunk
+                self.raw = data.decode(errors="replace").replace("\r\n", "\n")
+
+    @property
+    def text(self):
+        return ESCAPES.sub("", self.raw)
+
+    @property
+    def screen(self):
+        """All since the cursor last went home."""
+        return ESCAPES.sub("", self.raw.rpartition("\x1b[H")[2])
+
+    def wait_for(self, text):
+        eventually_sync(lambda: text in self.text or not self._reader.is_alive())
+        assert text in self.text
+
+    def type(self, keys):
+        os.write(self.fd, keys.encode())
+
+    def finish(self):
+        status = self.process.wait(DEADLINE)
+        self._reader.join(DEADLINE)
+        assert "Traceback" not in self.text
+        return status
+
+
+@pytest.fixture
+def start(tmp_path):
+    """On a terminal of `size` rows and columns, or with None on a pipe."""
+    started = []
+
+    def start(*words, env=None, size=(30, 100)):
+        started.append(Running(words, tmp_path, env, size))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.kill()
+        each.process.wait()
+        each._reader.join(DEADLINE)
+        os.close(each.fd)
+
+
+@pytest.fixture
+def module(tmp_path):
+    """Writes tools.py, and gives the options that load it."""
+
+    def module(source):
+        head = "from skillrack import Context, Result, ToolError, tool\n"
+        (tmp_path / "tools.py").write_text(head + textwrap.dedent(source), encoding="utf-8")
+        return "--module", "tools.py"
+
+    return module

@@ -1,0 +1,53 @@
+import json
+
+from skillrack.model.schema import Checker
+from support import REPO, echo_entry, write_config
+
+
+def test_what_init_writes_passes_its_own_tests_and_the_strict_doctor(run):
+    run("init")
+    assert run("test").out.endswith("5 passed.\n")
+    assert {each["severity"] for each in run("doctor", "--strict", "--json").json} == {"info"}
+
+
+def test_the_config_links_a_schema_that_accepts_it_and_catches_a_slip(run, tmp_path):
+    run("init", "deep/er")
+    folder = tmp_path / "deep/er"
+    config = json.loads((folder / "mcp_config.json").read_text())
+    checker = Checker(json.loads((folder / config["$schema"]).read_text()))
+    assert checker.accepts(config)
+    config["servers"]["notes"]["comand"] = "x"
+    assert not checker.accepts(config)
+
+
+def test_init_never_overwrites_nor_writes_through_a_link(run, tmp_path):
+    run("init")
+    skill, tests = tmp_path / "skills/summarize-url/SKILL.md", tmp_path / "skillrack-tests.yaml"
+    skill.write_text("mine")
+    tests.unlink()
+    tests.symlink_to("elsewhere")
+    (tmp_path / "examples/notes_server.py").unlink()
+    assert [each["path"] for each in run("init", "--json").json if each["written"]] == ["examples/notes_server.py"]
+    assert skill.read_text() == "mine"
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_beside_a_config_of_ones_own_the_first_tests_still_pass(run, tmp_path):
+    write_config(tmp_path, {"servers": {"echo": echo_entry()}})
+    assert "kept  mcp_config.json" in run("init").out
+    assert run("test").out.endswith("1 passed.\n")
+
+
+def test_a_file_in_the_way_is_named(run, tmp_path):
+    (tmp_path / "skills").touch()
+    assert "skills/summarize-url cannot be written" in run("init", status=1).err
+
+
+def test_the_example_skills_work(run):
+    skills = "--skills", REPO / "skills"
+    run("doctor", "--strict", *skills)
+    message = run("call", "commit-message", "style=conventional", "closes=7", "closes=9", *skills).out
+    assert "type(scope)" in message
+    assert message.endswith("Closes #7\nCloses #9\n")
+    assert "for engineers: a full disk" in run("call", "write-postmortem", "incident=a full disk", *skills).out
+    assert "- references/security.md" in run("call", "review-code", *skills).out
