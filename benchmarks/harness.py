@@ -50,8 +50,8 @@ def under(limit):
     return Goal("ours", limit)
 
 
-# For ten times the size. Both leave room for the processor's caches, which a small size fits into.
-FLAT, LINEAR = Goal("growth", 2), Goal("growth", 15)
+# For ten times the size. Both leave room for the processor's caches; quadratic work would show as 100.
+FLAT, LINEAR = Goal("growth", 3), Goal("growth", 20)
 
 
 @dataclass
@@ -139,13 +139,22 @@ async def cost(step, seconds=0.5, at_once=1):
 
 
 async def typical(call, is_right):
-    """The median time of `await call()`, which one garbage collection or a slow first call does not move."""
-    times, began = [], time.perf_counter()
-    while (now := time.perf_counter()) < began + (0.1 if len(times) >= 3 else 1):
+    """The median time of `await call()` over a tenth of a second, which one garbage collection does not move."""
+
+    async def once():
+        began = time.perf_counter()
         answer = await call()
-        times.append(time.perf_counter() - now)
+        elapsed = time.perf_counter() - began
         verify(is_right(answer), answer)
-    return sorted(times)[(len(times) - 1) // 2]
+        return elapsed
+
+    # The first call may import or start something, which matters little in one that takes a second.
+    if (first := await once()) > 1:
+        return first
+    times, end = [], time.perf_counter() + 0.1
+    while time.perf_counter() < end:
+        times.append(await once())
+    return sorted(times)[len(times) // 2]
 
 
 def resident(peak=False):

@@ -6,6 +6,7 @@ A framework's adapter is driven through the methods that the framework calls, so
 """
 
 import json
+import socket
 import subprocess
 from contextlib import asynccontextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from importlib import import_module
 
 from clients import piped
 from commands import SKILLRACK
+from gateway import TOKEN, running, until_listening
 from harness import HERE
 
 
@@ -147,9 +149,30 @@ async def langchain(project):
 
 
 @asynccontextmanager
-async def gateway(project):
+async def gateway_on_stdio(project):
     async with piped({"command": SKILLRACK, "args": ["serve", *options_of(project)]}) as end:
         yield end.tools, end.call
+
+
+@asynccontextmanager
+async def remote(project):
+    """A second registry, whose one server is the gateway on HTTP."""
+    from skillrack import Registry
+
+    async def listed():
+        await registry.reload()
+        return registry.tools()
+
+    async def call(name, arguments):
+        return (await registry.call(f"far__{name}", arguments)).text
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    entry = {"url": f"http://127.0.0.1:{port}/mcp", "headers": {"Authorization": f"Bearer {TOKEN}"}}
+    async with running([SKILLRACK, "serve", f"--http={port}", *options_of(project)]) as process:
+        await until_listening(process, port)
+        async with Registry(config={"mcpServers": {"far": entry}}) as registry:
+            yield listed, call
 
 
 @asynccontextmanager
@@ -170,6 +193,8 @@ async def command_line(project):
 INTERFACES = {
     **{how: partial(library, how=how) for how in ("async", "sync", "another loop")},
     **{module: partial(provider, module=module) for module in PROVIDERS},
-    **{each.__name__: each for each in (openai_agents, pydantic_ai, langchain, gateway)},
+    **{each.__name__: each for each in (openai_agents, pydantic_ai, langchain)},
+    "gateway on stdio": gateway_on_stdio,
+    "gateway on HTTP, as a remote server": remote,
     "command line": command_line,
 }

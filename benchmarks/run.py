@@ -19,7 +19,7 @@ GROUPS = {
     "peers": ["calls", "startup", "skills", "views", "search", "gateway", "commands"],
     "wide": ["scale", "matrix"],
 }
-# No figure takes a tenth of this, even on a busy machine.
+# The slowest round takes under a minute on a quiet machine.
 HUNG_SECONDS = 600
 OFFLINE = {
     "FASTMCP_CHECK_FOR_UPDATES": "off",
@@ -32,18 +32,11 @@ OFFLINE = {
 
 
 def main():
-    groups = {
-        group: [
-            each
-            for name in names
-            if (HERE / f"{name}.py").exists()
-            for each in importlib.import_module(name).BENCHMARKS
-        ]
-        for group, names in GROUPS.items()
-    }
-    known = dict(groups)
-    for benchmark in (each for members in groups.values() for each in members):
-        known.setdefault(benchmark.name, []).append(benchmark)
+    known = defaultdict(list)
+    for group, modules in GROUPS.items():
+        for benchmark in (each for name in modules for each in importlib.import_module(name).BENCHMARKS):
+            known[group].append(benchmark)
+            known[benchmark.name].append(benchmark)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)} (default: peers)")
     parser.add_argument("--rounds", type=int, help="runs of each contender, instead of each benchmark's own number")
