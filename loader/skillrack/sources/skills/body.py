@@ -3,9 +3,13 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skillrack.model import jsondata
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
 
 FOLDER = "${CLAUDE_SKILL_DIR}"
 FREE_TEXT = "arguments"
@@ -56,16 +60,10 @@ def undeclared_slots(text: str) -> list[Slot]:
 
 def _outside_code(text: str, slots: list[Slot]) -> list[Slot]:
     """Numbers each slot, and lets a real Markdown parser say which numbers end up in code."""
-    from markdown_it import MarkdownIt
-
     mark = f"slot{os.urandom(6).hex()}n"
     marked = [slot._replace(name=f"{mark}{number}n") for number, slot in enumerate(slots)]
     numbered = fill(text, marked, {slot.name: slot.name for slot in marked})
-    # Inline markup is most of the parser's work, and only matters where a slot is.
-    parser = MarkdownIt("zero").enable(["code", "fence", "blockquote", "hr", "list", "heading", "html_block"])
-    parser.options["html"] = True
-    parser.disable("inline")
-    spans = MarkdownIt("zero").enable(["backticks", "escape"])
+    parser, spans = _parsers()
     code = []
     for token in parser.parse(numbered):
         if token.type in ("fence", "code_block") or (token.type == "html_block" and _HTML_CODE.match(token.content)):
@@ -75,6 +73,16 @@ def _outside_code(text: str, slots: list[Slot]) -> list[Slot]:
             code += [child.content for child in children if child.type == "code_inline"]
     in_code = set(map(int, re.findall(rf"{mark}(\d+)n", "\n".join(code))))
     return [slot for number, slot in enumerate(slots) if number not in in_code]
+
+
+@cache
+def _parsers() -> tuple["MarkdownIt", "MarkdownIt"]:
+    """One for blocks and one for code spans. Inline markup is most of the work, and only matters where a slot is."""
+    from markdown_it import MarkdownIt
+
+    blocks = MarkdownIt("zero", {"html": True}).disable("inline")
+    blocks.enable(["code", "fence", "blockquote", "hr", "list", "heading", "html_block"])
+    return blocks, MarkdownIt("zero").enable(["backticks", "escape"])
 
 
 def fill(text: str, slots: Collection[Slot], values: Mapping[str, Any]) -> str:

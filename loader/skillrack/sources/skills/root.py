@@ -123,7 +123,8 @@ class Root:
             hint = "Check the file. Long text belongs in files beside it."
             raise Problem("skill_unreadable", f"the skill cannot be read: {error.strerror}.", hint) from None
         self._stamps[folder] = stamps.to_keep(stamps.stamp(state))
-        return skill.read(raw, path)
+        old = self.skills.get(folder)
+        return old if old and (old.path, old.file_hash) == (path, hash(raw)) else skill.read(raw, path)
 
     def _report(self, folder: str, problems: list[tuple[str, Problem]]) -> None:
         if not problems and folder not in self._troubled:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from skillrack.model import jsondata
@@ -20,17 +20,20 @@ _ALLOWED_TOOL = re.compile(r"[^\s,()]+(?:\((?:[^()]|\([^()]*\))*+\))?")
 @dataclass(frozen=True, slots=True)
 class Skill:
     path: str
+    folder: str
     tool: Tool
-    text: str
+    utf8: bytes
+    """The instructions. As a str, one emoji would make all of them take four bytes a character."""
     slots: tuple[body.Slot, ...]
     is_jinja: bool
     appends_free_text: bool
     """It takes free text, and the body has no place for it."""
     closed_to: frozenset[Invoker]
+    file_hash: int = field(compare=False)
 
     @property
-    def folder(self) -> str:
-        return os.path.dirname(self.path)
+    def text(self) -> str:
+        return self.utf8.decode()
 
 
 def read(raw: bytes, path: str) -> Skill:
@@ -43,7 +46,8 @@ def read(raw: bytes, path: str) -> Skill:
         if problem.line:
             problem.line += whole.count("\n", 0, len(whole) - len(text))
         raise
-    name = _text(meta, "name") or os.path.basename(os.path.dirname(path)).encode(errors="replace").decode()
+    folder = os.path.dirname(path)
+    name = _text(meta, "name") or os.path.basename(folder).encode(errors="replace").decode()
     description = _text(meta, "description")
     if not description:
         hint = "Add description: with what the skill does and when to use it; a model chooses by that."
@@ -84,8 +88,9 @@ def read(raw: bytes, path: str) -> Skill:
         meta=meta,
         annotations=_READ_ONLY,
     )
+    appends = bool(hint) and not has_place
     return Skill(
-        path, tool, instructions, tuple(sorted(slots)), is_jinja, bool(hint) and not has_place, _closed_to(meta)
+        path, folder, tool, instructions.encode(), tuple(sorted(slots)), is_jinja, appends, _closed_to(meta), hash(raw)
     )
 
 

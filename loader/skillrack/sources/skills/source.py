@@ -92,7 +92,7 @@ class SkillSource:
             self._sink.report((self, name), _overridden(skill, (loser for _, loser in losers)))
         self._winners[name] = root, skill
         run, files = partial(self._run, root, skill), partial(self._all_files, root, skill)
-        return Offer(skill.tool, run, (skill.path, skill.text), files=files, closed_to=skill.closed_to)
+        return Offer(skill.tool, run, (skill.path, skill.utf8), files=files, closed_to=skill.closed_to)
 
     def _all_files(self, root: Root, skill: Skill) -> dict[str, str]:
         paths = {path: os.path.realpath(os.path.join(skill.folder, path)) for path in self._files(root, skill, None)}
