@@ -125,6 +125,14 @@ def test_a_tool_past_repair_is_left_out_alone_with_one_warning(provider, caplog)
     assert "hopeless, so it is left out" in warning
 
 
+def test_a_warning_is_not_repeated_however_often_other_tools_change(caplog):
+    with Registry(tools=[made("hopeless", HOPELESS)]) as registry:
+        for n in range(2500):
+            registry.add(made("changing", {"description": str(n)}))
+            assert hosts.anthropic.tools(registry)[0]["input_schema"]["description"] == str(n)
+    assert len(caplog.messages) == 1
+
+
 def test_odd_schemas_harm_no_other_tool(provider):
     deep = TEXT
     for _ in range(45):

@@ -2,7 +2,7 @@
 
 import logging
 import marshal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,8 +18,8 @@ from skillrack.model.tool import Tool
 
 log = logging.getLogger("skillrack")
 
-# Far more than any model is offered at once.
-_REMEMBERED_TOOLS = 4096
+# How many translations are kept beyond twice the longest listing.
+_SPARE_TRANSLATIONS = 1024
 # These lose nothing and are needed often, so they are not worth a warning.
 _QUIET = (repairs.root_properties, repairs.array_items, repairs.reference_siblings)
 
@@ -43,6 +43,26 @@ class Translation(NamedTuple):
     level: int = logging.DEBUG
 
 
+class _Memory:
+    """Translations by the tool's id, as equal tools may differ in their bytes. Holding a tool keeps its id its own."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Tool, Translation]] = {}
+        self._longest = 0
+
+    def translations(self, tools: Sequence[Tool], translate: Callable[[Tool], Translation]) -> list[Translation]:
+        self._longest = max(self._longest, len(tools))
+        if len(self._known) > 2 * self._longest + _SPARE_TRANSLATIONS:
+            self._known = {id(tool): kept for tool in tools if (kept := self._known.get(id(tool)))}
+        known = self._known
+        for tool in tools:
+            if id(tool) not in known:
+                known[id(tool)] = tool, (translation := translate(tool))
+                if translation.objection:
+                    log.log(translation.level, "%s", translation.objection)
+        return [known[id(tool)][1] for tool in tools]
+
+
 @dataclass(frozen=True, eq=False)
 class Dialect:
     label: str
@@ -52,6 +72,7 @@ class Dialect:
     most_tools: int | None = None
     alias: Callable[[str], str] | None = None
     """The provider's name for a tool, where it refuses some."""
+    _memory: _Memory = field(default_factory=_Memory, init=False)
 
     def definitions(self, view: View) -> list[Definition]:
         tools = view.tools()
@@ -59,8 +80,7 @@ class Dialect:
             _warn_of_cap(self, id(tools[0]), tools[0], len(tools))
             tools = view.view(compact=()).tools()
         found = {}
-        for tool in tools:
-            name, schema, _, _ = _translation(self, id(tool), tool)
+        for tool, (name, schema, _, _) in zip(tools, self._memory.translations(tools, self.translate), strict=True):
             if schema is not None:
                 found[name] = Definition(tool, name, tool.description or tool.title, marshal.loads(schema))
         return list(found.values())
@@ -97,19 +117,9 @@ class Dialect:
         return Translation(name, marshal.dumps(schema), objection, level)
 
 
-# These two remember by id, as equal tools may differ in their bytes. The key holds the tool, so the id stays its own.
-
-
-@lru_cache(maxsize=_REMEMBERED_TOOLS)
-def _translation(dialect: Dialect, _id: int, tool: Tool) -> Translation:
-    translation = dialect.translate(tool)
-    if translation.objection:
-        log.log(translation.level, "%s", translation.objection)
-    return translation
-
-
 @lru_cache(maxsize=64)
 def _warn_of_cap(dialect: Dialect, _id: int, _first: Tool, count: int) -> None:
+    """Remembered, so said once for each listing."""
     log.warning(
         "%s takes %s tools and this view lists %s, so the model gets the compact view: search_tools and call_tool. "
         "To choose what is listed beside them, pass view.view(compact=[patterns]).",

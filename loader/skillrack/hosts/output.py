@@ -59,16 +59,22 @@ def render(result: Result, tool: Tool | None, accepted: Mapping[str, int], max_c
 
 
 def _parts(result: Result, accepted: Mapping[str, int]) -> Iterator[str | Media]:
-    blocks = result.content
+    # As they are held: `content` would import the blocks' types, and stall the loop, for mere text.
+    held: tuple[ContentBlock | str, ...] = result.__dict__["_parts"]
     if result.is_error:
         # Anthropic and Pydantic AI take text alone for a failure.
         yield (text := result.text)
-        yield from (name for each in blocks if each.type in ("image", "audio") and (name := describe(each)) not in text)
+        media = (describe(part) for part in held if _kind(part) in ("image", "audio"))
+        yield from (name for name in media if name not in text)
         return
-    if result.structured is not None and not any(block.type == "text" and block.text for block in blocks):
+    if result.structured is not None and not any(_kind(part) == "text" and describe(part) for part in held):
         yield jsondata.readable(result.structured)
-    for block in blocks:
-        yield _media(block, accepted) or describe(block)
+    for part in held:
+        yield part if isinstance(part, str) else _media(part, accepted) or describe(part)
+
+
+def _kind(part: ContentBlock | str) -> str:
+    return "text" if isinstance(part, str) else part.type
 
 
 def _media(block: ContentBlock, accepted: Mapping[str, int]) -> Media | None:

@@ -2,20 +2,19 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 import Stemmer
 
 _CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-# Bounded, as words are remembered.
-_WORD = re.compile(rf"[{_CJK}]{{1,64}}|[^\W_{_CJK}]{{1,64}}")
+_WORD = re.compile(rf"[{_CJK}]+|[^\W_{_CJK}]+")
 _IS_CJK = re.compile(f"[{_CJK}]")
 _IS_CYRILLIC = re.compile("[\u0400-\u04ff]")
 _ACCENT = re.compile("(?<=[a-z])[\u0300-\u036f]+")
 _CAMEL = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _REMEMBERED_WORDS = 1 << 16
+_LONGEST_REMEMBERED = 64
 
 _STOP = frozenset(
     """a about also am an and any are as at be been being but by can could d did do does for from had has have he her
@@ -32,12 +31,28 @@ _WEAK = """able above across after again against all along among around assist b
 _WEAK_WEIGHT = 0.3
 
 
+class _Remembered(dict[str, tuple[str, ...]]):
+    """Unlike `lru_cache`, it can decline to keep what is long."""
+
+    def __init__(self, make: Callable[[str], tuple[str, ...]]) -> None:
+        self._make = make
+
+    def __missing__(self, text: str) -> tuple[str, ...]:
+        terms = self._make(text)
+        if len(self) >= _REMEMBERED_WORDS:
+            self.clear()
+        if len(text) <= _LONGEST_REMEMBERED:
+            self[text] = terms
+        return terms
+
+
 class Words:
     """For one thread at a time, as the stemmers hold state."""
 
     def __init__(self) -> None:
         self._english, self._russian = Stemmer.Stemmer("english", 0), Stemmer.Stemmer("russian", 0)
-        self._of_word = lru_cache(_REMEMBERED_WORDS)(self._split)
+        self._of_word = _Remembered(self._split).__getitem__
+        self._of_chunk = _Remembered(self._unjoin).__getitem__
         self._weak = frozenset(self.terms(_WEAK))
 
     def query(self, text: str) -> dict[str, float]:
@@ -45,7 +60,11 @@ class Words:
         return {term: _WEAK_WEIGHT if term in self._weak else 1.0 for term in self.terms(text)}
 
     def terms(self, text: str) -> Iterator[str]:
-        return chain.from_iterable(map(self._of_word, _WORD.findall(unicodedata.normalize("NFKC", text))))
+        # Splitting at spaces is several times quicker than the pattern, which then sees each chunk only once.
+        return chain.from_iterable(map(self._of_chunk, text.split()))
+
+    def _unjoin(self, chunk: str) -> tuple[str, ...]:
+        return tuple(chain.from_iterable(map(self._of_word, _WORD.findall(unicodedata.normalize("NFKC", chunk)))))
 
     def _split(self, word: str) -> tuple[str, ...]:
         if _IS_CJK.match(word):
