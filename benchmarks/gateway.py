@@ -63,7 +63,8 @@ async def over_http(port, era):
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     fixed = (
         f"POST /mcp HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nAuthorization: Bearer {TOKEN}\r\n"
-        f"Content-Type: application/json\r\nAccept: application/json, text/event-stream\r\nMcp-Protocol-Version: {era}\r\n"
+        "Content-Type: application/json\r\nAccept: application/json, text/event-stream\r\n"
+        f"Mcp-Protocol-Version: {era}\r\n"
     )
 
     async def send(id, method, params):

@@ -8,7 +8,7 @@ import pytest
 from fastapi import FastAPI, HTTPException
 
 from serve import functions, rig
-from skillrack import Context, Registry
+from skillrack import Context, Registry, tool
 from skillrack.serve import bearer, create_app
 from support import eventually
 
@@ -99,7 +99,7 @@ async def test_a_malformed_mcp_message_gets_a_json_rpc_error(client):
 
 async def test_routing_headers_must_agree_with_the_body(client, registry):
     schema = {"properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}
-    registry.add(functions.tool(name="routed", read_only=True, input_schema=schema)(lambda region: region))
+    registry.add(tool(name="routed", read_only=True, input_schema=schema)(lambda region: region))
     for headers, status in [
         ({"Mcp-Param-Region": "eu"}, 200),
         ({"Mcp-Param-Region": "us"}, 400),
@@ -218,3 +218,28 @@ async def test_it_serves_a_registry_that_lives_on_another_loop(folder, era):
             rig.over_http(url, era, elicitation_callback=rig.Person(content={"name": "Ann"})) as client,
         ):
             assert "Ann" in (await client.call_tool("up__ask", {"questions": [rig.NAME_FORM]})).content[0].text
+
+
+async def test_a_long_silent_call_is_kept_alive_and_still_answered(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("skillrack.serve.reply.PING_SECONDS", 0.01)
+    request = rig.modern("tools/call", name="wait", arguments={"path": str(tmp_path / "go")})
+    async with client.stream("POST", **request) as response:
+        lines = response.aiter_lines()
+        assert await anext(lines) == ": ping"
+        (tmp_path / "go").touch()
+        [data] = [line async for line in lines if line.startswith("data:")]
+    assert json.loads(data[5:])["result"]["isError"] is False
+
+
+async def test_an_early_client_is_sent_only_what_its_version_knows(client, registry):
+    registry.add(tool(name="loose", input_schema={"properties": {"any": True}})(lambda **arguments: None))
+    link = {"type": "resource_link", "name": "log", "uri": "file:///log"}
+    call = {"method": "tools/call", "params": {"name": "echo__read", "arguments": {"answer": {"content": [link]}}}}
+    for version, block in (
+        ("2025-03-26", {"type": "text", "text": "[link: log at file:///log]"}),
+        ("2025-06-18", link),
+    ):
+        response = await client.post("/mcp", json=PING | call, headers={"Mcp-Protocol-Version": version})
+        assert response.json()["result"]["content"] == [block]
+    listed = (await client.post("/mcp", json=PING | {"method": "tools/list"})).json()["result"]["tools"]
+    assert [each["inputSchema"]["properties"] for each in listed if each["name"] == "loose"] == [{"any": {}}]

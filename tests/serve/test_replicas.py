@@ -93,8 +93,11 @@ async def test_a_call_on_a_replica_that_dies_is_repeated_only_if_it_is_read_only
         assert started.read_text() == str(victim.pid)
 
 
-async def test_approval_works_through_the_balancer_in_both_eras(cluster, folder):
-    url, _ = cluster
+async def test_calls_are_spread_and_approval_works_through_the_balancer(cluster, folder):
+    url, replicas = cluster
+    async with rig.http(url, TOKEN) as client:
+        answers = [await client.post(**rig.plain("wait", path=str(folder / "skills"))) for _ in range(4)]
+    assert {answer.json()["result"] for answer in answers} == set(replicas)
     for era in rig.ERAS:
         person = rig.Person()
         async with rig.over_http(url, era, TOKEN, elicitation_callback=person) as client:

@@ -1,6 +1,7 @@
 """The gateway as an ASGI app. It needs no lifespan, so it works wherever it is mounted."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from hashlib import sha256
 from hmac import compare_digest
 
@@ -15,6 +16,7 @@ from skillrack.model.context import Context
 from skillrack.serve import plain, wire
 from skillrack.serve.gateway import Gateway
 from skillrack.serve.guard import Authenticate, Guard, RefusedError
+from skillrack.serve.listings import Listings
 from skillrack.serve.reply import send_json
 from skillrack.serve.streamable import Streamable
 
@@ -39,7 +41,7 @@ def create_app(
     mcp = Streamable(Gateway(secret))
     routes = [
         Route("/mcp", _Guarded(view, guard, {"POST": mcp.post, "GET": mcp.get})),
-        Route("/tools", _Guarded(view, guard, {"POST": plain.post, "GET": plain.get})),
+        Route("/tools", _Guarded(view, guard, {"POST": plain.post, "GET": partial(plain.get, Listings())})),
         Route("/healthz", _health),
     ]
     return Starlette(routes=routes)

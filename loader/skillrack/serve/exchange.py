@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from skillrack.core.view import View
 from skillrack.model.call import Question
+from skillrack.model.context import Context
 from skillrack.runtime.threads import settle
 from skillrack.serve import wire
 from skillrack.serve.wire import Json
@@ -114,7 +115,7 @@ class Exchange:
     peer: Peer
     send: Send | None
     """For what goes ahead of the response. None if the client cannot take that, or has its response."""
-    user_id: str | None = None
+    context: Context = field(default_factory=Context)
     repeated: bool = False
     """A proxy has sent it before, to a replica that may have acted on it."""
     scope: asyncio.Timeout | None = None

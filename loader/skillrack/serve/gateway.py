@@ -3,15 +3,18 @@
 import asyncio
 import logging
 from contextlib import aclosing
+from functools import partial
 
 from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, SERVER_INFO_META_KEY
 from pydantic import ValidationError
 
 from skillrack.model.result import Result
+from skillrack.model.tool import Tool
 from skillrack.serve import changes, tools, wire
 from skillrack.serve.calls import Calls
-from skillrack.serve.exchange import Exchange
+from skillrack.serve.exchange import Exchange, Terms
+from skillrack.serve.listings import Listings
 from skillrack.serve.sdk import Sdk
 from skillrack.serve.wire import Json
 
@@ -26,6 +29,7 @@ class Gateway:
     def __init__(self, secret: str | None = None) -> None:
         self._calls = Calls(secret)
         self._sdk = Sdk(self._calls)
+        self._listings = Listings()
 
     async def answer(self, exchange: Exchange) -> Json | None:
         """The response, or None for a request that was cancelled."""
@@ -46,21 +50,25 @@ class Gateway:
             exchange.scope = exchange.send = None
             del running[id]
 
-    async def _result(self, exchange: Exchange) -> Json:
+    async def _result(self, exchange: Exchange) -> Json | bytes:
         method, terms = exchange.message["method"], exchange.terms
         if method == "tools/call":
-            result = await self._call(exchange)
-        elif method == "tools/list":
-            result = {"tools": [tools.definition(tool, terms) for tool in exchange.view.tools()]}
-            result |= _UNCACHED if terms.stateless else {}
-        elif method == changes.LISTEN and terms.stateless:
-            result = await _listen(exchange)
-        else:
-            return await self._sdk.answer(exchange)
+            return self._stamped(await self._call(exchange), terms)
+        if method == "tools/list":
+            return self._listings.of(exchange.view, exchange.context.roles, terms.stateless, partial(self._list, terms))
+        if method == changes.LISTEN and terms.stateless:
+            return await _listen(exchange)
+        return await self._sdk.answer(exchange)
+
+    def _stamped(self, result: Json, terms: Terms) -> Json:
         if terms.stateless:
             result.setdefault("resultType", "complete")
             result.setdefault("_meta", {})[SERVER_INFO_META_KEY] = self._sdk.identity
         return result
+
+    def _list(self, terms: Terms, listed: tuple[Tool, ...]) -> Json:
+        result: Json = {"tools": [tools.definition(tool, terms) for tool in listed]}
+        return self._stamped(result | _UNCACHED, terms) if terms.stateless else result
 
     async def _call(self, exchange: Exchange) -> Json:
         params, view = exchange.params, exchange.view
@@ -73,6 +81,7 @@ class Gateway:
 
 
 async def _listen(exchange: Exchange) -> Json:
+    """Runs until it is cancelled."""
     async with aclosing(changes.listen(exchange)) as notices:
         async for notice in notices:
             await exchange.notify(notice["method"], notice["params"])

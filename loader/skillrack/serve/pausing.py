@@ -75,4 +75,4 @@ class Paused:
 
 
 def _key(exchange: Exchange, state: str) -> tuple[Any, ...]:
-    return state, exchange.user_id, exchange.message["method"], exchange.params["name"]
+    return state, exchange.context.user_id, exchange.message["method"], exchange.params["name"]

@@ -28,6 +28,8 @@ class Pipes:
         """From here on, the rest of the process and its children read nothing from stdin, and print to stderr."""
         self._input = open(os.dup(0), "rb")  # noqa: SIM115 - open for as long as the process
         self._output = os.dup(1)
+        os.set_blocking(0, True)
+        os.set_blocking(1, True)
         null = os.open(os.devnull, os.O_RDONLY)
         os.dup2(null, 0)
         os.close(null)

@@ -8,14 +8,15 @@ from skillrack.model.context import Context
 from skillrack.model.tool import Tool
 from skillrack.serve import calls, guard, wire
 from skillrack.serve.guard import RefusedError
+from skillrack.serve.listings import Listings
 from skillrack.serve.reply import send_json
 from skillrack.serve.wire import Json
 
 _SHAPE = 'Send {"toolIdentifier": "<name>", "input": {...}}.'
 
 
-async def get(request: Request, view: View, context: Context, send: Send) -> None:
-    await send_json(send, 200, wire.to_bytes([_described(tool) for tool in view.tools()]))
+async def get(listings: Listings, request: Request, view: View, context: Context, send: Send) -> None:
+    await send_json(send, 200, listings.of(view, context.roles, None, lambda tools: list(map(_described, tools))))
 
 
 async def post(request: Request, view: View, context: Context, send: Send) -> None:

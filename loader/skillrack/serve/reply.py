@@ -44,9 +44,11 @@ class Reply:
 
         self._watcher = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, begin)
 
-    def stop_watching(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
+    async def stop_watching(self) -> None:
+        # Not in the middle of a ping.
+        async with self._lock:
+            if self._watcher:
+                self._watcher.cancel()
 
     async def ahead(self, message: Json) -> None:
         await self._stream(event(message))

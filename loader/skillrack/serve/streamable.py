@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from mcp.shared.exceptions import MCPError
@@ -16,6 +17,7 @@ from mcp.shared.inbound import (
     MCP_PROTOCOL_VERSION_HEADER,
     find_duplicated_routing_header,
     validate_mcp_param_headers,
+    x_mcp_header_map,
 )
 from mcp_types import HEADER_MISMATCH, METHOD_NOT_FOUND
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
@@ -26,6 +28,7 @@ from starlette.types import Send
 
 from skillrack.core.view import View
 from skillrack.model.context import Context
+from skillrack.model.tool import Tool
 from skillrack.serve import changes, guard, reply, wire
 from skillrack.serve.exchange import MODES, Exchange, Peer, Terms, has_envelope
 from skillrack.serve.gateway import Gateway
@@ -60,7 +63,7 @@ class Streamable:
                 return
             terms = _terms(request, message, view)
             repeated = guard.REPEAT_HEADER in request.headers
-            exchange = Exchange(message, terms, view, self._peer(request, context), None, context.user_id, repeated)
+            exchange = Exchange(message, terms, view, self._peer(request, context), None, context, repeated)
             notices = changes.listen(exchange) if message["method"] == changes.LISTEN and terms.stateless else None
         except MCPError as error:
             failure = wire.write(wire.failure(message.get("id"), error))
@@ -84,7 +87,7 @@ class Streamable:
         try:
             response = await self._gateway.answer(exchange)
         finally:
-            answer.stop_watching()
+            await answer.stop_watching()
         unknown = stateless and response and response.get("error", {}).get("code") == METHOD_NOT_FOUND
         agreed = Terms.of_handshake(exchange.message, response)
         session = agreed and {_SESSION_HEADER: ".".join((secrets.token_hex(16), agreed.version, *agreed.modes))}
@@ -114,9 +117,19 @@ def _terms(request: Request, message: Json, view: View) -> Terms:
     match message:
         case {"method": "tools/call", "params": {"name": str(name), "arguments": dict(arguments)}}:
             tool = view.get(name)
-            if tool and (fault := validate_mcp_param_headers(tool.input_schema, arguments, request.headers)):
+            if (
+                tool
+                and _has_header_fields(tool)
+                and (fault := validate_mcp_param_headers(tool.input_schema, arguments, request.headers))
+            ):
                 raise MCPError(fault.code, fault.message)
     return terms
+
+
+@lru_cache(maxsize=1024)
+def _has_header_fields(tool: Tool) -> bool:
+    """Hardly any tool has, and finding out walks its whole schema."""
+    return bool(x_mcp_header_map(tool.input_schema))
 
 
 def _session_terms(request: Request) -> Terms:

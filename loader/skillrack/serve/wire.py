@@ -66,6 +66,9 @@ def read(raw: bytes) -> Json:
 
 
 def write(message: Json) -> bytes:
+    """A result in bytes is JSON already."""
+    if type(message.get("result")) is bytes:
+        return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (to_bytes(message["id"]), message["result"])
     try:
         return to_bytes(message)
     except ValueError as error:

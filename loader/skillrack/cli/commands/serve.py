@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Annotated
 
 import typer
@@ -89,9 +89,12 @@ async def _on_stdio(viewing: AbstractAsyncContextManager[View]) -> None:
 
     serving = asyncio.create_task(serve())
     pipes.ended.add_done_callback(lambda _: asyncio.get_running_loop().call_later(_LAST_SECONDS, serving.cancel))
-    await asyncio.wait([serving])
-    with suppress(asyncio.CancelledError):
-        serving.result()
+    try:
+        await serving
+    except asyncio.CancelledError:
+        # Else it is Ctrl-C.
+        if not pipes.ended.done():
+            raise
 
 
 async def _on_http(
