@@ -43,11 +43,13 @@ def on_terminal(command: str, folder: Path) -> str:
     }
     argv = [sys.executable, "-m", *shlex.split(command)]
     printed = b""
-    with subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=far, stderr=far):
+    with subprocess.Popen(argv, cwd=folder, env=env, stdin=far, stdout=far, stderr=far):
         os.close(far)
         with suppress(OSError):  # The terminal's end.
             while chunk := os.read(near, 65536):
                 printed += chunk
+                if printed.endswith(b"[a]lways: "):
+                    os.write(near, b"n\n")
     os.close(near)
     # The spinner erases its line when it is done.
     return printed.decode().rpartition("\x1b[2K")[2].replace("\r\n", "\n")

@@ -150,3 +150,13 @@ def test_call_starts_only_its_own_server_and_is_not_misled_by_the_cache(run, tmp
     (tmp_path / "tools.json").write_text(json.dumps([{"name": "new", "inputSchema": {"properties": {"n": STRING}}}]))
     assert run("call", "one__new", "n=5", "--yes").json["arguments"] == {"n": "5"}
     assert (tmp_path / "starts").read_text() == "one\n"
+
+
+def test_a_server_that_fails_is_explained_once_with_a_warm_cache_or_a_cold_one(run, tmp_path):
+    (tmp_path / "server.py").write_text(f"exec(open({echo_entry()['args'][1]!r}).read())")
+    write_config(tmp_path, {"servers": {"s": {"command": "${python}", "args": ["-S", "server.py"]}}})
+    run("list")
+    (tmp_path / "server.py").write_text("raise SystemExit('no database')")
+    for cache, said in (({}, "[unavailable]"), ({"XDG_CACHE_HOME": str(tmp_path / "cold")}, "has listed no tools")):
+        err = run("call", "s__read", status=1, env=cache).err
+        assert (err.count("no database"), said in err) == (1, True), err

@@ -207,6 +207,9 @@ def test_rules_that_match_nothing(run, tmp_path):
     findings = found(run("doctor", "--json"), "policy_unmatched")
     hints = {each["message"].partition(", which")[0].split('"')[-2]: each["hint"] for each in findings}
     assert len(findings) == len(hints)
+    lines = (tmp_path / "mcp_config.json").read_text().splitlines()
+    pointed_at = [lines[each["line"] - 1].strip(' ",') for each in findings if each["message"].startswith("in the")]
+    assert pointed_at == ["s__delte", "server:t", "froce", "s__a.b"]
     assert hints.keys() == {"raed", "gone", "none*", "s__delte", "server:t", "froce", "s__a.b"}
     assert (hints["s__delte"], hints["froce"]) == ('Did you mean "s__delete"?', 'Did you mean "force"?')
 

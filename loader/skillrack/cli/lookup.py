@@ -3,6 +3,7 @@
 from skillrack.cli import internals, output
 from skillrack.cli.status import Failure
 from skillrack.core.view import View
+from skillrack.model.events import ServerStatus
 from skillrack.model.names import sanitise
 from skillrack.model.text import near, shorten
 from skillrack.model.tool import Tool
@@ -14,21 +15,25 @@ async def current(registry: Registry, view: View, name: str) -> Tool | None:
     tool = view.get(name)
     if tool is None and any(entry.name == name for entry in internals.entries(view)):
         return None
-    for server in registry.servers().values():
-        # The prefix only chooses whom to ask. Whether the tool exists is for the view to say.
-        is_its = server.id == tool.server if tool else name.startswith(f"{sanitise(server.id)}__")
-        if is_its and server.state in ("idle", "starting"):
+    own = [server for server in registry.servers().values() if tool and server.id == tool.server]
+    for server in own if tool else _suspects(registry, name):
+        if server.state in ("idle", "starting"):
             with output.spinner(f"Starting {server.id}"):
                 await registry.start_server(server.id)
     return view.get(name)
 
 
-def missing(view: View, name: str) -> Failure:
+def missing(registry: Registry, view: View, name: str) -> Failure:
     """A model is not told why it cannot see a tool. Whoever owns the files may be."""
-    return Failure(f"There is no tool {shorten(name)!r}. [not_found]", _why_not(view, name))
+    return Failure(f"There is no tool {shorten(name)!r}. [not_found]", _why_not(registry, view, name))
 
 
-def _why_not(view: View, name: str) -> str:
+def _suspects(registry: Registry, name: str) -> list[ServerStatus]:
+    """The prefix only chooses whom to ask. Whether the tool exists is for the view to say."""
+    return [server for server in registry.servers().values() if name.startswith(f"{sanitise(server.id)}__")]
+
+
+def _why_not(registry: Registry, view: View, name: str) -> str:
     for entry in internals.permitted(view):
         if entry.name == name and entry.offer.roles:
             return f"It needs a role: add --role {' or --role '.join(sorted(entry.offer.roles))}."
@@ -36,5 +41,8 @@ def _why_not(view: View, name: str) -> str:
             return "This skill is for users only: add --invoker user."
     if any(entry.name == name for entry in internals.entries(view)):
         return "The policy, the profile or the invoker hides it."
+    for server in _suspects(registry, name):
+        if server.state != "ready":
+            return f'Server "{server.id}" has listed no tools: its state is {server.state}.'
     names = near(name, (tool.name for tool in view.tools()))
     return f"Did you mean {' or '.join(names)}?" if names else "`skillrack list` shows what there is."

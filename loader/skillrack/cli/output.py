@@ -76,7 +76,7 @@ def out_text(text: str) -> None:
 
 def out_json(data: Any, *, one_line: bool = False) -> None:
     """In ASCII, which is the same data in every encoding and holds nothing that a terminal obeys."""
-    _send(_stdout, json.dumps(data, indent=None if one_line or not on_terminal() else 2) + "\n")
+    _send(_stdout, json.dumps(data, indent=None if one_line or not on_terminal() else 2, default=str) + "\n")
 
 
 def say(*spans: Span) -> None:
@@ -89,7 +89,10 @@ def say_lines(lines: Iterable[Line]) -> None:
 
 
 def say_error(message: str, hint: str | None = None) -> None:
-    say(("error: ", "red"), "\n".join(filter(None, (message, hint))).replace("\n", "\n  "))
+    first, *rest = message.split("\n")
+    lines: list[Line] = [[("error: ", "red"), first], *([f"  {line}"] for line in rest)]
+    lines += ([(f"  {line}", "cyan")] for line in (hint or "").splitlines())
+    say_lines(part for line in lines for part in broken(line, width(sys.stderr), indent=2))
 
 
 def wrapped(text: str, indent: int = 0) -> list[Line]:

@@ -12,6 +12,7 @@ from skillrack.core import arguments as given_arguments
 from skillrack.model import limits
 from skillrack.model.errors import ToolError
 from skillrack.model.result import Result
+from skillrack.registry import Registry
 from skillrack.terminal import ask_in_terminal
 
 
@@ -55,20 +56,25 @@ async def command(
             output.out_json(_data(result))
         elif result.error is None:
             output.out_text(result.text)
+        if result.error and as_json:
+            raise Failure
         if result.error:
-            raise Failure() if as_json else _failure(result.error, name) if tool else lookup.missing(view, name)
+            raise _failure(result.error, name, registry) if tool else lookup.missing(registry, view, name)
 
 
-def _failure(error: ToolError, name: str) -> Failure:
+def _failure(error: ToolError, name: str, registry: Registry) -> Failure:
     """The checkpoint's hints are written for a model. These say what to type."""
-    hints = {
-        "approval_required": "Add --yes to approve it, or run this on a terminal to be asked.",
-        "invalid_arguments": f"`skillrack show {name}` says what it takes.",
-    }
-    if error.code == "denied" and "not approved" in error.message:
-        return Failure(f"{error.message} [{error.code}]")
-    first, newline, rest = error.message.partition("\n")
-    return Failure(f"{first} [{error.code}]{newline}{rest}", hints.get(error.code, error.hint))
+    message, hint = error.message, error.hint
+    if error.code == "approval_required":
+        hint = "Add --yes to approve it. You are asked only where stdin is a terminal."
+    elif error.code == "invalid_arguments":
+        hint = f"`skillrack show {name}` says what it takes."
+    elif error.code == "denied" and "not approved" in message:
+        hint = None
+    elif any(server.error and server.error in message for server in registry.servers().values()):
+        message, hint = f"{name} was not called: its server failed, as shown above.", None
+    first, newline, rest = message.partition("\n")
+    return Failure(f"{first} [{error.code}]{newline}{rest}", hint)
 
 
 def _read(args: str | None) -> dict[str, Any]:

@@ -34,7 +34,7 @@ async def command(
         view = caller.within(view)
         tool = await lookup.current(registry, view, name)
         if tool is None:
-            raise lookup.missing(view, name)
+            raise lookup.missing(registry, view, name)
         if as_json:
             output.out_json(listing.tool_data(view, tool))
         else:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -76,4 +77,6 @@ def _skills(registry: Registry) -> Iterator[Diagnostic]:
         for skill in skills:
             if file := SkillFile.read(skill):
                 yield from skill_spec.check(file)
-                yield from skill_bodies.check(file)
+                # A template can be just shallow enough to load, and too deep to walk from here.
+                with suppress(RecursionError):
+                    yield from skill_bodies.check(file)

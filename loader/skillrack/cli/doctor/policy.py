@@ -1,7 +1,10 @@
 """Rules that reach nothing. A misspelt `deny` forbids nothing, and says nothing."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -10,10 +13,12 @@ from skillrack.config.spec import ServerSpec
 from skillrack.core.catalog import Entry
 from skillrack.core.concealment import Concealment
 from skillrack.core.patterns import Globs, matcher
+from skillrack.model import limits
 from skillrack.model.diagnostic import Diagnostic
 from skillrack.model.names import sanitise
 from skillrack.model.policy import Policy, is_exact
 from skillrack.model.text import did_you_mean, shorten
+from skillrack.runtime.files import read_bounded
 
 # These come and go with the host's code and the skills, so a rule for one is never a slip.
 _BUILT_IN = ("read_skill_file", "run_skill_script")
@@ -56,13 +61,28 @@ class Catalog:
 
 
 def check(path: str, file: File, catalog: Catalog) -> Iterator[Diagnostic]:
-    layers = {"the policy": file.policy} | {f'the profile "{name}"': each for name, each in file.profiles.items()}
-    for label, layer in layers.items():
-        for message, hint in _faults(layer, catalog):
-            yield Diagnostic("warning", "policy_unmatched", path, f"in {label}, {message}", hint)
+    layers = [("policy", "the policy", file.policy)]
+    layers += [(name, f'the profile "{name}"', each) for name, each in file.profiles.items()]
+    lines = cache(partial(_lines_of_strings, path))
+    for key, label, layer in layers:
+        for text, message, hint in _faults(layer, catalog):
+            start = min(lines().get(key, [0]))
+            line = next((line for line in lines().get(text, ()) if line >= start), None)
+            yield Diagnostic("warning", "policy_unmatched", path, f"in {label}, {message}", hint, line)
 
 
-def _faults(layer: Policy, catalog: Catalog) -> Iterator[tuple[str, str]]:
+def _lines_of_strings(path: str) -> dict[str, list[int]]:
+    lines: dict[str, list[int]] = {}
+    with suppress(OSError):
+        raw, _ = read_bounded(os.path.expanduser(path), limits.CONFIG_BYTES)
+        for number, line in enumerate(raw.splitlines(), 1):
+            for text in re.findall(r'"([^"]*)"', line.decode(errors="replace")):
+                lines.setdefault(text, []).append(number)
+    return lines
+
+
+def _faults(layer: Policy, catalog: Catalog) -> Iterator[tuple[str, str, str]]:
+    """Each text that is at fault, with a message and a hint."""
     concealing = {"hidden_arguments": layer.hidden_arguments, "fixed_arguments": layer.fixed_arguments}
     lists = {"allow": layer.allow or (), "auto_approve": layer.auto_approve, "deny": layer.deny, "ask": layer.ask}
     for key, patterns in (*lists.items(), *concealing.items()):
@@ -70,7 +90,7 @@ def _faults(layer: Policy, catalog: Catalog) -> Iterator[tuple[str, str]]:
             matches = catalog.matches(pattern, restricts=key not in ("allow", "auto_approve"))
             if not (any(matches) or catalog.may_match_later(pattern) or any(map(Globs([pattern]).match, _BUILT_IN))):
                 hint = catalog.guess(pattern) or "Remove it. If it is for the host's own functions, give --module."
-                yield f'"{key}" holds "{shorten(pattern)}", which matches no tool.', hint
+                yield pattern, f'"{key}" holds "{shorten(pattern)}", which matches no tool.', hint
     for key, fields in concealing.items():
         for pattern, paths in fields.items():
             schemas = [entry.tool.input_schema for entry in catalog.matches(pattern, restricts=True)]
@@ -78,7 +98,7 @@ def _faults(layer: Policy, catalog: Catalog) -> Iterator[tuple[str, str]]:
                 if not any(_takes(schema, path) for schema in schemas):
                     guess = did_you_mean(path, (name for schema in schemas for name in schema.get("properties", ())))
                     message = f'"{key}" names "{shorten(path)}", which no tool that matches "{shorten(pattern)}" takes.'
-                    yield message, guess or "`skillrack show` lists a tool's arguments."
+                    yield path, message, guess or "`skillrack show` lists a tool's arguments."
 
 
 def _takes(schema: dict[str, Any], path: str) -> bool:

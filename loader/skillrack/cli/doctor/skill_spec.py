@@ -72,7 +72,8 @@ def _yaml_fault(header: str) -> tuple[str, int] | None:
 
 def _inline_collection(header: str) -> int | None:
     events = yaml.parse(header, SafeLoader) if "[" in header or "{" in header else ()
-    return next((event.start_mark.line for event in events if getattr(event, "flow_style", False)), None)
+    marks = (event.start_mark for event in events if getattr(event, "flow_style", False))
+    return next((mark.line for mark in marks if mark), None)
 
 
 def _name(file: SkillFile) -> Iterator[Diagnostic]:

@@ -45,8 +45,9 @@ class Screen:
         foot: list[Line] = [[], *(each.line() for each in self._recent)] if height >= 4 * _RECENT else []
         foot.append([("r reloads and applies config edits, q quits" if output.can_ask() else "Ctrl-C quits", "dim")])
         # In order of urgency: each part gets what the earlier ones leave.
+        urgent = sorted(problems, key=lambda each: each.code != "config_pending")  # What the key r would approve.
         parts = (
-            [line for each in problems[:height] for line in logs.lines(each, width)],
+            [line for each in urgent[:height] for line in logs.lines(each, width)],
             listing.server_table(servers[:height], width),
             listing.tool_table(self._view, tools[:height], width),
         )
