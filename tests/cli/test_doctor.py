@@ -171,6 +171,7 @@ def test_tools_that_a_model_or_a_provider_would_stumble_on(run, tmp_path):
         read_only | {"name": "invalid", "inputSchema": {"type": "object", "required": 5}},
         read_only | {"name": "dotted.name"},
         read_only | {"name": "twin_a"},
+        read_only | {"name": "anchored", "inputSchema": {"$ref": "#a", "$defs": {"a": {"$anchor": "a"}}}},
         read_only | {"name": "twin.a"},
         read_only
         | {"name": "choice", "inputSchema": {"type": "object", "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}},
@@ -183,6 +184,7 @@ def test_tools_that_a_model_or_a_provider_would_stumble_on(run, tmp_path):
         "tool_renamed": "s__dotted_name",
         "tool_name_collision": "s__twin.a",
         "tool_repaired": "s__choice",
+        "tool_rejected": "s__anchored",
     }
     assert messages.keys() == expected.keys()
     assert all(name in messages[code] for code, name in expected.items())

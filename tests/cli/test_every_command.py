@@ -143,6 +143,13 @@ def test_a_closed_pipe_ends_the_command_quietly(run, tmp_path):
         assert run("list", stdout=closed, status=141).err == ""
 
 
+def test_closed_stdin_and_stderr_do_not_stop_a_call(tmp_path):
+    write_skill(tmp_path / "skills", "one")
+    write_skill(tmp_path / "skills", "bad", description="")
+    line = ["sh", "-c", '"$0" -m skillrack call one --args - <&- 2>&-', sys.executable]
+    assert subprocess.run(line, cwd=tmp_path, capture_output=True, check=True).stdout == b"Do it.\n"
+
+
 def test_output_that_cannot_be_written_is_an_error(run, tmp_path):
     path = write_skill(tmp_path / "skills", "one")
     with path.open() as read_only:

@@ -26,10 +26,14 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 _WIDEST_PROSE = 100
 
 # Kept, as `sys.stdout` is pointed at stderr while a user's own code runs.
-_stdout = sys.stdout
+_stdout: TextIO = sys.stdout or io.StringIO()
 
 
 def prepare() -> None:
+    # A stream that was closed at the start, as by 2>&-, is None.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(_stdout, io.TextIOWrapper):
         _stdout.reconfigure(errors="backslashreplace")
 
@@ -39,7 +43,7 @@ def on_terminal() -> bool:
 
 
 def can_ask() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    return sys.stdin.isatty()
 
 
 def prints_to_stderr() -> AbstractContextManager[object]:
