@@ -1,7 +1,7 @@
 """What the supervisor needs of a connection, whatever carries it, and the ways in which one fails."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -106,6 +106,10 @@ class Connection(Protocol):
 
 
 class Connector(Protocol):
+    @property
+    def secrets(self) -> Iterable[str]:
+        """Those that the config does not know of: the latest tokens from OAuth."""
+
     def connect(self) -> AbstractAsyncContextManager[Connection]:
         """Raises Problem, ConnectionLostError, RpcError or ToolError."""
 

@@ -1,5 +1,6 @@
 """The way to each kind of server. The SDK is imported only for one that needs it, and never on the loop."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
@@ -10,6 +11,9 @@ from skillrack.sources.servers.launch import Launcher
 from skillrack.sources.servers.session import Session
 
 Connect = Callable[[], AbstractAsyncContextManager[Connection]]
+
+# A slow call may still quote the token before the last.
+_REMEMBERED_TOKENS = 4
 
 
 def connector(
@@ -25,6 +29,7 @@ class _OnTheSdk:
     def __init__(self, spec: ServerSpec, new_session: Callable[[], Session], workers: Workers, personal: bool) -> None:
         self._spec, self._new_session, self._workers, self._personal = spec, new_session, workers, personal
         self._loaded: Connect | None = None
+        self.secrets: deque[str] = deque(maxlen=_REMEMBERED_TOKENS)
 
     def last_words(self) -> str:
         return ""
@@ -40,4 +45,4 @@ class _OnTheSdk:
 
         if self._spec.client is not None:
             return borrowed.HostClient(self._spec.client, self._new_session).connect
-        return dial.Dialer(self._spec, self._new_session, self._workers, self._personal).connect
+        return dial.Dialer(self._spec, self._new_session, self._workers, self.secrets, self._personal).connect

@@ -67,6 +67,8 @@ def _words(command: str) -> list[str]:
 class Launcher:
     """Starts one server, as often as it is asked to."""
 
+    secrets = ()
+
     def __init__(self, spec: ServerSpec, new_session: Callable[[], Session]) -> None:
         self._spec = spec
         self._new_session = new_session

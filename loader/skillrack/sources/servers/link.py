@@ -4,10 +4,12 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 
 from skillrack.config.spec import ServerSpec
 from skillrack.model.diagnostic import Diagnostic
 from skillrack.model.events import ServerState
+from skillrack.model.text import Masker
 from skillrack.runtime.home import Home
 from skillrack.runtime.threads import settle
 from skillrack.sources.servers.connection import Connection, ConnectionLostError, Connector, NotSentError
@@ -53,6 +55,10 @@ class Link:
         self._nudge = asyncio.Event()
         self._drain = True
         self._serving = False
+
+    @property
+    def masker(self) -> Masker:
+        return self.spec.masker.plus(self._connector.secrets)
 
     def live(self) -> Connection | None:
         connection = self._connection
@@ -120,7 +126,8 @@ class Link:
                 started = self.startup_seconds is not None
                 stable = started and (self.answered or time.monotonic() - began > _STABLE_SECONDS)
                 failures, has_run = 0 if stable else failures + 1, has_run or started
-                failure = Failure.of(self.spec, error, self._connector.last_words(), started=started)
+                spec = replace(self.spec, masker=self.masker)
+                failure = Failure.of(spec, error, self._connector.last_words(), started=started)
                 # A program that keeps failing is left alone until it is wanted. A remote server may come back any time.
                 give_up = failures >= len(_BACKOFF) and self.spec.entry.command is not None
                 if not started:

@@ -173,7 +173,7 @@ class Server:
         except (RpcError, ToolError, Problem, TimeoutError, ConnectionLostError) as error:
             # A connection that is lost is followed by a new one, which lists anyway.
             if connection is link.live():
-                why = getattr(error, "message", str(error)) or "no answer"
+                why = link.masker.text(getattr(error, "message", str(error))) or "no answer"
                 message = f"its changed tools could not be listed ({why.rstrip('.')}), so the earlier list stays."
                 self._problems = [Problem("server_bad_listing", message, "Call registry.reload() to try again.")]
                 self._changed()
@@ -271,7 +271,7 @@ class Server:
                 result = Result(error=results.from_error(error))
             except ToolError as error:
                 result = Result(error=error)
-            return masked(result, link.spec.masker) if result.error else result
+            return masked(result, link.masker) if result.error else result
         raise self._not_sent("keeps stopping")
 
 

@@ -1,5 +1,6 @@
 """Connecting to a server at a URL: which transport, which era, and as whom."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -26,9 +27,12 @@ _NOT_STREAMABLE = (400, 404, 405)
 class Dialer:
     """Connects to one server, as often as it is asked to."""
 
-    def __init__(self, spec: ServerSpec, new_session: Callable[[], Session], workers: Workers, personal: bool) -> None:
-        """A `personal` connection carries one user's own headers."""
+    def __init__(
+        self, spec: ServerSpec, new_session: Callable[[], Session], workers: Workers, tokens: deque[str], personal: bool
+    ) -> None:
+        """Each token that is sent is put in `tokens`. A `personal` connection carries one user's own headers."""
         self._spec, self._new_session, self._workers, self._personal = spec, new_session, workers, personal
+        self._tokens = tokens
         self._auth: httpx2.Auth | None = None
 
     @asynccontextmanager
@@ -49,7 +53,14 @@ class Dialer:
             yield session
 
     async def _wire(self, *, sse: bool) -> Wire:
-        return await self._workers.run(partial(Wire, self._spec.entry.headers, self._auth, self._unauthorized, sse=sse))
+        wire = await self._workers.run(partial(Wire, self._spec.entry.headers, self._auth, self._unauthorized, sse=sse))
+        wire.event_hooks["request"].append(self._note_token)
+        return wire
+
+    async def _note_token(self, request: httpx2.Request) -> None:
+        token = request.headers.get("authorization", "").rpartition(" ")[2]
+        if token and token not in self._tokens:
+            self._tokens.append(token)
 
     @asynccontextmanager
     async def _session(self, wire: Wire) -> AsyncIterator[Session]:

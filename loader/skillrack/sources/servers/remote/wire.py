@@ -105,7 +105,7 @@ class Wire(httpx2.AsyncClient):
     async def _for_a_caller(self, exchange: Exchange, request: httpx2.Request, options: Any) -> httpx2.Response | None:
         """The request itself, or a GET that takes up its answer's stream where that broke off."""
         if is_post := request.method == "POST":
-            if len(request.content) > limits.MESSAGE_BYTES:
+            if int(request.headers["content-length"]) > limits.MESSAGE_BYTES:
                 exchange.end(request_too_large())
                 return None
             request.extensions["trace"] = exchange.trace

@@ -1,0 +1,61 @@
+"""The client that the official conformance suite runs: a registry, and `skillrack login` where it says to log in."""
+
+import json
+import os
+import re
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from servers.rig import BROWSER
+from skillrack import Policy, Registry, cli
+
+SCENARIO = os.environ["MCP_CONFORMANCE_SCENARIO"]
+GIVEN = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
+ARGUMENTS = {"add_numbers": {"a": 2, "b": 3}}
+# A person who is told to log in again and again gives up.
+MOST_LOGINS = 3
+
+
+def auth():
+    """What a user would write for this scenario."""
+    if SCENARIO == "auth/basic-cimd":
+        document, back = "https://conformance-test.local/client-metadata.json", "http://127.0.0.1:0/callback"
+        return {"grant": "authorization_code", "client_id": document, "redirect_uri": back}
+    if SCENARIO == "auth/pre-registration":
+        return {"grant": "authorization_code", "client_id": GIVEN["client_id"], "client_secret": GIVEN["client_secret"]}
+    if SCENARIO == "auth/client-credentials-basic":
+        return {"client_id": GIVEN["client_id"], "client_secret": GIVEN["client_secret"]}
+    if SCENARIO == "auth/client-credentials-jwt":
+        key = {"private_key": GIVEN["private_key_pem"], "algorithm": GIVEN["signing_algorithm"]}
+        return {"client_id": GIVEN["client_id"], **key}
+    return "oauth" if SCENARIO.startswith("auth/") else None
+
+
+def problems(config):
+    with Registry(config=config, policy=Policy(tier="full"), elicit=lambda question: {}, watch=False) as registry:
+        results = [registry.call_sync(tool.name, ARGUMENTS.get(tool.original_name)) for tool in registry.tools()]
+        return "\n".join([*map(str, registry.diagnostics()), *(each.text for each in results if each.is_error)])
+
+
+def main(folder):
+    config = Path(folder, "mcp_config.json")
+    config.write_text(json.dumps({"servers": {"s": {"url": sys.argv[1], "auth": auth()}}}))
+    for _ in range(MOST_LOGINS):
+        told = re.search("`skillrack login (.*)`", found := problems(config))
+        if not told:
+            return found or None
+        sys.argv = ["skillrack", "login", *shlex.split(told[1]), "--config", str(config)]
+        try:
+            cli.main()
+        except SystemExit as end:
+            if end.code:
+                raise
+    return problems(config) or None
+
+
+with tempfile.TemporaryDirectory() as folder:
+    os.environ["XDG_STATE_HOME"] = os.environ["XDG_CACHE_HOME"] = folder
+    os.environ["BROWSER"] = BROWSER
+    sys.exit(main(folder))

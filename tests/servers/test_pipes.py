@@ -1,0 +1,137 @@
+"""Whatever a server prints, and however little it reads."""
+
+import asyncio
+import io
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from servers.rig import call_and_cancel, do, registry_of
+from support import eventually
+
+MIB = 1 << 20
+NOISE = [
+    "Server listening on stdio\n",
+    "Loading... ",
+    "\xff\xfe\x00 not UTF-8 \xc3\n",
+    "\xe2\x82",
+    '{"level":"info","id":3,"error":"a log line"}\n',
+    '{"jsonrpc":"2.0","id":\n',
+    '{"id": 1, "unfinished": ',
+    "[]\n42\nnull\n\r\n\n",
+    '{"jsonrpc":"2.0"}\n{"jsonrpc":"2.0","method":7,"params":[]}\n',
+    '{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":[],"progress":"x"}}\n',
+    '{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":{}}}\n',
+    '{"id":' + "[" * 5000 + "\n",
+]
+
+
+@pytest.mark.parametrize("noise", NOISE, ids=lambda noise: ascii(noise[:30]))
+async def test_noise_on_stdout_costs_no_call(unruly, noise):
+    async with registry_of(unruly(start=[["stdout", noise]]).entry()) as registry:
+        assert (await registry.call("s__write", do(["stdout", noise], tag=1))).structured["tag"] == 1
+
+
+@pytest.mark.parametrize("step", [["stderr", "x" * 9999 + "\n"], ["stderr", "x" * 10000], ["stdout", "x" * 10000]])
+async def test_a_flood_takes_bounded_memory(unruly, step):
+    async with registry_of(unruly().entry()) as registry:
+        await registry.call("s__write")
+        tracemalloc.start()
+        try:
+            result = await registry.call("s__write", do([*step, 10_000]))
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert not result.is_error
+    assert peak < 4 * MIB
+
+
+async def test_a_host_whose_stderr_is_no_file_can_start_servers(unruly, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", io.StringIO())
+    async with registry_of(unruly(start=[["stderr", "chatter"]]).entry()) as registry:
+        assert not (await registry.call("s__read")).is_error
+        assert sys.stderr.getvalue() == ""
+
+
+async def test_bad_text_in_an_answer_is_replaced(unruly):
+    raw = r'{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"a\ud83d b%s \ud83d\ude00 \\ud83d"}]}}'
+    async with registry_of(unruly().entry()) as registry:
+        result = await registry.call("s__read", do(["raw", raw % "\xff"]))
+    assert result.text == "a\ufffd b\ufffd \U0001f600 \\ud83d"
+
+
+async def test_late_repeated_and_unknown_ids_reach_nobody(unruly, gate):
+    server = unruly()
+    async with registry_of(server.entry()) as registry:
+        late = do(["wait", gate], ["usual"], ["stderr", "sent"], tag="late")
+        await call_and_cancel(registry, "s__write", late, server.tags)
+        Path(gate).touch()
+        strays = [["send", {"id": id, "result": {}}] for id in (0, -1, 10**30, "x", None, True, 1.5, [], {})]
+        calls = [registry.call("s__write", do(*strays, ["usual"], ["answer", {}], tag=n)) for n in range(50)]
+        assert [result.structured["tag"] for result in await asyncio.gather(*calls)] == list(range(50))
+
+
+async def test_an_id_that_comes_back_as_a_string_is_understood(unruly):
+    async with registry_of(unruly().entry()) as registry:
+        raw = '{"jsonrpc":"2.0","id":"ID","result":{"structuredContent":{"a":NaN}}}'
+        assert (await registry.call("s__read", do(["raw", raw]))).structured == {"a": None}
+
+
+async def test_a_result_of_20_mb_arrives_whole(unruly):
+    async with registry_of(unruly().entry()) as registry:
+        assert len((await registry.call("s__read", do(["large", 20]))).text) == 20 * MIB
+
+
+@pytest.mark.parametrize("id_last", [False, True])
+async def test_a_result_past_the_limit_fails_that_call_alone(unruly, gate, id_last):
+    server = unruly()
+    async with registry_of(server.entry()) as registry:
+        other = asyncio.create_task(registry.call("s__write", do(["wait", gate])))
+        result = await registry.call("s__read", do(["large", 65, id_last]))
+        assert (result.error.code, "64 MiB" in result.text) == ("invalid_output", True)
+        Path(gate).touch()
+        assert not (await other).is_error
+    assert len(server.pids()) == 1
+
+
+@pytest.mark.parametrize(
+    "result",
+    ["[]", "null", '{"content":7}', *('{"structuredContent":' + "[" * n + "]" * n + "}" for n in (200, 9000))],
+    ids=len,
+)
+async def test_a_result_of_the_wrong_shape_is_invalid_output(unruly, result):
+    async with registry_of(unruly().entry()) as registry:
+        answer = await registry.call("s__read", do(["raw", '{"jsonrpc":"2.0","id":ID,"result":' + result + "}"]))
+        assert answer.error.code == "invalid_output"
+
+
+async def test_a_call_that_expires_while_the_server_does_not_read_is_never_sent(unruly, gate):
+    server = unruly()
+    async with registry_of(server.entry()) as registry:
+        stuck = asyncio.create_task(registry.call("s__write", do(["wait", gate], blocking=True, tag="stuck")))
+        await eventually(server.tags)
+        # The first fills the pipe and is left half written. The others wait behind it.
+        expiring = [{"tag": "half", "fill": "x" * 2 * MIB}, {"tag": "small"}, {"tag": "large", "fill": "x" * MIB}]
+        results = await asyncio.gather(*(registry.call("s__write", each, timeout=0.2) for each in expiring))
+        assert {result.error.code for result in results} == {"timeout"}
+        Path(gate).touch()
+        assert not (await stuck).is_error
+        assert not (await registry.call("s__write", {"tag": "next"})).is_error
+    assert server.tags() == ["stuck", "next"]
+
+
+async def test_unsent_messages_are_refused_past_the_limit(unruly, gate):
+    server = unruly()
+    async with registry_of(server.entry()) as registry:
+        huge = await registry.call("s__write", {"fill": "x" * 65 * MIB})
+        assert (huge.error.code, "64 MiB" in huge.text) == ("invalid_arguments", True)
+
+        stuck = asyncio.create_task(registry.call("s__write", do(["wait", gate], blocking=True)))
+        await eventually(server.tags)
+        calls = [asyncio.create_task(registry.call("s__write", {"fill": "x" * 25 * MIB})) for _ in range(4)]
+        refused = await calls.pop()
+        assert (refused.error.code, "64 MiB" in refused.text) == ("unavailable", True)
+        Path(gate).touch()
+        assert not any(result.is_error for result in await asyncio.gather(stuck, *calls))

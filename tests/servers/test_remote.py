@@ -1,0 +1,254 @@
+"""Servers at a URL: transports, faults of the network, and coming back."""
+
+import asyncio
+import json
+import logging
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from servers.rig import do, registry_of, state
+from support import codes, echo_entry, eventually, names
+
+MIB = 1 << 20
+KINDS = {
+    "old": {},
+    "old-json": {"reply": "json"},
+    "old-400": {"forgotten": 400},
+    "new": {"era": "new"},
+    "new-json": {"era": "new", "reply": "json"},
+    "sse": {"reply": "sse"},
+}
+
+
+@pytest.fixture(params=KINDS)
+def server(request, remote):
+    return remote(**KINDS[request.param])
+
+
+async def test_headers_and_the_protocol_version_go_with_every_call(server):
+    async with registry_of(server.entry(headers={"X-Team": "blue"})) as registry:
+        headers = (await registry.call("s__write")).structured["headers"]
+        version = None if server.script.get("reply") == "sse" else registry.servers()["s"].protocol_version
+    assert (headers["x-team"], headers.get("mcp-protocol-version")) == ("blue", version)
+    is_new = server.script.get("era") == "new"
+    assert (headers.get("mcp-method"), headers.get("mcp-name")) == (("tools/call", "write") if is_new else (None, None))
+
+
+async def test_a_server_that_restarts_is_reconnected(server):
+    async with registry_of(server.entry()) as registry:
+        server.kill()
+        await asyncio.to_thread(server.start)
+        await eventually(lambda: len(server.got("tools/list")) == 2)
+        assert (await registry.call("s__write", {"tag": 1})).structured["pid"] == server.process.pid
+    assert server.tags() == [1]
+
+
+async def test_calls_to_a_server_that_is_down_are_not_sent_and_work_when_it_is_back(server):
+    async with registry_of(server.entry()) as registry:
+        server.kill()
+        await eventually(lambda: state(registry) == "restarting")
+        result = await registry.call("s__write")
+        assert (result.error.code, "could not be reached" in result.text) == ("unavailable", True)
+        assert names(registry) == ["s__read", "s__write"]
+        await asyncio.to_thread(server.start)
+        assert not (await registry.call("s__write")).is_error
+        assert codes(registry) == []
+
+
+async def test_a_write_ends_with_its_server_and_is_never_sent_again(server):
+    async with registry_of(server.entry(timeout_seconds=3000)) as registry:
+        result = await registry.call("s__write", do(["exit", 1], tag="first"))
+        assert (result.error.code, "outcome is unknown" in result.text) == ("transport", True)
+        server.kill()
+        await asyncio.to_thread(server.start)
+        assert not (await registry.call("s__write", {"tag": "next"})).is_error
+    assert server.tags() == ["first", "next"]
+
+
+@pytest.mark.parametrize("kind", ["old", "old-400", "sse"])
+async def test_writes_that_meet_a_forgotten_session_run_once_on_a_new_one(remote, kind):
+    server = remote(**KINDS[kind])
+    async with registry_of(server.entry()) as registry:
+        await registry.call("s__write", do(["forget"], tag=-1))
+        results = await asyncio.gather(*(registry.call("s__write", {"tag": n}) for n in range(10)))
+        assert [result.text for result in results if result.is_error] == []
+    assert sorted(server.tags()) == list(range(-1, 10))
+    assert len(server.got("initialize")) == 2
+
+
+@pytest.mark.parametrize("fault", [["hang_up"], ["status", 502, "<html>"]], ids=str)
+@pytest.mark.parametrize("era", ["old", "new"])
+async def test_one_broken_request_follows_the_retry_rule_and_spares_the_others(remote, gate, tmp_path, era, fault):
+    server = remote(era=era)
+    async with registry_of(server.entry()) as registry:
+        other = asyncio.create_task(registry.call("s__write", do(["wait", gate], tag="other")))
+        await eventually(server.tags)
+        assert not (await registry.call("s__read", do(["once", str(tmp_path / "once"), fault], tag="read"))).is_error
+        assert (await registry.call("s__write", do(fault, tag="write"))).error.code == "transport"
+        Path(gate).touch()
+        assert not (await other).is_error
+    assert server.tags() == ["other", "read", "read", "write"]
+
+
+@pytest.mark.parametrize(
+    ("status", "code"), [(401, "unavailable"), (403, "denied"), (413, "unavailable"), (429, "unavailable")]
+)
+async def test_a_refusal_names_its_status_and_never_its_body(remote, status, code):
+    server = remote()
+    async with registry_of(server.entry(headers={"Authorization": "Bearer the-token"})) as registry:
+        result = await registry.call("s__read", do(["status", status, "Bad: {authorization}"], tag=1))
+    assert (result.error.code, result.error.details, server.tags()) == (code, {"status": status}, [1])
+    assert f"HTTP {status}" in result.text
+    assert "Bad" not in result.text
+
+
+@pytest.mark.parametrize(
+    "reaction", [["status", 400], ["status", 403], ["status", 404], ["status", 500], ["hang_up"]], ids=str
+)
+async def test_an_old_server_works_however_it_takes_a_discovery_request(remote, reaction):
+    async with registry_of(remote(on={"server/discover": [reaction]}).entry()) as registry:
+        assert not (await registry.call("s__write")).is_error
+
+
+async def test_a_stated_transport_is_the_only_one_tried(remote):
+    server = remote(reply="sse")
+    async with registry_of({"s": server.entry(transport="sse"), "wrong": server.entry(transport="http")}) as registry:
+        assert names(registry) == ["s__read", "s__write"]
+        assert "HTTP 405" in registry.servers()["wrong"].error
+
+
+async def test_an_address_where_nothing_answers_is_a_diagnostic():
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as mute:
+        closed.bind(("127.0.0.1", 0))
+        closed_url, mute_url = (f"http://127.0.0.1:{each.getsockname()[1]}/" for each in (closed, mute))
+        servers = {
+            "closed": {"url": closed_url},
+            "closed_sse": {"url": closed_url, "transport": "sse"},
+            "mute": {"url": mute_url, "startup_timeout_seconds": 1},
+            "mute_sse": {"url": mute_url, "transport": "sse", "startup_timeout_seconds": 1},
+        }
+        async with registry_of(servers) as registry:
+            errors = [status.error for status in registry.servers().values()]
+    assert all("could not be reached" in error for error in errors[:2])
+    assert all("no answer in 1 s" in error for error in errors[2:])
+
+
+async def test_a_redirect_is_followed_within_the_origin_alone(remote):
+    server, elsewhere = remote(), remote(era="new")
+    async with registry_of({"url": server.url.replace("/mcp", "/moved"), "headers": {"X-Key": "key"}}) as registry:
+        assert not (await registry.call("s__write")).is_error
+        assert "not followed" in (await registry.call("s__write", do(["redirect", elsewhere.url]))).text
+    assert server.got("notifications/initialized")
+    assert elsewhere.seen("method") == []
+
+
+@pytest.mark.parametrize("kind", ["old", "new-json", "sse"])
+async def test_a_large_result_arrives_and_one_past_the_limit_is_refused(remote, kind):
+    async with registry_of(remote(**KINDS[kind]).entry()) as registry:
+        assert len((await registry.call("s__write", do(["large", 20]))).text) == 20 * MIB
+        result = await registry.call("s__write", do(["large", 65]))
+        # Over SSE it comes on the stream that all calls share.
+        assert (result.error.code, "64 MiB" in result.text) == (
+            "transport" if kind == "sse" else "invalid_output",
+            True,
+        )
+        assert not (await registry.call("s__write")).is_error
+
+
+async def test_the_limit_holds_for_requests_and_after_decompression(remote):
+    async with registry_of(remote().entry()) as registry:
+        assert len((await registry.call("s__write", do(["compressed", 1]))).text) == MIB
+        assert (await registry.call("s__write", do(["compressed", 65]))).error.code == "invalid_output"
+        assert (await registry.call("s__write", {"fill": "x" * 65 * MIB})).error.code == "invalid_arguments"
+
+
+@pytest.mark.parametrize("kind", ["old", "old-json", "sse"])
+async def test_bad_text_in_an_answer_is_replaced(remote, kind):
+    raw = '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"a\\ud83d b\xff"}]}}'
+    async with registry_of(remote(**KINDS[kind]).entry()) as registry:
+        assert (await registry.call("s__read", do(["raw", raw]))).text == "a\ufffd b\ufffd"
+
+
+@pytest.mark.parametrize("kind", ["old", "old-json"])
+async def test_an_answer_that_is_no_message_is_invalid_output(remote, kind):
+    async with registry_of(remote(**KINDS[kind]).entry()) as registry:
+        assert (await registry.call("s__read", do(["raw", "<html>"]))).error.code == "invalid_output"
+
+
+async def test_calls_that_are_given_up_leave_no_socket_open(remote):
+    server = remote()
+    async with registry_of(server.entry()) as registry:
+        calls = [asyncio.create_task(registry.call("s__write", do(["hold"]))) for _ in range(110)]
+        await eventually(lambda: len(server.tags()) == 100)
+        for call in reversed(calls):
+            call.cancel()
+        await eventually(lambda: len(server.seen("let_go")) == 100)
+        assert not (await registry.call("s__write", {"tag": "next"})).is_error
+    # The ten that were waiting their turn were never written.
+    assert len(server.tags()) == 101
+
+
+async def test_a_tool_with_a_header_parameter_that_is_not_valid_is_left_out(remote):
+    def tool(name, header):
+        return {"name": name, "inputSchema": {"properties": {"a": {"type": "string", "x-mcp-header": header}}}}
+
+    async with registry_of(remote(era="new", tools=[tool("good", "A"), tool("bad", "A\r\nB")]).entry()) as registry:
+        assert (names(registry), codes(registry)) == (["s__good"], ["server_bad_tool"])
+        headers = (await registry.call("s__good", {"a": "x\r\nEvil: 1"})).structured["headers"]
+    assert (headers["mcp-param-a"].startswith("=?base64?"), "evil" in headers) == (True, False)
+
+
+async def test_closing_ends_the_session_and_leaves_no_socket(server):
+    def sockets():
+        return [each for each in psutil.Process().net_connections() if each.raddr[1:] == (server.script["port"],)]
+
+    async with registry_of(server.entry()) as registry:
+        running = asyncio.create_task(registry.call("s__write", do(["wait", "/never"])))
+        await eventually(server.tags)
+        assert sockets()
+    assert (await running).error.code == "transport"
+    await eventually(lambda: not sockets())
+    has_session = "era" not in server.script and server.script.get("reply") != "sse"
+    assert len(server.seen("deleted")) == has_session
+
+
+async def test_no_secret_reaches_a_log_at_any_level(server, caplog):
+    caplog.set_level(logging.DEBUG)
+    entry = {"url": f"{server.url}?api_key=in-the-url", "headers": {"Authorization": "Bearer in-a-header"}}
+    async with registry_of(entry) as registry:
+        assert (await registry.call("s__read", do(["quote_token"]))).text == "Bad token ***."
+        await registry.call("s__write", do(["exit", 1]))
+        await eventually(registry.diagnostics)
+    assert 'server "s"' in caplog.text
+    assert "in-the-url" not in caplog.text
+    assert "in-a-header" not in caplog.text
+
+
+WHO_IMPORTS = """
+import asyncio, json, sys, threading
+from skillrack import Registry
+
+def note(event, arguments):
+    if event == "import" and arguments[0] == "mcp":
+        print(threading.current_thread().name)
+
+async def main():
+    async with Registry(config={"servers": {"s": json.loads(sys.argv[1])}}) as registry:
+        (await registry.call("s__read")).raise_for_error()
+
+sys.addaudithook(note)
+asyncio.run(main())
+"""
+
+
+def test_the_sdk_is_imported_only_for_a_remote_server_and_off_the_loop(remote):
+    def importers(entry):
+        return subprocess.check_output([sys.executable, "-c", WHO_IMPORTS, json.dumps(entry)], text=True).split()
+
+    assert importers(echo_entry()) == []
+    assert importers(remote().entry()) == ["skillrack-worker"]
