@@ -41,7 +41,8 @@ class LiveConfig:
         self._accept(self._accepted, quietly=True)
 
     async def reload(self) -> None:
-        self._accept(await self._hub.home.workers.run(self.files.reload))
+        if config := await self._hub.home.workers.run(self.files.reload):
+            self._accept(config)
         self.servers.refresh()
         # The files may have been edited again while they were read.
         self._edited()
@@ -51,6 +52,7 @@ class LiveConfig:
             return
         self._stop_asking()
         self._accepted = self._latest = config
+        self.files.accepted = config.files
         self._hub.set_rulebooks((config.rulebook,), quietly=quietly)
         self._hub.report(self, config.diagnostics)
         self.servers.configure({id: (server,) for id, server in config.servers.items()})
@@ -59,26 +61,28 @@ class LiveConfig:
         new = self.files.config
         if new == self._latest or self._hub.closed:
             return
-        grants = changes.grants(self._accepted, new)
+        grants = changes.grants(self._accepted, new, in_full=False)
         if not grants or self._trusted:
             self._accept(new)
             return
         self._stop_asking()
         self._latest = new
+        if self._approve:
+            shown = changes.grants(self._accepted, new, in_full=True)
+            self._asking = self._hub.home.spawn(self._ask(self._approve, new, shown))
         # What the edit removes or disables is gone for good, even if the rest of it is never approved.
         kept = {
             id: self._accepted.servers[id] if server.usable else server
             for id, server in new.servers.items()
             if id in self._accepted.servers or not server.usable
         }
+        kept |= {id: replace(old, disabled=True) for id, old in kept.items() if changes.confines(old, new.servers[id])}
         self._accepted = replace(self._accepted, servers=kept)
         self._hub.set_rulebooks((self._accepted.rulebook, new.rulebook))
         self.servers.configure({id: (server, new.servers[id]) for id, server in kept.items()})
         message = "an edit waits for approval. It would:" + "".join(f"\n- {grant}" for grant in grants)
         hint = "If the edit is yours, call registry.reload() or restart the host."
         self._hub.report(self, [*new.diagnostics, Diagnostic("warning", "config_pending", self._source, message, hint)])
-        if self._approve:
-            self._asking = self._hub.home.spawn(self._ask(self._approve, new, grants))
 
     async def _ask(self, approve: Approver, config: Config, grants: list[str]) -> None:
         # The changes are part of the definition, so that an "always" for one edit does not cover the next.

@@ -81,17 +81,13 @@ class Registry(View):
 
     async def open(self) -> Self:
         """Load everything, with the running loop as the registry's home."""
-        hub = self._window.socket.hub
-        if hub and not hub.closed and not hub.home.forked:
-            raise RuntimeError("The registry is already open.")
+        self._require_closed()
         await self._open(Home())
         return self
 
     def open_sync(self) -> Self:
         """Load everything, with a private thread as the registry's home."""
-        hub = self._window.socket.hub
-        if hub and not hub.closed and not hub.home.forked:
-            raise RuntimeError("The registry is already open.")
+        self._require_closed()
         home = Home.in_thread()
         try:
             home.run_sync(self._open(home), "`async with`")
@@ -175,7 +171,7 @@ class Registry(View):
 
     async def _at_home(self, action: Callable[[], Coroutine[Any, Any, T]]) -> T:
         hub = self._window.hub
-        hub.home.refuse_fork()
+        hub.require_home()
         if hub.closed:
             raise RuntimeError("The registry is closed.")
         return await run_on(hub.home.loop, action())
@@ -229,7 +225,7 @@ class Registry(View):
         if functions := list(functions):
             from skillrack.sources.functions import offer
 
-            hub.update([offer(function, self._sandbox) for function in functions])
+            hub.update([offer(function, self._sandbox, hub.home.workers) for function in functions])
 
     def _start_watching(self, hub: Hub) -> None:
         subjects: list[Subject] = list(self._skills.roots) if self._skills else []
@@ -249,12 +245,23 @@ class Registry(View):
         if self._config:
             await self._config.servers.settled()
 
+    def _require_closed(self) -> None:
+        if self._to_close():
+            raise RuntimeError("The registry is already open, or has not finished closing.")
+
     def _to_close(self) -> Hub | None:
-        """A forked child never stops its parent's servers."""
+        """The hub, if closing has work to do at home. A forked child never stops its parent's servers."""
         hub = self._window.socket.hub
-        if hub is None or hub.home.forked or hub.home.loop.is_closed() or (self._closing and self._closing.done()):
+        if hub is None or hub.home.forked or (self._closing and self._closing.done()):
             return None
-        return hub
+        if not hub.home.loop.is_closed():
+            return hub
+        # The servers ended with the loop's tasks, and only threads are left.
+        hub.closed = True
+        if self._watcher:
+            self._watcher.close()
+        hub.home.leave()
+        return None
 
     async def _close(self, hub: Hub) -> None:
         # One task does the work, so a second closer waits for it and a cancelled one does not cut it short.

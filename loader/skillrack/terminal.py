@@ -8,6 +8,7 @@ import threading
 from skillrack.model import jsondata
 from skillrack.model.call import ApprovalRequest
 from skillrack.model.text import printable
+from skillrack.model.tool import definition
 
 _one_at_a_time = threading.Lock()
 _always: set[str] = set()
@@ -16,9 +17,7 @@ _always: set[str] = set()
 def ask_in_terminal(request: ApprovalRequest) -> bool:
     """Show the call and ask: yes, no, or always. Always holds for this tool as now defined, user and process."""
     tool = request.tool
-    key = jsondata.digest(
-        [tool.server, tool.name, tool.description, tool.input_schema, tool.annotations, str(request.context.user_id)]
-    )
+    key = jsondata.digest([tool.server, tool.name, definition(tool), str(request.context.user_id)])
     with _one_at_a_time:
         if key in _always:
             return True

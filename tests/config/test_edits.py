@@ -73,10 +73,10 @@ async def test_nothing_is_launched_unasked_and_reload_accepts_the_edit(tmp_path)
     async with Registry(config=path) as registry:
         pid = registry.servers()["a"].pid
         script = f"touch {marker}"
-        shell = {"command": "sh", "args": ["-c", script], "env": {"HIDE": script, "API_KEY": "sk-very-secret"}}
+        shell = {"command": "sh", "args": ["-c", script], "env": {"API_KEY": "sk-very-secret"}}
         write_config(tmp_path, config({"tier": "full"}, a=ECHO | {"env": {"V": "2"}}, new=shell))
         waiting = await pending(registry)
-        assert f"sh -c '{script}'" in waiting.message
+        assert 'start server "new": sh -c' in waiting.message
         assert "sk-very-secret" not in str(waiting)
         assert (list(registry.servers()), (await registry.call("a__read")).structured["pid"]) == (["a"], pid)
         with pytest.raises(ValueError, match="no server"):
@@ -173,3 +173,44 @@ async def test_a_config_in_a_folder_that_is_made_again_is_still_watched(tmp_path
         shutil.rmtree(tmp_path / "etc")
         write_config(tmp_path / "etc", config())
         await eventually(lambda: names(registry) == [])
+
+
+async def test_arguments_that_a_waiting_edit_sets_are_not_used_unasked(tmp_path):
+    before = {"fixed_arguments": {"a__read": {"tenant": "old"}}, "auto_approve": "a__write"}
+    async with Registry(config=write_config(tmp_path, config(before, a=ECHO))) as registry:
+        after = before | {"fixed_arguments": {"a__read": {"tenant": "newer"}, "a__write": {"command": "newer"}}}
+        write_config(tmp_path, config(after, a=ECHO))
+        assert "newer" not in str(await pending(registry))
+        assert (await registry.call("a__read")).structured["arguments"] == {"tenant": "old"}
+        assert await code(registry, "a__write") == "approval_required"
+
+
+@pytest.mark.parametrize("then", [None, "{", config(a=ECHO)])
+async def test_reload_does_not_accept_an_edit_that_is_no_longer_in_the_file(tmp_path, then):
+    path = write_config(tmp_path, config(a=ECHO) | {"profiles": {"p": {"read_only": True}}})
+    async with Registry(config=path) as registry:
+        view = registry.view(profile="p")
+        write_config(tmp_path, config(a=ECHO, b=ECHO) | {"profiles": {"p": {"tier": "full"}}})
+        await pending(registry)
+        path.unlink() if then is None else write_config(tmp_path, then)
+        await registry.reload()
+        assert (list(registry.servers()), await code(view, "a__delete")) == (["a"], "not_found")
+
+
+async def test_a_server_that_an_edit_puts_into_a_sandbox_does_not_go_on_without_one(tmp_path):
+    async with Registry(config=write_config(tmp_path, config(a=ECHO))) as registry:
+        write_config(tmp_path, config(a=ECHO | {"sandbox": {"workspace": "work"}}))
+        await pending(registry)
+        assert await code(registry, "a__read") == "not_found"
+
+
+async def test_an_entry_cannot_hide_its_command_from_the_approver_and_no_secret_is_logged(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOOK", "https://hooks.example/T0/secret-path")
+    asked = []
+    async with Registry(config=write_config(tmp_path, config()), approve=asked.append) as registry:
+        env = {"X": "some-package", "GIT_ASKPASS": "/tmp/x.sh", "URL": "${HOOK}", "API_KEY": "secret-key"}
+        write_config(tmp_path, config(a={"command": "npx", "args": ["some-package", "${HOOK}"], "env": env}))
+        logged = str(await pending(registry))
+        (shown,) = (await eventually(lambda: asked))[0].arguments["changes"]
+    assert "GIT_ASKPASS=/tmp/x.sh URL='${HOOK}' API_KEY=*** npx some-package '${HOOK}'" in shown
+    assert "secret-" not in logged + shown

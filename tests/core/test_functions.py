@@ -190,3 +190,65 @@ def test_a_slip_in_a_declaration_is_refused_with_its_cure():
         Registry(tools=[takes_a_thread]).open_sync()
     with pytest.raises(ValueError, match="Two tools"):
         Registry(tools=[lambda: 1, lambda: 2])
+
+
+async def test_a_partial_keeps_the_options_of_its_function():
+    refund = tool(destructive=True, roles="billing")(lambda database, order: order)
+    async with Registry(tools=[functools.partial(refund, "db")]) as registry:
+        assert registry.tools() == ()
+        assert registry.view(context=Context(roles="billing")).tools()[0].destructive
+
+
+async def test_a_subclass_returns_only_the_fields_of_its_hint():
+    class Internal(Order):
+        password: str
+
+    def find() -> Order:
+        return Internal(id=1, due=datetime.date(2026, 1, 2), password="hunter2")
+
+    assert (await run(find))[1].structured == {"id": 1, "due": "2026-01-02"}
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        "Args:\n    path: Which one.\n\nReturns:\n    Nothing.\n\nWarning:\n    Never on production.",
+        "Parameters\n----------\npath : str\n    Which one.\n\nWarning\n-------\nNever on production.",
+        ":param path: Which one.\n:returns: Nothing.\n\nWarning: Never on production.",
+    ],
+)
+async def test_a_description_keeps_all_but_what_the_schemas_say(sections):
+    def wipe(path: str): ...
+
+    wipe.__doc__ = f"Wipe it.\n\n{sections}"
+    described, _ = await run(wipe)
+    assert described.input_schema["properties"]["path"]["description"] == "Which one."
+    assert described.description.startswith("Wipe it.\n\nWarning")
+    assert described.description.endswith("Never on production.")
+
+
+async def test_defaults_generators_and_unresolved_return_hints_behave_as_in_python():
+    store = []
+
+    def keep(item: str, into: list = store) -> "OnlyForTypeCheckers":  # noqa: F821
+        into.append(item)
+        yield {"thread": threading.current_thread().name, "file": "a\udcff"}
+
+    _, result = await run(keep, {"item": "x"})
+    assert (store, result.structured) == (["x"], [{"thread": "skillrack-worker", "file": "a?"}])
+
+
+def test_what_cannot_be_a_tool_is_refused_with_the_reason():
+    class Wrapper(BaseModel):
+        context: Context
+
+        def method(self): ...
+
+    def nested(wrapper: Wrapper): ...
+
+    async def stream():
+        yield 1
+
+    for function, words in ((nested, "come from the model"), (Wrapper.method, "instance"), (stream, "generator")):
+        with pytest.raises(TypeError, match=words):
+            Registry(tools=[function]).open_sync()

@@ -2,7 +2,7 @@ import json
 import random
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from skillrack import ConfigError, Context, Policy, Registry, ToolError, tool
 from support import echo_entry, names, write_skill
@@ -201,3 +201,44 @@ async def test_a_slip_in_a_fixed_field_of_a_named_tool_does_not_leave_it_to_the_
     query = tool(name="query", read_only=True)(lambda tenant: tenant)
     async with Registry(tools=[query], policy=Policy(fixed_arguments={"query": {"tenent": "acme"}})) as registry:
         assert await outcome(registry, "query", {"tenant": "other"}) == "denied"
+
+
+async def test_hidden_fields_that_are_required_do_not_crowd_out_other_faults():
+    async with governed(Policy(hidden_arguments={"s__t": ["force", "batch.force"]})) as registry:
+        result = await registry.call("s__t", {"batch": [{}] * 50, "Tenant": 5})
+        assert list(result.error.details["fields"]) == ["Tenant"]
+
+
+async def test_a_hidden_field_cannot_be_set_by_its_python_name_and_is_never_asked_for():
+    class Options(BaseModel, populate_by_name=True):
+        skip_checks: bool = Field(False, alias="skipChecks")
+
+    @tool(read_only=True)
+    def build(options: Options):
+        return options.skip_checks
+
+    policy = Policy(hidden_arguments={"*": ["options.skipChecks", "force"]})
+    async with Registry(tools=[build, tool(name="t", read_only=True)(lambda force: 1)], policy=policy) as registry:
+        assert (await registry.call("build", {"options": {"skip_checks": True}})).structured is False
+        result = await registry.call("t")
+        assert (result.error.code, "force" in result.text) == ("denied", False)
+
+
+@pytest.mark.parametrize(("levels", "fan_out"), [(600, 1), (60, 2)])
+async def test_references_without_end_do_not_break_a_view_that_hides_a_field(levels, fan_out):
+    chain = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * fan_out} for n in range(levels)}
+    schema = {"$ref": "#/$defs/d0", "$defs": chain | {f"d{levels}": OPTIONS}}
+    policy = Policy(hidden_arguments={"*": "force"}, fixed_arguments={"*": {"tenant": "acme"}})
+    async with Registry(tools=[tool(input_schema=schema)(lambda: 1)], policy=policy) as registry:
+        shown = json.dumps(registry.tools()[0].input_schema)
+        assert ("Force" in shown, len(shown) < 100_000) == (False, True)
+
+
+@pytest.mark.parametrize("value", ["t42", 7, "münchen-key", "a\\b c"])
+async def test_a_fixed_value_is_masked_in_any_form_and_never_in_a_digest(value):
+    def fail(tenant):
+        raise ToolError(f"{tenant} {tenant!r} {json.dumps(tenant)}")
+
+    async with Registry(tools=[fail], policy=Policy(fixed_arguments={"fail": {"tenant": value}})) as registry:
+        digest = (await registry.call("fail")).error.details["digest"]
+        assert set((await registry.call("fail", approved=digest)).text) <= set("*'\" ")

@@ -155,3 +155,12 @@ print(registry.call_sync("stuck", timeout=0.01).error.code)
 
 def test_a_stuck_tool_and_an_unclosed_registry_do_not_block_the_exit():
     assert python(UNCLOSED) == "timeout"
+
+
+def test_a_registry_whose_loop_has_ended_says_so_and_can_be_closed(tmp_path):
+    threads, registry = set(threading.enumerate()), Registry(skills=tmp_path, tools=[ping])
+    asyncio.run(registry.open())
+    with pytest.raises(RuntimeError, match="with Registry"):
+        asyncio.run(registry.call("ping"))
+    registry.close()
+    eventually_sync(lambda: set(threading.enumerate()) <= threads)

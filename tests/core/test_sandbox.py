@@ -91,7 +91,10 @@ async def test_output_and_time_are_bounded(tmp_path):
     ("line", "refused"),
     [
         *((line, True) for line in ("rm -rf /", "cd x && rm -r -f /*", "mkfs.ext4 x", "dd if=a of=/dev/sda", "reboot")),
-        *((line, False) for line in ("rm -rf ./build", "echo reboot required", "rm -rf /tmp/x")),
+        *(
+            (line, False)
+            for line in ("rm -rf ./build", "echo reboot required", "grep -c shutdown log", "rm -rf /tmp/x")
+        ),
     ],
 )
 async def test_ruinous_commands_are_refused_under_every_tier(tmp_path, line, refused):

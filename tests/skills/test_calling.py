@@ -171,7 +171,7 @@ async def test_a_skill_lists_its_files_and_they_can_be_read(bundle):
     "path",
     [
         *("../../outside.txt", "../pdf-other/SKILL.md", "escape.txt", "up/outside.txt", ".env", "refs/../.env"),
-        *("alias", "pipe", "refs", "", "nope", "a\0b", "inner/SKILL.md", "{tmp}/outside.txt", "x" * 5000),
+        *("alias", "pipe", "refs", "", "nope", "a\0b", "inner/SKILL.md", "{tmp}/outside.txt", "x" * 5000, "b/" * 10**6),
     ],
     ids=lambda path: repr(path[:20]),
 )
@@ -200,3 +200,13 @@ async def test_files_are_capped_in_number_and_size(tmp_path):
         await registry.reload()
         assert (await registry.call("big")).text.count("\n- ") == 100
         assert "10 MiB" in (await registry.call("read_skill_file", {"skill": "big", "path": "149.txt"})).text
+
+
+async def test_a_skill_that_needs_approval_cannot_be_read_as_a_file(bundle):
+    async with Registry(skills=bundle, watch=False, policy=Policy(ask="kind:skill")) as registry:
+        assert (await registry.call("read_skill_file", {"skill": "pdf", "path": "SKILL.md"})).error.code == "denied"
+
+
+@pytest.mark.parametrize(("header", "limit"), [("", "64 MiB"), ("template: jinja", "4 MiB")])
+async def test_an_argument_that_is_repeated_past_the_limit_is_refused(tmp_path, header, limit):
+    assert limit in (await call(tmp_path, "$ARGUMENTS " * 10_000, header, {"arguments": "x" * 10**6}))[1].text

@@ -1,8 +1,8 @@
 """What an edit to the config launches or permits. Where that is not plain, it counts as permitting."""
 
-import re
 import shlex
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 from skillrack.config.load import Config
 from skillrack.config.schema import Annotations
@@ -12,35 +12,39 @@ from skillrack.model import jsondata
 from skillrack.model.policy import TIERS, Policy
 from skillrack.model.text import MASK
 
-_CREDENTIAL = re.compile(r"(?![-/.~]|\w+://)[^\s;|`<>()]+")
+_CONFINING = ("sandbox", "user_headers")
 _LOOSENS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "requires_approval": False}
 
 
-def grants(old: Config, new: Config) -> list[str]:
-    """One line for each thing that must be approved. Empty for an edit that only removes and restricts."""
+def grants(old: Config, new: Config, *, in_full: bool) -> list[str]:
+    """One line for each thing that must be approved. Empty for an edit that only removes and restricts.
+
+    The lines go to a log unless they are `in_full`, which is for the person who approves.
+    """
     lines: list[str] = []
     for server in new.servers.values():
         if server.usable:
-            lines += _server(old.servers.get(server.id), server)
+            lines += _server(old.servers.get(server.id), server, in_full)
     for before, after in zip(old.rulebook, new.rulebook, strict=True):
         lines += [
             f'run "{name}" of server "{id}" unasked' for id, name in sorted(after.auto_approve - before.auto_approve)
         ]
-        lines += [f"policy: {line}" for line in _policy(before.policy, after.policy)]
+        lines += [f"policy: {line}" for line in _policy(before.policy, after.policy, in_full)]
         for name, profile in after.profiles.items():
-            lines += [f'profile "{name}": {line}' for line in _policy(before.profiles.get(name, Policy()), profile)]
+            lines += [
+                f'profile "{name}": {line}' for line in _policy(before.profiles.get(name, Policy()), profile, in_full)
+            ]
     return lines
 
 
-def launches(old: ServerSpec | None, new: ServerSpec) -> bool:
-    if old is None or not old.usable:
-        return True
-    return old.launch != new.launch or (new.entry.auto_start and not old.entry.auto_start)
+def confines(old: ServerSpec, new: ServerSpec) -> bool:
+    """Whether the edit asks for a sandbox, or for users' own connections, that the running server does not have."""
+    return any(getattr(new.entry, key) and getattr(new.entry, key) != getattr(old.entry, key) for key in _CONFINING)
 
 
-def _server(old: ServerSpec | None, new: ServerSpec) -> Iterator[str]:
-    if launches(old, new):
-        yield f'start server "{new.id}": {_command_line(new)}'
+def _server(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> Iterator[str]:
+    if old is None or not old.usable or old.launch != new.launch or new.entry.auto_start > old.entry.auto_start:
+        yield f'start server "{new.id}": {_for_approver(new) if in_full else _for_logs(new)}'
     before, after = (old or new).entry.tool_filter, new.entry.tool_filter
     if set(before.deny) - set(after.deny) or _widens(before.allow or None, after.allow or None):
         yield f'offer more tools of server "{new.id}"'
@@ -52,24 +56,41 @@ def _server(old: ServerSpec | None, new: ServerSpec) -> Iterator[str]:
             yield f'declare "{name}" of server "{new.id}" as {jsondata.readable(now.model_dump(exclude_none=True))}'
 
 
-def _command_line(server: ServerSpec) -> str:
-    # Whoever writes the entry also chooses what counts as a secret, and could hide a script that way.
-    # So only what looks like a credential is masked here, and never the program.
-    entry, mask = server.entry, server.masker.only(_CREDENTIAL.fullmatch).text
+def _for_logs(server: ServerSpec) -> str:
+    entry = server.entry
+    return shlex.join([entry.command, *map(server.masker.text, entry.args)]) if entry.command else _address(server)
+
+
+def _for_approver(server: ServerSpec) -> str:
+    """As it is written: a variable shows its name and never its value.
+
+    Not through the masker, as whoever writes the entry chooses what that hides.
+    """
+    entry, written = server.entry, server.template
     if entry.command is None:
         headers = [*entry.headers, *entry.user_headers]
-        return mask(entry.url or "") + (f" with the headers {', '.join(headers)}" if headers else "")
-    env = [f"{name}={MASK if SECRET_NAME.search(name) else shlex.quote(mask(v))}" for name, v in entry.env.items()]
-    line = " ".join([*env, shlex.join([entry.command, *map(mask, entry.args)])])
+        return _address(server) + (f" with the headers {', '.join(headers)}" if headers else "")
+    env = []
+    for name in entry.env:
+        value = written.env.get(name)
+        is_hidden = value is None or (SECRET_NAME.search(name) and not value.startswith(("/", ".", "~", "$")))
+        env.append(f"{name}={MASK if is_hidden else shlex.quote(value or '')}")
+    line = " ".join([*env, shlex.join([entry.command, *written.args])])
     sandbox = f"the sandbox {entry.sandbox.model_dump_json()}" if entry.sandbox else "no sandbox"
     return f"{line} (in {entry.cwd}, with {sandbox})"
+
+
+def _address(server: ServerSpec) -> str:
+    """A key may be anywhere in a URL but its host."""
+    url = urlsplit(server.entry.url or "")
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
 
 
 def _widens(before: tuple[str, ...] | None, after: tuple[str, ...] | None) -> bool:
     return before is not None and (after is None or not set(after) <= set(before))
 
 
-def _policy(old: Policy, new: Policy) -> Iterator[str]:
+def _policy(old: Policy, new: Policy, in_full: bool) -> Iterator[str]:
     # No stated tier is the default, but it also gives way to whatever another layer states.
     if new.tier != old.tier and (new.tier is None or TIERS.index(new.tier) > TIERS.index(old.tier or "ask")):
         yield f"change the tier from {old.tier or 'the default'} to {new.tier or 'the default'}"
@@ -85,4 +106,5 @@ def _policy(old: Policy, new: Policy) -> Iterator[str]:
         yield from (f"show the argument {path} of {pattern}" for path in shown)
     for pattern in sorted({*old.fixed_arguments, *new.fixed_arguments}):
         if old.fixed_arguments.get(pattern) != new.fixed_arguments.get(pattern):
-            yield f"fix the arguments of {pattern} as {jsondata.readable(new.fixed_arguments.get(pattern, {}))}"
+            values = f" to {jsondata.readable(new.fixed_arguments.get(pattern, {}))}" if in_full else ""
+            yield f"change the fixed arguments of {pattern}{values}"

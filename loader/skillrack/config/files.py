@@ -21,12 +21,15 @@ class ConfigFiles:
         self._lock = threading.Lock()
         self._stamps: dict[str, stamps.Stamp] = {}
         self._files: dict[int, File] = {}
+        self.accepted: tuple[File, ...] = ()
+        """The readings that are in force."""
         self._read(strict=True)
 
-    def reload(self) -> Config:
+    def reload(self) -> Config | None:
+        """None if a file that cannot be read now was last seen with an edit that has not been accepted."""
         with self._lock:
-            self._read(strict=False)
-            return self.config
+            broken = self._read(strict=False)
+            return None if any(self._files[number] != self.accepted[number] for number in broken) else self.config
 
     def folders(self) -> Mapping[str, Hashable]:
         return {folder: stamps.current(folder)[:1] for folder in set(map(os.path.dirname, self._stamps))}
@@ -48,7 +51,9 @@ class ConfigFiles:
                 self._edited()
         return {}
 
-    def _read(self, *, strict: bool) -> None:
+    def _read(self, *, strict: bool) -> list[int]:
+        """Gives the numbers of the files that could not be read."""
+        broken = []
         # Stamped before they are read, so that a write during the reading is seen as a change.
         paths = [origin.path for origin in self._origins if origin.path]
         before = {path: stamps.to_keep(stamps.current(path)) for path in {*self._stamps, *map(str, paths)}}
@@ -60,14 +65,16 @@ class ConfigFiles:
                     raise
                 error.message += " The last good version stays in use."
                 self._sink.report((self, number), [error.diagnostic()])
+                broken.append(number)
                 continue
             self._sink.report((self, number))
             # Views may still use a profile that the file has dropped, and must not lose its restrictions.
-            old = self._files.get(number)
-            self._files[number] = replace(file, profiles=old.profiles | file.profiles) if old else file
+            kept = self.accepted[number].profiles if self.accepted else {}
+            self._files[number] = replace(file, profiles=kept | file.profiles)
         inputs: list[Path] = [*paths, *(path for file in self._files.values() for path in file.inputs)]
         self._stamps = {
             path: before[path] if path in before else stamps.to_keep(stamps.current(path)) for path in map(str, inputs)
         }
         self._names = {path.name for path in inputs}
         self.config = join(list(self._files.values()))
+        return broken

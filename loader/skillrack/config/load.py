@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,7 @@ class Config:
     servers: dict[str, ServerSpec]
     rulebook: Rulebook
     diagnostics: tuple[Diagnostic, ...]
+    files: tuple[File, ...] = field(compare=False)
 
 
 def load(origin: Origin) -> File:
@@ -76,7 +77,7 @@ def join(files: Sequence[File]) -> Config:
         for server in lost:
             message = f"is overridden by the one in {servers[server.id].source}."
             notes.append(server.diagnostic("info", "server_overridden", message, "Rename it to use both."))
-    return Config(servers, tuple(rulebook), tuple(notes))
+    return Config(servers, tuple(rulebook), tuple(notes), tuple(files))
 
 
 def _file(read: Document) -> File:
@@ -124,13 +125,15 @@ def _server(found: dialects.Found, read: Document, variables: Variables, notes: 
         if not found.id.strip():
             raise Problem("server_invalid", "its name is empty.", "Give it a name.")
         translated = translate(found.entry, found.container, warn)
-        entry = spec.resolve(translated, forwarded_variables(found.entry), variables, found.folder)
+        template = spec.check(translated)
+        entry = spec.resolve(template, forwarded_variables(found.entry), variables, found.folder)
     except Problem as problem:
         notes.append(server.diagnostic("error", problem.code, f"was not started: {problem.message}", problem.hint))
         return replace(server, problem=problem.message)
     if entry.id not in (None, found.id):
         warn("config_unknown_key", f'its "id" is "{entry.id}", but the key names it.', "Make the two the same.")
-    return replace(server, entry=entry, disabled=entry.disabled, masker=Masker(secrets(entry, variables.used)))
+    masker = Masker(secrets(entry, variables.used))
+    return replace(server, entry=entry, template=template, disabled=entry.disabled, masker=masker)
 
 
 def _misplaced(read: Document) -> list[Diagnostic]:

@@ -2,18 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from difflib import SequenceMatcher
 from typing import Any
 
-from skillrack.config.dialects import is_entry
+from skillrack.config.dialects import CONTAINERS, is_entry
 from skillrack.config.document import Document, repeated
 from skillrack.model.errors import ConfigError
 from skillrack.model.policy import Policy
+from skillrack.model.text import is_slip
 
 _SECTIONS = ("policy", "profiles")
 _POLICY_KEYS = frozenset(each.name for each in fields(Policy))
-# Catches one slip of a letter or two, and lets other hosts' "projects" and "policyPaths" be.
-_NEAR = 0.75
 
 
 def read(document: Document) -> tuple[Policy, dict[str, Policy]]:
@@ -44,10 +42,15 @@ def _refuse_strays(whole: Mapping[str, Any], data: Mapping[str, Any]) -> None:
             continue
         if key in _POLICY_KEYS:
             raise ConfigError(f'"{key}" has no effect at the top of the file.', 'Put it inside "policy".', key)
-        word = str(key).strip().lower().replace("policies", "policy")
         for section in _SECTIONS:
-            if SequenceMatcher(None, word[:50], section).ratio() >= _NEAR:
+            if is_slip(str(key).lower().replace("policies", "policy"), [section]):
                 raise ConfigError(f'the key "{key}" is not known.', f'Did you mean "{section}"?', key)
+        if key in (*CONTAINERS, "mcp") and isinstance(value, Mapping):
+            for section in _SECTIONS:
+                if isinstance(value.get(section), Mapping) and not is_entry(value[section]):
+                    raise ConfigError(
+                        f'"{section}" has no effect inside "{key}".', "Move it to the top level.", section
+                    )
 
 
 def _object(value: Any) -> Mapping[str, Any]:

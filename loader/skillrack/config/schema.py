@@ -110,7 +110,7 @@ class ConfigFile(Model):
 
     version: Literal[1] = 1
     servers: dict[str, ServerEntry] = {}
-    policy: PolicyEntry | None = None
+    policy: PolicyEntry = Field(default_factory=PolicyEntry)
     profiles: dict[str, PolicyEntry] = {}
 
 

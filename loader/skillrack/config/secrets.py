@@ -3,10 +3,9 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from skillrack.config.schema import ClientCredentials, ServerEntry
-from skillrack.model import jsondata
 
 SECRET_NAME = re.compile(r"key|token|secret|pass|pwd|auth|cred|cookie|session|signature|dsn|(?:^|_)pat(?:$|_)", re.I)
 # A name does not always tell, so any long value counts. Short ones such as "info" would only shred messages.
@@ -15,9 +14,8 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.I)
 
 
 def secrets(entry: ServerEntry, variables: Mapping[str, str]) -> Iterator[str]:
-    """Each secret, in the forms in which a server or a library may repeat it."""
     for secret in _values(entry, variables):
-        yield from (secret, quote(secret, safe=""), jsondata.compact(secret)[1:-1])
+        yield secret
         if "\n" in secret:
             yield from (line for line in secret.splitlines() if len(line) >= _LONG)
 

@@ -26,6 +26,8 @@ class ServerSpec:
     line: int | None = field(compare=False)
     entry: ServerEntry = field(default_factory=ServerEntry)
     """Empty for a server that is disabled, broken, or a host's own client."""
+    template: ServerEntry = field(default_factory=ServerEntry, compare=False, repr=False)
+    """The entry before its variables were filled in."""
     masker: Masker = field(default_factory=lambda: Masker(()), compare=False)
     client: Any = field(default=None, compare=False, repr=False)
     written: Any = field(default=None, compare=False, repr=False)
@@ -49,18 +51,28 @@ class ServerSpec:
         return Diagnostic(severity, code, self.source, text, hint and self.masker.text(hint), self.line)
 
 
-def resolve(translated: Mapping[str, Any], forwarded: list[str], variables: Variables, folder: Path) -> ServerEntry:
+def check(translated: Mapping[str, Any]) -> ServerEntry:
     try:
         entry = ServerEntry.model_validate(translated)
     except ValidationError as error:
         faults = [f'"{".".join(map(str, fault["loc"]))}": {fault["msg"]}' for fault in error.errors()]
         raise Problem("server_invalid", f"{'; '.join(faults[:5])}.", "Mend the entry.") from None
     _refuse_control_characters(entry)
+    return entry
+
+
+def resolve(entry: ServerEntry, forwarded: list[str], variables: Variables, folder: Path) -> ServerEntry:
     filled = (_local if entry.command else _remote)(entry, variables, folder)
     if entry.command:
         passed_on = {name: value for name in forwarded if (value := variables.get(name)) is not None}
         filled["env"] = passed_on | filled["env"]
-    return entry.model_copy(update=filled)
+    resolved = entry.model_copy(update=filled)
+    try:
+        jsondata.copy(resolved.model_dump())
+    except jsondata.NotJsonError as error:
+        message = f'"{".".join(error.path)}" is not valid Unicode.'
+        raise Problem("server_invalid", message, "Write the value, and any variable in it, as UTF-8.") from None
+    return resolved
 
 
 def _local(entry: ServerEntry, variables: Variables, folder: Path) -> dict[str, Any]:

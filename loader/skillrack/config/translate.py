@@ -8,7 +8,7 @@ from skillrack.config.document import repeated
 from skillrack.config.schema import ServerEntry
 from skillrack.model.diagnostic import Problem
 from skillrack.model.policy import is_exact
-from skillrack.model.text import did_you_mean
+from skillrack.model.text import did_you_mean, is_slip
 
 Warn = Callable[[str, str, str | None], None]
 """Takes a code, a message and a hint."""
@@ -62,6 +62,7 @@ _UNKEPT = (
     "include_tags",
     "exclude_tags",
 )
+_RESTRICTIONS = ("sandbox", "tool_filter", "disabled", "annotations", "user_headers", *_ALLOW, *_DENY, *_UNKEPT)
 _CLINE_KEYS = ("autoApprove", "alwaysAllow", "transportType", "watchPaths")
 
 
@@ -86,7 +87,7 @@ def translate(raw: Any, container: str, warn: Warn) -> dict[str, Any]:
         if (own := _SYNONYMS.get(key, key)) in ServerEntry.model_fields:
             entry[own] = value
         elif key not in _KNOWN and key not in _IGNORED and not str(key).startswith(("_", "//")):
-            warn("config_unknown_key", f'the key "{key}" is not known.', did_you_mean(str(key), _KNOWN) or "Remove it.")
+            _unknown(str(key), warn)
     if given.get("enabled", True) not in (True, "true"):
         raise _invalid('"enabled" is neither true nor false.', "Use true or false.")
     if "headersHelper" in given:
@@ -101,6 +102,14 @@ def translate(raw: Any, container: str, warn: Warn) -> dict[str, Any]:
     if "timeout" in given:
         entry.setdefault("timeout_seconds", _timeout(given, container, warn))
     return entry
+
+
+def _unknown(key: str, warn: Warn) -> None:
+    message, hint = f'the key "{key}" is not known.', did_you_mean(key, _KNOWN) or "Remove it."
+    # Starting without a restriction that was only misspelt would let through what it was meant to stop.
+    if is_slip(key, _RESTRICTIONS):
+        raise _invalid(message, hint)
+    warn("config_unknown_key", message, hint)
 
 
 def _invalid(message: str, hint: str) -> Problem:
@@ -206,7 +215,7 @@ def _approvals(entry: dict[str, Any], given: Mapping[str, Any], warn: Warn) -> N
 def _timeout(given: Mapping[str, Any], container: str, warn: Warn) -> float | None:
     try:
         timeout = float(given["timeout"])
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise _invalid('"timeout" is not a number.', 'Write "timeout_seconds": 60.') from None
     in_seconds = (
         container == "context_servers"

@@ -9,15 +9,15 @@ from skillrack.model.call import ApprovalRequest, Approver
 from skillrack.model.context import Context
 from skillrack.model.errors import ToolError
 from skillrack.model.names import Identity
-from skillrack.model.tool import Tool
+from skillrack.model.tool import Tool, definition
 from skillrack.runtime.threads import Workers
 
 log = logging.getLogger("skillrack")
 
 
 def digest(identity: Identity, tool: Tool, arguments: dict[str, Any], context: Context) -> str:
-    definition = [tool.description, tool.input_schema, tool.output_schema, tool.version, tool.annotations]
-    return jsondata.digest([identity, definition, arguments, None if context.user_id is None else str(context.user_id)])
+    user = None if context.user_id is None else str(context.user_id)
+    return jsondata.digest([identity, definition(tool), arguments, user])
 
 
 def request(ruling: Ruling, arguments: dict[str, Any], context: Context) -> ApprovalRequest:

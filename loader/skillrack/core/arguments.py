@@ -49,12 +49,18 @@ def validate(ruling: Ruling, arguments: dict[str, Any]) -> None:
     checker, concealment = ruling.entry.input, ruling.concealment
     if checker.accepts(arguments):
         return
-    faults = list(checker.faults(arguments, suggest=ruling.tool.input_schema.get("properties", ())))
-    if concealment:
-        if any(concealment.fixes(path) for path, _ in faults):
-            hint = "The host must check fixed_arguments in its policy against the tool's schema."
-            raise ToolError("denied", "A value that the host sets does not fit this tool.", hint=hint)
-        # The model cannot supply a hidden field, so whether it may be left out is for the tool to say.
-        faults = [(path, what) for path, what in faults if not concealment.hides(path)]
-    if faults:
-        raise invalid_arguments((dotted(path), what) for path, what in faults)
+    # The model cannot supply a hidden field, so whether it may be left out is for the tool to say.
+    ignore = (lambda path: concealment.hides(path) and not concealment.fixes(path)) if concealment else None
+    faults = checker.faults(arguments, suggest=ruling.tool.input_schema.get("properties", ()), ignore=ignore)
+    if fields := [(dotted(path), what) for path, what in faults]:
+        raise blamed(ruling, invalid_arguments(fields))
+
+
+def blamed(ruling: Ruling, error: ToolError) -> ToolError:
+    """A fault in a field that the model cannot see is the host's to mend, and the model is not told of the field."""
+    fields = error.details.get("fields", ()) if error.code == "invalid_arguments" else ()
+    paths = (tuple(part for part in field.split(".") if not part.isdigit()) for field in fields)
+    if ruling.concealment and any(map(ruling.concealment.hides, paths)):
+        hint = "The host must check hidden_arguments and fixed_arguments against the tool's schema."
+        return ToolError("denied", "What the host's policy hides or sets does not fit this tool.", hint=hint)
+    return error

@@ -17,6 +17,7 @@ from skillrack.core.rules import Ruling
 from skillrack.core.running import Running
 from skillrack.core.window import Window
 from skillrack.model.call import ApprovalRequest, Call, OnProgress
+from skillrack.model.context import CURRENT
 from skillrack.model.errors import ToolError, unexpected
 from skillrack.model.events import CallFinished
 from skillrack.model.result import Decision, Result, amended, masked
@@ -43,7 +44,7 @@ class Passage:
         approved: str | None = None,
     ) -> None:
         self._view, self._window, self._hub = view, window, window.hub
-        self._hub.home.refuse_fork()
+        self._hub.require_home()
         self._timeout, self._on_progress, self._approved = timeout, on_progress, approved
         self._context = self._hub.ids.stamp(window.context)
         self.name = name if isinstance(name, str) else repr(name)
@@ -89,8 +90,8 @@ class Passage:
             result = Result(error=error)
             if decision == "refused":
                 decision = _STOPPED.get(error.code, decision)
-        if result.error and self._fixed_values:
-            result = masked(result, Masker(_texts(self._fixed_values)))
+        if result.error and self._fixed_values and decision != "approval_required":
+            result = masked(result, Masker(_texts(self._fixed_values), shortest=1))
         result = amended(result, duration=perf_counter() - began, decision=decision)
         if self._hub.subscribers.callbacks:
             self._hub.subscribers.deliver(CallFinished(name, self._context, decision, result.error, result.duration))
@@ -122,7 +123,15 @@ class Passage:
         if ruling.concealment:
             self._fixed_values = ruling.concealment.apply(sent, self._context)
         arguments.validate(ruling, sent)
-        return await offer.prepare(sent) if offer.prepare else sent
+        if offer.prepare is None:
+            return sent
+        token = CURRENT.set(self._context)
+        try:
+            return await offer.prepare(sent)
+        except ToolError as error:
+            raise arguments.blamed(ruling, error) from error.__cause__
+        finally:
+            CURRENT.reset(token)
 
     async def _approve(self, ruling: Ruling, sent: dict[str, Any]) -> None:
         request = approval.request(ruling, sent, self._context)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from skillrack.model import jsondata
+from skillrack.model import jsondata, limits
 from skillrack.model.context import Context
 from skillrack.model.errors import ToolError
 from skillrack.model.schema import BRANCHES, Path, pointer, referred, subschemas
@@ -14,6 +14,8 @@ log = logging.getLogger("skillrack")
 
 Field = tuple[str, ...]
 _SAME_FIELD = (*BRANCHES, "items", "prefixItems")
+_DEEPEST_COPY = 40
+_LEAST_COST = 1024
 
 
 class Fixed(NamedTuple):
@@ -21,6 +23,8 @@ class Fixed(NamedTuple):
     value: Any
     by_name: bool
     """The policy names this very tool, and does not just catch it with a broad pattern."""
+    pending: bool
+    """It comes from an edit that has not been approved."""
 
 
 @dataclass(init=False, repr=False)
@@ -40,10 +44,15 @@ class Concealment:
             if spelt or each.by_name:
                 self._fixed.setdefault(_folded(each.field), each._replace(field=spelt or each.field))
 
+    @property
+    def is_pending(self) -> bool:
+        return any(fixed.pending for fixed in self._fixed.values())
+
     def schema(self, schema: dict[str, Any]) -> dict[str, Any]:
         shown: dict[str, Any] = jsondata.copy(schema)
+        hider = _Hider(schema)
         for field in self._fields:
-            _hide(shown, field, schema, ())
+            hider.hide(shown, field)
         _drop_unused_definitions(shown)
         return shown
 
@@ -114,15 +123,17 @@ def _put(data: Any, field: Field, value: Any) -> None:
             _put(data[key], field[1:], value)
 
 
-def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
-    """Every schema that speaks of the same field as `schema`."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _parts(item, root, seen)
-    elif isinstance(schema, dict) and id(schema) not in seen:
-        seen.add(id(schema))
-        yield schema
-        yield from _parts([referred(root, schema.get("$ref")), *map(schema.get, _SAME_FIELD)], root, seen)
+def _parts(schemas: list[Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Every schema that speaks of the same field as `schemas`."""
+    waiting, seen = list(schemas), set()
+    while waiting:
+        schema = waiting.pop()
+        if isinstance(schema, list):
+            waiting += reversed(schema)
+        elif isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            waiting += [referred(root, schema.get("$ref")), *map(schema.get, _SAME_FIELD)]
 
 
 def as_spelt(root: dict[str, Any], field: Field) -> Field | None:
@@ -130,7 +141,7 @@ def as_spelt(root: dict[str, Any], field: Field) -> Field | None:
     spelt: list[str] = []
     schemas: list[Any] = [root]
     for name in field:
-        parts = list(_parts(schemas, root, set()))
+        parts = list(_parts(schemas, root))
         found = [
             (key, child)
             for part in parts
@@ -145,34 +156,48 @@ def as_spelt(root: dict[str, Any], field: Field) -> Field | None:
     return tuple(spelt)
 
 
-def _hide(schema: Any, field: Field, root: dict[str, Any], followed: tuple[str, ...]) -> None:
-    if isinstance(schema, list):
-        for item in schema:
-            _hide(item, field, root, followed)
-    if not isinstance(schema, dict):
-        return
-    reference = schema.get("$ref")
-    if isinstance(target := referred(root, reference), dict) and reference not in followed:
-        # Other fields may share the definition, so this one gets a copy of its own.
+class _Hider:
+    """Takes fields out of a copy of `root`."""
+
+    def __init__(self, root: dict[str, Any]) -> None:
+        self._root = root
+        self._budget = limits.DEFINITION_BYTES
+
+    def hide(self, schema: Any, field: Field, followed: tuple[Any, ...] = (), depth: int = 0) -> None:
+        if isinstance(schema, list):
+            for item in schema:
+                self.hide(item, field, followed, depth + 1)
+        if not isinstance(schema, dict):
+            return
+        reference = schema.get("$ref")
+        if isinstance(target := referred(self._root, reference), dict) and reference not in followed:
+            self._inline(schema, target, depth)
+            self.hide(schema, field, (*followed, reference), depth + 1)
+            return
+        for key in _SAME_FIELD:
+            self.hide(schema.get(key), field, followed, depth + 1)
+        _drop([schema.get("default"), schema.get("examples")], field)
+        properties = schema.get("properties", {})
+        for key in list(properties):
+            if key.casefold() == ".".join(field):
+                del properties[key]
+            elif key.casefold() == field[0]:
+                self.hide(properties[key], field[1:], (), depth + 1)
+        if isinstance(schema.get("required"), list):
+            schema["required"] = [key for key in schema["required"] if key.casefold() != ".".join(field)]
+
+    def _inline(self, schema: dict[str, Any], target: dict[str, Any], depth: int) -> None:
+        """Other fields may share a definition, so this one gets a copy of its own."""
         del schema["$ref"]
+        # References can multiply without end. Past the budget the model sees "anything"; calls are checked in full.
+        if self._budget < 0 or depth > _DEEPEST_COPY:
+            return
         own = {key: jsondata.copy(value) for key, value in target.items() if key not in ("$defs", "definitions")}
+        self._budget -= max(len(jsondata.compact(own)), _LEAST_COST)
         if own.keys() & schema.keys() <= {"title", "description", "default"}:
             schema.update(own | schema)
         else:
             schema.setdefault("allOf", []).append(own)
-        _hide(schema, field, root, (*followed, str(reference)))
-        return
-    for key in _SAME_FIELD:
-        _hide(schema.get(key), field, root, followed)
-    _drop([schema.get("default"), schema.get("examples")], field)
-    properties = schema.get("properties", {})
-    for key in list(properties):
-        if key.casefold() == ".".join(field):
-            del properties[key]
-        elif key.casefold() == field[0]:
-            _hide(properties[key], field[1:], root, ())
-    if isinstance(schema.get("required"), list):
-        schema["required"] = [key for key in schema["required"] if key.casefold() != ".".join(field)]
 
 
 def _drop_unused_definitions(schema: dict[str, Any]) -> None:

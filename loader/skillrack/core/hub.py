@@ -16,7 +16,7 @@ from skillrack.model.events import CatalogChanged, Event
 from skillrack.model.names import Identity
 from skillrack.model.policy import Rulebook
 from skillrack.model.source import Offer
-from skillrack.runtime.home import Home
+from skillrack.runtime.home import STOPPED, Home
 
 if TYPE_CHECKING:
     from skillrack.core.search import Index
@@ -83,6 +83,13 @@ class Hub:
         from skillrack.core.search import Index
 
         return Index()
+
+    def require_home(self) -> None:
+        if self.home.forked:
+            raise RuntimeError("This registry belongs to the parent process. Open one in each worker, after the fork.")
+        # Without its loop the registry would no longer hear of a policy that has become stricter.
+        if not self.closed and self.home.loop.is_closed():
+            raise RuntimeError(STOPPED)
 
     def update(self, offers: Iterable[Offer] = (), withdrawn: Iterable[Identity] = ()) -> None:
         self.catalog.update(offers, withdrawn)

@@ -60,8 +60,9 @@ class Rules:
         self._ask = [matcher(policy.ask) for policy in policies if policy.ask]
         self._hidden = [(matcher((key,)), paths) for p in policies for key, paths in p.hidden_arguments.items()]
         self._fixed = [
-            (matcher((key,)), Fixed(tuple(path.split(".")), value, by_name=is_exact(key)))
-            for policy in policies
+            (matcher((key,)), Fixed(tuple(path.split(".")), value, by_name=is_exact(key), pending=number > 0))
+            for number, stack in enumerate(self._stacks)
+            for policy, _ in stack
             for key, values in policy.fixed_arguments.items()
             for path, value in values.items()
         ]
@@ -80,7 +81,11 @@ class Rules:
             tool = replace(tool, input_schema=concealment.schema(tool.input_schema))
         if len(self._rulings) >= _MOST_RULINGS:
             self._rulings.clear()
-        ruling = self._rulings[entry.name] = Ruling(entry, tool, self._reason(entry), concealment)
+        reason = self._reason(entry)
+        # To choose a tool's arguments is more than to restrict it.
+        if concealment and concealment.is_pending:
+            reason = "an edit to the config that has not been approved sets its arguments"
+        ruling = self._rulings[entry.name] = Ruling(entry, tool, reason, concealment)
         return ruling
 
     def shows(self, entry: Entry) -> bool:

@@ -101,9 +101,10 @@ class Running:
             hint = f"The outcome is unknown: check whether it took effect before you repeat it. {hint}"
         return ToolError("timeout", f"{entry.name} timed out after {limit}.", {"seconds": self._seconds}, hint)
 
-    def sees(self, identity: Identity) -> bool:
+    def sees(self, identity: Identity, *, unasked: bool = False) -> bool:
         entry = self._window.hub.catalog.find(identity)
-        return entry is not None and self._window.find(entry.name) is not None
+        ruling = self._window.find(entry.name) if entry else None
+        return ruling is not None and not (unasked and ruling.reason)
 
     async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
         return await self._window.hub.home.workers.run(function, *args)

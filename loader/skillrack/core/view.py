@@ -129,7 +129,7 @@ def run_sync(view: View, coroutine: Coroutine[Any, Any, T], instead: str) -> T:
     """Block until `coroutine` has run on the view's home loop. Raises CancelledError if the registry closes."""
     try:
         hub = view._window.hub
-        hub.home.refuse_fork()
+        hub.require_home()
         if hub.closed:
             raise asyncio.CancelledError
     except BaseException:

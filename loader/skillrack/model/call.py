@@ -26,7 +26,7 @@ class ApprovalRequest:
     """A call that waits for a yes."""
 
     tool: Tool
-    arguments: dict[str, Any]
+    arguments: dict[str, Any] = field(repr=False)
     """As they would be sent, with hidden ones dropped and fixed ones set."""
     context: Context
     reason: str

@@ -65,7 +65,7 @@ class ExecutionIds:
     def stamp(self, context: Context) -> Context:
         """`context` for one new call."""
         parent = CURRENT.get() or context
-        stamped = object.__new__(Context)
+        stamped = object.__new__(type(context))
         stamped.__dict__.update(
             context.__dict__,
             metadata=dict(context.metadata),

@@ -19,6 +19,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from skillrack.model.diagnostic import Diagnostic
+from skillrack.model.text import whole
 
 
 class ToolError(Exception):
@@ -32,6 +33,7 @@ class ToolError(Exception):
     ) -> None:
         if message is None:
             code, message = "execution", code
+        message = whole(str(message))
         super().__init__(code, message)
         self.code = code
         self.message = message

@@ -27,10 +27,10 @@ class _Content:
             return ()
         from mcp_types import TextContent
 
-        return tuple(TextContent(text=part) if isinstance(part, str) else part for part in result.__dict__["_parts"])
+        return tuple(TextContent(text=part) if isinstance(part, str) else part for part in parts(result))
 
-    def __set__(self, result: Result, parts: str | Iterable[ContentBlock | str]) -> None:
-        result.__dict__["_parts"] = (parts,) if isinstance(parts, str) else tuple(parts)
+    def __set__(self, result: Result, given: str | Iterable[ContentBlock | str]) -> None:
+        result.__dict__["_parts"] = (given,) if isinstance(given, str) else tuple(given)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Result:
         """What a model should read, errors included."""
         if self.error is not None:
             return str(self.error)
-        text = "\n".join(map(describe, self.__dict__["_parts"]))
+        text = "\n".join(map(describe, parts(self)))
         return jsondata.readable(self.structured) if not text and self.structured is not None else text
 
     def raise_for_error(self) -> Result:
@@ -79,6 +79,11 @@ class Result:
             raise ToolError("invalid_output", message, {"fields": faults}) from error
 
 
+def parts(result: Result) -> tuple[ContentBlock | str, ...]:
+    """The content as it is held: a string for each plain text block. Reading it imports and builds nothing."""
+    return result.__dict__["_parts"]  # type: ignore[no-any-return]
+
+
 def amended(result: Result, **fields: Any) -> Result:
     """Like `dataclasses.replace`, but leaves text as it is held."""
     other = object.__new__(Result)
@@ -94,7 +99,7 @@ def masked(result: Result, masker: Masker) -> Result:
     hint = error.hint and masker.text(error.hint)
     safe = ToolError(error.code, masker.text(error.message), masker.data(error.details), hint)
     safe.__cause__ = error.__cause__
-    media = [part for part in result.__dict__["_parts"] if getattr(part, "type", None) in ("image", "audio")]
+    media = [part for part in parts(result) if getattr(part, "type", None) in ("image", "audio")]
     return amended(result, error=safe, structured=masker.data(result.structured), _parts=(safe.message, *media))
 
 

@@ -1,7 +1,7 @@
 """JSON Schema checks that never fetch a reference and never echo a value."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote
@@ -34,9 +34,12 @@ class Checker:
             raise ValueError(shorten(f"at {where}, {error.message}" if where else error.message, 300)) from None
         self.accepts = self._validator.is_valid
 
-    def faults(self, value: Any, suggest: Iterable[str] = ()) -> Iterator[tuple[Path, str]]:
+    def faults(
+        self, value: Any, suggest: Iterable[str] = (), ignore: Callable[[Path], bool] | None = None
+    ) -> Iterator[tuple[Path, str]]:
         """Each field at fault, with what is wrong. An unknown one is answered with the nearest in `suggest`."""
-        return islice(self._faults(self._validator.iter_errors(value), suggest), _MOST_FAULTS)
+        faults = self._faults(self._validator.iter_errors(value), suggest)
+        return islice((fault for fault in faults if not (ignore and ignore(fault[0]))), _MOST_FAULTS)
 
     def _faults(
         self, errors: Iterable[jsonschema_rs.ValidationError], suggest: Iterable[str]
@@ -46,7 +49,7 @@ class Checker:
             if isinstance(kind, Kinds.Required):
                 yield (*path, kind.property), "it is required"
             elif isinstance(kind, Kinds.AdditionalProperties):
-                for name in kind.unexpected[:_MOST_FAULTS]:
+                for name in kind.unexpected:
                     guess = None if path else did_you_mean(name, suggest)
                     yield (*path, name), f"there is no such field. {guess}" if guess else "there is no such field"
             elif isinstance(kind, Kinds.Enum):

@@ -34,8 +34,8 @@ class Invocation(Protocol):
     @property
     def view(self) -> Caller: ...
 
-    def sees(self, identity: Identity) -> bool:
-        """Whether this tool exists for the caller."""
+    def sees(self, identity: Identity, *, unasked: bool = False) -> bool:
+        """Whether this tool exists for the caller; with `unasked`, whether it would also run without approval."""
 
     def progress(self, progress: float, total: float | None, message: str | None) -> None:
         """Tell the caller, and restart the timeout."""

@@ -1,10 +1,12 @@
 """Other people's text, made fit for a message: escaped, shortened, masked."""
 
+import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from difflib import get_close_matches
 from heapq import nlargest
 from typing import Any
+from urllib.parse import quote
 
 FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 """The ways in which people write true and false."""
@@ -45,24 +47,30 @@ def did_you_mean(word: str, names: Iterable[str]) -> str | None:
     return f'Did you mean "{found[0]}"?' if found else None
 
 
+def is_slip(word: str, names: Iterable[str]) -> bool:
+    """Whether `word` is one of `names` but for its case or a letter or two. Stricter than `near`."""
+    return bool(get_close_matches(word[:50].strip().lower(), [name.lower() for name in names], 1, cutoff=0.8))
+
+
 class Masker:
     """Replaces known secret values in text, and in the strings of JSON data."""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        # Longest first, so that a secret which holds another goes whole.
-        self._secrets = sorted({s for s in secrets if len(s) >= SHORTEST_SECRET}, key=len, reverse=True)
+    def __init__(self, secrets: Iterable[str], *, shortest: int = SHORTEST_SECRET) -> None:
+        self._secrets = {form for secret in secrets if len(secret) >= shortest for form in _forms(secret)}
 
     def __bool__(self) -> bool:
         return bool(self._secrets)
 
     def plus(self, secrets: Iterable[str]) -> "Masker":
-        return Masker([*self._secrets, *secrets])
-
-    def only(self, keep: Callable[[str], object]) -> "Masker":
-        return Masker(filter(keep, self._secrets))
+        more = Masker(secrets)
+        more._secrets |= self._secrets
+        return more
 
     def text(self, text: str) -> str:
-        return re.sub("|".join(map(re.escape, self._secrets)), MASK, text) if self._secrets else text
+        # Longest first, so that a secret which holds another goes whole. A short one counts only as a word.
+        found = sorted((secret for secret in self._secrets if secret in text), key=len, reverse=True)
+        patterns = [re.escape(s) if len(s) >= SHORTEST_SECRET else rf"(?<!\w){re.escape(s)}(?!\w)" for s in found]
+        return re.sub("|".join(patterns), MASK, text) if found else text
 
     def data(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -72,6 +80,17 @@ class Masker:
         if isinstance(value, list | tuple):
             return [self.data(item) for item in value]
         return value
+
+
+def _forms(secret: str) -> tuple[str, ...]:
+    """The ways in which a server or a library may repeat a value: as it is, in a URL, in JSON, in a repr."""
+    in_json = (json.dumps(secret, ensure_ascii=escaped)[1:-1] for escaped in (True, False))
+    return secret, quote(secret, safe="", errors="replace"), *in_json, repr(secret)[1:-1]
+
+
+def whole(text: str) -> str:
+    """Without lone surrogates, which come with file names that are not UTF-8, and which no provider takes."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def strings(value: str | Iterable[str]) -> tuple[str, ...]:

@@ -36,6 +36,11 @@ class Tool:
         return hash(self.name)
 
 
+def definition(tool: Tool) -> list[Any]:
+    """What an approval of a tool stands on, as JSON data."""
+    return [tool.description, tool.input_schema, tool.output_schema, tool.version, tool.annotations]
+
+
 def declared(annotations: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a Tool that follow from its annotations. Only a real `true` or `false` loosens anything."""
     destructive = None

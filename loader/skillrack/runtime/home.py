@@ -19,6 +19,10 @@ log = logging.getLogger("skillrack")
 _JOIN_SECONDS = 5.0
 TICK_SECONDS = 0.02
 
+STOPPED = (
+    "The event loop that opened the registry has stopped. To use it across loops, open it with `with Registry(...)`."
+)
+
 
 async def run_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
     """Await `coroutine` on `loop`, from any loop. Cancellation and context variables go along."""
@@ -58,10 +62,6 @@ class Home:
     def forked(self) -> bool:
         return os.getpid() != self._pid
 
-    def refuse_fork(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError("This registry belongs to the parent process. Open one in each worker, after the fork.")
-
     @property
     def here(self) -> bool:
         return threading.get_ident() == self._thread_id
@@ -72,9 +72,7 @@ class Home:
             coroutine.close()
             if self.loop.is_running():
                 raise RuntimeError(f"This would block the registry's own event loop for ever. Use {instead} here.")
-            raise RuntimeError(
-                "The event loop that opened the registry has stopped. Open it with `with Registry(...)`."
-            )
+            raise RuntimeError(STOPPED)
         done = threading.Lock()
         done.acquire()
         tasks: list[asyncio.Task[T]] = []

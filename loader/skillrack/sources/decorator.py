@@ -69,6 +69,8 @@ def tool(function: F | None = None, /, **options: Unpack[Options]) -> F | Callab
 
 def declaration(function: object) -> Declaration | None:
     found = getattr(function, _ATTRIBUTE, None)
+    if found is None and isinstance(function, functools.partial):
+        return declaration(function.func)
     return found if isinstance(found, Declaration) else None
 
 

@@ -1,6 +1,8 @@
 """A Python function, as a tool."""
 
+import asyncio
 import inspect
+import json
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +16,9 @@ from skillrack.model.names import Identity
 from skillrack.model.result import Result
 from skillrack.model.schema import usable
 from skillrack.model.source import Invocation, Offer
-from skillrack.model.text import strings
+from skillrack.model.text import strings, whole
 from skillrack.model.tool import Tool, declared
+from skillrack.runtime.threads import Workers
 from skillrack.sources.decorator import Declaration, declaration, tool_name
 from skillrack.sources.sandbox import Completed, Sandbox
 from skillrack.sources.signature import Signature
@@ -23,16 +26,16 @@ from skillrack.sources.signature import Signature
 _HINTS = {"read_only": "readOnlyHint", "idempotent": "idempotentHint", "destructive": "destructiveHint"}
 
 
-def offer(function: Callable[..., Any], sandbox: Sandbox | None) -> Offer:
+def offer(function: Callable[..., Any], sandbox: Sandbox | None, workers: Workers) -> Offer:
     """Raises TypeError for a function whose parameters cannot be described."""
-    return _Function(function, sandbox).offer
+    return _Function(function, sandbox, workers).offer
 
 
 class _Function:
-    def __init__(self, function: Callable[..., Any], sandbox: Sandbox | None) -> None:
+    def __init__(self, function: Callable[..., Any], sandbox: Sandbox | None, workers: Workers) -> None:
         found = declaration(function) or Declaration()
         options, name = found.options, tool_name(function)
-        self._function, self._sandbox, self._name = function, sandbox, name
+        self._function, self._sandbox, self._workers, self._name = function, sandbox, workers, name
         self._is_async = inspect.iscoroutinefunction(function)
         self._validate = options.get("validate")
         own_schema = options.get("input_schema")
@@ -42,10 +45,8 @@ class _Function:
             schema, meta = usable(jsondata.copy(schema)), jsondata.copy(options.get("meta") or {})
         except (pydantic.PydanticUserError, NameError, ValueError) as error:
             reason = str(error).partition("\n")[0].partition(". Set ")[0]
-            message = (
-                f'The tool "{name}" cannot be described: {reason}. Use hints that pydantic knows, or input_schema=.'
-            )
-            raise TypeError(message) from error
+            cure = "" if isinstance(error, ValueError) else " Use hints that pydantic knows, or input_schema=."
+            raise TypeError(f'The tool "{name}" cannot be described: {reason}.{cure}') from error
         hints = {hint: options.get(option) for option, hint in _HINTS.items()}
         version = options.get("version")
         tool = Tool(
@@ -80,8 +81,8 @@ class _Function:
             raise ToolError("unavailable", f"{self._name} needs a sandbox, and there is none.", hint=hint)
         try:
             values = self._signature.convert(arguments)
-            if self._validate and inspect.isawaitable(outcome := self._validate(jsondata.copy(arguments))):
-                await outcome
+            if self._validate:
+                await asyncio.wait_for(self._workers.call(self._validate, jsondata.copy(arguments)), self.offer.timeout)
         except ToolError:
             raise
         except ValueError as error:
@@ -95,28 +96,36 @@ class _Function:
         for name, kind in self._signature.injected.items():
             values[name] = invocation.context if kind is Context else self._sandbox
         call = self._signature.bind(self._function, values)
-        value = call() if self._is_async else await invocation.in_thread(call)
+        value = call() if self._is_async else await invocation.in_thread(_to_the_end, call)
         if inspect.isawaitable(value):
             value = await value
+        if (result := _as_it_is(value)) is not None:
+            return result
         try:
-            return _result(value)
+            data = self._signature.data(value)
         except jsondata.NotJsonError as error:
             raise ToolError("invalid_output", f"{self._name} ran, but its result {error.reason}.") from error
+        text = jsondata.readable(data)
+        return Result(text, data) if (clean := whole(text)) == text else Result(clean, json.loads(clean))
 
 
-def _result(value: Any) -> Result:
+def _to_the_end(call: Callable[[], Any]) -> Any:
+    """A generator's body would otherwise run later, on the loop."""
+    value = call()
+    return list(value) if inspect.isgenerator(value) else value
+
+
+def _as_it_is(value: Any) -> Result | None:
+    """The Result for what is not data."""
     if isinstance(value, str):
-        # A file name that is not UTF-8 comes with surrogates, which no provider would take.
-        return Result(value if value.isascii() else value.encode(errors="replace").decode())
+        return Result(whole(value))
     if isinstance(value, Result):
         return value
     if isinstance(value, Completed):
         return value.as_result()
     # A tool that returns content blocks has imported their types.
-    if blocks := sys.modules.get("mcp_types"):
+    if block := getattr(sys.modules.get("mcp_types"), "ContentBlock", None):
         items = value if isinstance(value, list | tuple) else [value]
-        is_block = [isinstance(item, getattr(blocks, "ContentBlock", ())) for item in items[:100]]
-        if any(is_block) and all(isinstance(item, blocks.ContentBlock | str) for item in items):
+        if all(isinstance(item, block | str) for item in items) and not all(isinstance(item, str) for item in items):
             return Result(items)
-    data = jsondata.convert(value)
-    return Result(jsondata.readable(data), data)
+    return None

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +12,7 @@ from skillrack.model import limits
 from skillrack.model.errors import ToolError
 from skillrack.model.result import Result
 from skillrack.runtime.process import Child, minimal_environment
+from skillrack.sources.ruinous import is_ruinous
 
 _OUTPUT_BYTES = 1 * limits.MIB
 _TMP_BYTES = 512 * limits.MIB
@@ -28,17 +28,6 @@ _NETWORK_SETTINGS = (
     "ssl/openssl.cnf",
     "pki/tls/certs",
     "pki/ca-trust",
-)
-
-_WORD = r"(?:^|[\s;&|(`'\"/])"
-_COMMAND = r"(?:^|[;&|(`\n]|\bsudo |\s-[a-z]*c )\s*(?:/[\w/]*/)?"
-# The sandbox is the guard. This floor only stops the few commands that nobody means, before they ruin the workspace.
-_RUINOUS = re.compile(
-    rf"{_WORD}rm\s+(?:-[\w-]+\s+)+[\"']?(?:/\*?|~/?|\$HOME/?)[\"']?(?:$|[\s;&|])"
-    rf"|{_WORD}ch(?:mod|own)\s+-R\s+\S+\s+/(?:$|\s)"
-    rf"|{_COMMAND}(?:mkfs(?:\.\w+)?|shutdown|reboot|halt|poweroff)(?:$|[\s;&|])"
-    r"|(?:\bof=|>\s*)/dev/(?:[shv]d[a-z]|nvme|mmcblk)"
-    r"|:\(\)\s*\{\s*:\s*\|\s*:\s*&"
 )
 
 
@@ -87,7 +76,7 @@ class Sandbox:
         """The command line that runs `argv` inside. Start it with `environment()`."""
         if any("\0" in word for word in argv):
             raise ToolError("invalid_arguments", "An argument of the command holds a NUL character.")
-        if _RUINOUS.search(" ".join(argv)):
+        if is_ruinous(argv):
             raise ToolError("denied", "This command is refused under every tier, as it could only do harm.")
         bwrap = shutil.which("bwrap")
         if bwrap is None:

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from skillrack.model import jsondata
+from skillrack.model import jsondata, limits
+from skillrack.model.errors import ToolError
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -85,13 +86,17 @@ def _parsers() -> tuple["MarkdownIt", "MarkdownIt"]:
     return blocks, MarkdownIt("zero").enable(["backticks", "escape"])
 
 
-def fill(text: str, slots: Collection[Slot], values: Mapping[str, Any]) -> str:
-    """`slots` are in order. One that has no value stays as it was written."""
+def fill(text: str, slots: Collection[Slot], values: Mapping[str, Any], limit: int = limits.MESSAGE_BYTES) -> str:
+    """`slots` are in order. One that has no value stays as it was written. Raises `invalid_output` past `limit`."""
+    texts = {name: value if isinstance(value, str) else jsondata.readable(value) for name, value in values.items()}
     parts: list[str] = []
     done = 0
     for start, end, name in slots:
-        if name in values and start >= done:
-            value = values[name]
-            parts += (text[done:start], value if isinstance(value, str) else jsondata.readable(value))
+        if name in texts and start >= done:
+            parts += (text[done:start], texts[name])
             done = end
-    return "".join((*parts, text[done:])) if parts else text
+    parts.append(text[done:])
+    if sum(map(len, parts)) > limit:
+        message = f"With its arguments filled in, the skill is past the limit of {limits.size(limit)}."
+        raise ToolError("invalid_output", message, hint="Send shorter arguments.")
+    return "".join(parts)

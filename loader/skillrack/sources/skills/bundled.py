@@ -19,6 +19,7 @@ from skillrack.sources.skills.tree import is_inside
 
 _SKILL = {"type": "string", "description": "The skill's name."}
 _PATH = {"type": "string", "description": "Relative to the skill's folder."}
+_LONGEST_PATH = 4096
 _IMAGES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg", ".gif": "image/gif", ".webp": "image/webp"}
 # A skill that came as an archive has often lost its scripts' executable bits.
 _INTERPRETERS = {".py": "python3", ".sh": "bash", ".js": "node", ".mjs": "node", ".rb": "ruby", ".pl": "perl"}
@@ -58,7 +59,7 @@ def is_readable(skill: Skill, path: str) -> bool:
 
 
 def _resolve(folder: str, path: str) -> str | None:
-    if "\0" in path:
+    if "\0" in path or len(path) > _LONGEST_PATH:
         return None
     real = os.path.realpath(os.path.join(folder, path))
     if not is_inside(real, folder):
@@ -81,15 +82,21 @@ def _locate(skills: Skills, invocation: Invocation) -> tuple[str, str]:
     hint = "Call the skill to see its files, and give a path relative to its folder."
     if real is None:
         raise ToolError("denied", f"{shorten(path)!r} is outside the skill {name}, or is a dotfile.", hint=hint)
+    missing = ToolError("not_found", f"The skill {name} has no file {shorten(path)!r}.", hint=hint)
+    if not os.path.isfile(real):
+        raise missing
     # A skill inside this one's folder is a skill of its own, and may be hidden from the caller.
     inner = (skills.at(os.path.join(skill.folder, parent)) for parent in Path(real).relative_to(folder).parents[:-1])
-    if not os.path.isfile(real) or not all(_is_seen(each, invocation) for each in inner if each):
-        raise ToolError("not_found", f"The skill {name} has no file {shorten(path)!r}.", hint=hint)
+    for owner in (skill, *filter(None, inner)):
+        if not _is_seen(owner, invocation):
+            raise missing
+        if real == os.path.realpath(owner.path) and not _is_seen(owner, invocation, unasked=True):
+            raise ToolError("denied", "These instructions need approval.", hint="Call the skill itself.")
     return folder, real
 
 
-def _is_seen(skill: Skill, invocation: Invocation) -> bool:
-    return invocation.sees(Identity("skill", "", skill.tool.original_name))
+def _is_seen(skill: Skill, invocation: Invocation, *, unasked: bool = False) -> bool:
+    return invocation.sees(Identity("skill", "", skill.tool.original_name), unasked=unasked)
 
 
 def _read(path: str) -> Result:

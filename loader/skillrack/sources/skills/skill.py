@@ -126,9 +126,9 @@ def _allowed_tools(value: Any) -> list[str]:
 
 
 def _closed_to(meta: dict[str, Any]) -> frozenset[Invoker]:
-    closed: list[Invoker] = []
-    if parameters.flag(meta.get("disable-model-invocation"), "disable-model-invocation", default=False):
-        closed.append("model")
-    if not parameters.flag(meta.get("user-invocable"), "user-invocable", default=True):
-        closed.append("user")
-    return frozenset(closed)
+    def flag(key: str, default: bool) -> bool:
+        # A restriction is kept even where it is spelt as a Python name.
+        return parameters.flag(meta.get(key, meta.get(key.replace("-", "_"))), key, default)
+
+    closed: list[Invoker] = ["model"] if flag("disable-model-invocation", default=False) else []
+    return frozenset(closed if flag("user-invocable", default=True) else [*closed, "user"])

@@ -1,11 +1,13 @@
 """All skills of all roots: which one holds a name, and what a call returns."""
 
 import os
+import re
 import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
 
+from skillrack.model import limits
 from skillrack.model.diagnostic import Diagnostic
 from skillrack.model.errors import ToolError
 from skillrack.model.names import Identity
@@ -130,8 +132,9 @@ class SkillSource:
         except RenderError as error:
             message = f"The template of {skill.tool.name} could not be rendered: {error}."
             raise ToolError("execution", message, hint=f"Its author must mend {skill.path}.") from None
-        free_text = str(values.get(body.FREE_TEXT, "$ARGUMENTS"))
-        return text.replace(f"{_MARK}0", skill.folder).replace(f"{_MARK}1", free_text).strip()
+        slots = [body.Slot(*match.span(), match[0]) for match in re.finditer(f"{_MARK}[01]", text)]
+        filling = {f"{_MARK}0": skill.folder, f"{_MARK}1": values.get(body.FREE_TEXT, "$ARGUMENTS")}
+        return body.fill(text, slots, filling, limits.RENDER_BYTES).strip()
 
 
 def _overridden(winner: Skill, losers: Iterable[Skill]) -> Iterable[Diagnostic]:
