@@ -28,18 +28,7 @@ def tools(targets: Iterable[str]) -> list[Function]:
             name = tool_name(function)
             if found.setdefault(name, function) is not function:
                 raise Misuse(f'--module {target}: two tools are named "{name}".', "Rename one with @tool(name=...).")
-            _check(target, function)
     return list(found.values())
-
-
-def _check(target: str, function: Function) -> None:
-    """Opening would raise the same TypeError, but there it could not be told from a fault of ours."""
-    from skillrack.sources.functions import offer
-
-    try:
-        offer(function, None)
-    except TypeError as error:
-        raise Misuse(f"--module {target}: {error}") from None
 
 
 def _imported(target: str) -> ModuleType:

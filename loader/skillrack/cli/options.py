@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -103,7 +103,7 @@ class Setup:
         """The open registry and its view, for an async command."""
         registry = self.registry(**more)
         try:
-            with self._waiting():
+            with self._opening():
                 await registry.open()
             yield Opened(registry, registry.view(profile=self.profile))
         finally:
@@ -113,11 +113,19 @@ class Setup:
     def open_sync(self, **more: Any) -> Iterator[Opened]:
         registry = self.registry(**more)
         try:
-            with self._waiting():
+            with self._opening():
                 registry.open_sync()
             yield Opened(registry, registry.view(profile=self.profile))
         finally:
             registry.close()
 
-    def _waiting(self) -> AbstractContextManager[None]:
-        return output.spinner("Starting servers") if self.config_files else nullcontext()
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            with output.spinner("Starting servers") if self.config_files else nullcontext():
+                yield
+        except TypeError as error:
+            # Any other is a fault of ours, and keeps its traceback.
+            if "cannot be described" not in str(error):
+                raise
+            raise Misuse(f"--module: {error}") from None
