@@ -39,6 +39,8 @@ def entry(tmp_path, written, container="mcpServers"):
         {"mcpServers": {"s": {**ECHO, "url": "", "env": None, "disabled": False, "autoApprove": []}}},
         {"inputs": [], "servers": {"s": {"type": "stdio", **ECHO}}},
         {"editor.tabSize": 2, "mcp": {"servers": {"s": ECHO}}},
+        {"context_servers": {"s": ECHO}, "profiles": {"Talk": {"buffer_font_size": 20}}},
+        {"mcpServers": {"s": ECHO | {"cwd": "${CLAUDE_PLUGIN_ROOT}", "tools": [{"name": "read"}], "oauth": False}}},
         {"mcp.servers": {"s": ECHO}},
         {"context_servers": {"s": {"source": "custom", "enabled": True, **ECHO}}},
         {"context_servers": {"s": {"command": {"path": COMMAND, "args": ARGS}, "settings": {}}}},
@@ -312,3 +314,18 @@ def test_of_several_files_the_earlier_server_wins_and_every_policy_applies(tmp_p
             "approval_required",
             ["server_overridden"],
         )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"mcp": {"s": ECHO}, "tools": {"s_del*": False, "bash": False}, "permission": {"s*": "ask"}},
+        {"mcp": {"s": ECHO}, "permission": {"s_delete": "deny", "s_read": "ask", "bash": {"*": "ask"}}},
+        {"mcp_servers": {"s": ECHO | {"tools": {"read": {"approval_mode": "prompt"}, "delete": {"enabled": False}}}}},
+        {"mcp_servers": {"s": ECHO | {"default_tools_approval_mode": "prompt", "disabled_tools": ["delete"]}}},
+    ],
+)
+def test_what_opencode_and_codex_deny_or_ask_about_is_kept(config):
+    with opened(config) as registry:
+        assert (names(registry), registry.diagnostics()) == (["s__read", "s__write"], [])
+        assert registry.call_sync("s__read").error.code == "approval_required"

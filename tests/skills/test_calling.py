@@ -25,7 +25,8 @@ async def test_a_bare_placeholder_becomes_an_optional_argument(tmp_path):
     "body",
     [
         "It costs $5,000, or $1 a day.",
-        "Run awk '{print $1}' on $HOME and $ARGUMENTS[0].",
+        "Run awk '{print $1}' on $HOME.",
+        "const baseDir = 1; `${baseDir}/x`",
         "token: ${{ secrets.X }} and ${{secret}}",
         "<p>{{ message }}</p> {{{raw}}} \\{{escaped}} {{Upper}} {{a.b}}",
         "{{range .Items}}{{.Name}}{{else}}none{{end}}",
@@ -80,6 +81,7 @@ async def test_arguments_in_a_mapping_are_typed_and_required_unless_they_say_oth
 async def test_free_text_is_appended_only_where_the_body_has_no_place_for_it(tmp_path):
     schema, result = await call(tmp_path, "Fix it.", "argument-hint: [issue]", {"arguments": "12"})
     assert (schema["properties"]["arguments"]["description"], result.text) == ("[issue]", "Fix it.\n\nARGUMENTS: 12")
+    assert (await call(tmp_path, "$ARGUMENTS[0]", "", {"arguments": "1"}))[1].text == "$ARGUMENTS[0]\n\nARGUMENTS: 1"
     assert (await call(tmp_path, "Fix it.", "argument-hint: [issue]"))[1].text == "Fix it."
     assert (await call(tmp_path, "Fix `$ARGUMENTS`.", "argument-hint: x", {"arguments": "12"}))[1].text == "Fix `12`."
     assert (await call(tmp_path, "Fix {{arguments}}.", "argument-hint: x", {"arguments": "12"}))[1].text == "Fix 12."
@@ -87,8 +89,8 @@ async def test_free_text_is_appended_only_where_the_body_has_no_place_for_it(tmp
 
 @pytest.mark.parametrize("header", ["", "template: jinja"])
 async def test_the_folder_is_filled_in(tmp_path, header):
-    _, result = await call(tmp_path, "${CLAUDE_SKILL_DIR}/a {baseDir}/b", header)
-    assert result.text == f"{tmp_path}/demo/a {tmp_path}/demo/b"
+    _, result = await call(tmp_path, "${CLAUDE_SKILL_DIR}/a {baseDir}/b {{baseDir}}/c ${baseDir}/d", header)
+    assert result.text == f"{tmp_path}/demo/a {tmp_path}/demo/b {tmp_path}/demo/c {tmp_path}/demo/d"
 
 
 JINJA = "template: jinja\narguments:\n  items: {type: array}\n  note: {required: false}"

@@ -41,6 +41,8 @@ CLEAN = skill_text("demo", "Line one.\n\nGiven the URL: {{url}}", description="R
         "\n\n" + CLEAN,
         "\ufeff\r\n" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("---\n", "--- \n"),
+        CLEAN.replace("---\n", "---\xa0\n"),
+        CLEAN.replace("Résumé ", "Résumé\n"),
         CLEAN.rstrip(),
         CLEAN.replace("name: ", "name:").replace("description: ", "description:"),
         CLEAN.replace(": ", ":\xa0", 2),
@@ -75,6 +77,7 @@ async def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content
         "!important: read first",
         "!important thing",
         "Fixes issue #123 in #general",
+        "# A heading",
         "no",
         "1.10",
     ],
@@ -194,9 +197,9 @@ async def test_the_earlier_folder_wins_and_the_other_takes_over_when_it_goes(tmp
         (skill_text("x").encode("utf-16-le"), "skill_not_utf8", "UTF-16", 1),
         ("---\nname: x\n---\nBody", "skill_no_description", "no description", None),
         ("\n---\ndescription: y\nname: [x\n---\n", "skill_bad_header", "not valid YAML", 4),
+        ("---\ndescription: y\n\nThe body.\n\n---\nMore", "skill_bad_header", "not valid YAML", 4),
         ("---\n- a\n---\n", "skill_bad_header", "not a list of keys", 2),
         (skill_text("x", header="disable-model-invocation: ture"), "skill_bad_header", "true or false", None),
-        (skill_text("x", header="arguments:\n  a: {typ: string}"), "skill_bad_arguments", '"type"', None),
         (
             skill_text("x", header="arguments:\n  a: {type: integer, default: z}"),
             "skill_bad_arguments",
@@ -274,3 +277,29 @@ def test_any_header_either_loads_as_json_or_gives_a_diagnostic(tmp_path):
     assert len([tool for tool in tools if tool.kind == "skill"]) + len(problems) == 1500
     assert len(tools) > 100
     json.dumps([[tool.meta, tool.input_schema] for tool in tools], allow_nan=False, ensure_ascii=False).encode()
+
+
+@pytest.mark.parametrize(
+    ("header", "parameters", "warned"),
+    [
+        ("arguments: file mode", ["file", "mode"], None),
+        ('arguments: "<subcommand> [args...]"', ["arguments"], None),
+        ("arguments: the thing to review", ["arguments"], None),
+        ("arguments: [commit message]", ["commit_message"], None),
+        ("arguments:\n  - name: --dry-run\n    type: flag", ["dry-run"], "taken as a string"),
+        ("arguments:\n  file: {typ: string}", ["file"], 'Did you mean "type"?'),
+        ("disable_model_invocation: true\nuser-invocable: false", None, "neither a model nor a user"),
+    ],
+)
+def test_arguments_as_authors_write_them_do_not_lose_the_skill(tmp_path, header, parameters, warned):
+    write_skill(tmp_path, "demo", "Use $file.", header)
+    tools, problems = load(tmp_path)
+    assert [list(tool.input_schema["properties"]) for tool in tools] == ([parameters] if parameters else [])
+    assert [(each.severity, warned in str(each)) for each in problems] == ([("warning", True)] if warned else [])
+
+
+async def test_json_in_a_header_and_a_fence_glued_to_the_title_are_read(tmp_path):
+    save(tmp_path, '---\ndescription: d\nmetadata:\n  {\n    "icon": "\\ud83d\\udce7"\n  }\n---# Title\n\n---\nMore')
+    async with Registry(skills=tmp_path, watch=False) as registry:
+        assert registry.get("demo").meta["metadata"] == {"icon": "📧"}
+        assert (await registry.call("demo")).text == "# Title\n\n---\nMore"

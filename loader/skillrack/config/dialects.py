@@ -1,6 +1,7 @@
 """Where other hosts keep their servers. A file's name does not tell its dialect, so its keys do."""
 
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from skillrack.model.diagnostic import Diagnostic
 from skillrack.model.errors import ConfigError
 
 CONTAINERS = ("servers", "mcpServers", "mcp.servers", "mcp_servers", "context_servers")
-_ADDRESSES = ("command", "url", "serverUrl", "httpUrl")
+_ADDRESSES = ("command", "url", "serverUrl", "httpUrl", "baseUrl")
 # These hosts keep their file in a folder of their own, inside the project.
 _HOST_FOLDERS = (".vscode", ".cursor", ".gemini", ".roo", ".codex", ".zed")
 
@@ -107,3 +108,28 @@ def _projects(document: Document, notes: list[Diagnostic]) -> Iterator[tuple[Pat
         notes.append(
             Diagnostic("info", "config_other_project", document.source, message, "Run from a project's folder.")
         )
+
+
+def restrictions(document: Document) -> tuple[list[str], list[str]]:
+    """What opencode and Codex say of tools outside our keys, as patterns to deny and patterns to ask about."""
+    data = document.data
+    said: list[tuple[str, Any]] = []
+    for server in _mapping(data, "mcp"):
+        for pattern, rule in (*_mapping(data, "tools").items(), *_mapping(data, "permission").items()):
+            # opencode names a tool server_tool.
+            if pattern.startswith(f"{server}_"):
+                said.append((f"{server}__{pattern[len(server) + 1 :]}", rule))
+            elif pattern.endswith("*") and fnmatchcase(f"{server}_", pattern):
+                said.append((f"server:{server}", rule))
+    for server in _mapping(data, "mcp_servers"):
+        entry = _mapping(data["mcp_servers"], server)
+        said.append((f"server:{server}", entry.get("default_tools_approval_mode")))
+        tools = _mapping(entry, "tools")
+        said += [(f"{server}__{name}", _mapping(tools, name).get("approval_mode")) for name in tools]
+    deny = [pattern for pattern, rule in said if rule is False or rule == "deny"]
+    return deny, [pattern for pattern, rule in said if rule in ("ask", "prompt")]
+
+
+def _mapping(holder: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    value = holder.get(key)
+    return value if isinstance(value, Mapping) else {}

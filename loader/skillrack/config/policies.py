@@ -1,10 +1,10 @@
 """The policy and profiles of a config file. Whatever might be a restriction gone astray is an error."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
-from skillrack.config.dialects import CONTAINERS, is_entry
+from skillrack.config.dialects import CONTAINERS, is_entry, restrictions
 from skillrack.config.document import Document, repeated
 from skillrack.model.errors import ConfigError
 from skillrack.model.policy import Policy
@@ -16,13 +16,15 @@ _POLICY_KEYS = frozenset(each.name for each in fields(Policy))
 
 def read(document: Document) -> tuple[Policy, dict[str, Policy]]:
     data = document.data
-    if document.is_toml and "mcp_servers" in data:
-        # Codex has profiles of its own, which choose models.
+    if document.is_toml or "context_servers" in data:
+        # Codex and Zed have profiles of their own, which choose models and fonts.
         data = {key: value for key, value in data.items() if key not in ("profile", "profiles")}
     where = "policy"
     try:
         _refuse_strays(document.data, data)
         policy = _policy(data.get("policy", {}))
+        deny, ask = restrictions(document)
+        policy = replace(policy, deny=(*policy.deny, *deny), ask=(*policy.ask, *ask))
         where = "profiles"
         profiles = {}
         for where, value in _object(data.get("profiles", {})).items():

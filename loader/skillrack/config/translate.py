@@ -18,6 +18,7 @@ _SYNONYMS = {
     "transportType": "transport",
     "serverUrl": "url",
     "httpUrl": "url",
+    "baseUrl": "url",
     "environment": "env",
     "envFile": "env_file",
     "http_headers": "headers",
@@ -35,7 +36,19 @@ _TRANSPORTS = {
 _ALLOW = ("includeTools", "enabled_tools", "tools")
 _DENY = ("excludeTools", "disabledTools", "disabled_tools")
 _APPROVE = ("auto_approve", "autoApprove", "alwaysAllow")
-_OTHERS = ("enabled", "timeout", "trust", "headersHelper", "env_vars", "env_http_headers", "bearer_token_env_var")
+_OTHERS = (
+    "enabled",
+    "timeout",
+    "trust",
+    "headersHelper",
+    "env_vars",
+    "env_http_headers",
+    "bearer_token_env_var",
+    "oauth",
+    "oauth_resource",
+    "startup_timeout_ms",
+    "default_tools_approval_mode",
+)
 # Only the other host's own screens use these.
 _IGNORED = (
     "source",
@@ -94,6 +107,12 @@ def translate(raw: Any, container: str, warn: Warn) -> dict[str, Any]:
         warn(
             "config_not_honoured", '"headersHelper" is not run.', 'Put the header under "headers", with a ${VARIABLE}.'
         )
+    if given.get("source") == "extension":
+        raise _invalid("one of Zed's extensions supplies it.", 'Give its "command" and "args" instead.')
+    if given.get("oauth") or given.get("oauth_resource"):
+        entry.setdefault("auth", "oauth")
+    if isinstance(given.get("startup_timeout_ms"), int) and given["startup_timeout_ms"] < 10**9:
+        entry.setdefault("startup_timeout_seconds", given["startup_timeout_ms"] / 1000)
     _command(entry)
     _transport(entry, given)
     _environment(entry, given)
@@ -119,6 +138,8 @@ def _invalid(message: str, hint: str) -> Problem:
 def _list(given: Mapping[str, Any], key: str) -> list[str]:
     value = given.get(key, [])
     items = [value] if isinstance(value, str) else value
+    if isinstance(items, list):
+        items = [item.get("name") if isinstance(item, Mapping) else item for item in items]
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise _invalid(f'"{key}" is not a list of names.', f'Write "{key}": ["name"].')
     return list(items)

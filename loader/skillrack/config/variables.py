@@ -48,7 +48,8 @@ class Variables:
         self.used: dict[str, str] = {}
         self.files: list[Path] = []
         self._folder = folder
-        self._dotenv = dotenv
+        # Claude Code sets this one for a plugin, whose config lies in that folder.
+        self._dotenv = {"CLAUDE_PLUGIN_ROOT": str(workspace), **dotenv}
         self._built_in = {
             "python": sys.executable,
             "userHome": os.path.expanduser("~"),

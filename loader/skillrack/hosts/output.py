@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from skillrack.model import jsondata
-from skillrack.model.result import Result, describe
+from skillrack.model.result import Result, describe, parts
 from skillrack.model.tool import Tool
 
 if TYPE_CHECKING:
@@ -51,16 +51,16 @@ class Output(NamedTuple):
 
 
 def render(result: Result, tool: Tool | None, accepted: Mapping[str, int], max_chars: int | None) -> Output:
-    parts = list(_joined(_parts(result, accepted)))
+    pieces = list(_joined(_pieces(result, accepted)))
     # Half of a skill's instructions would be followed as if they were all.
     if max_chars is not None and (result.is_error or tool is None or tool.kind != "skill"):
-        parts = _cut(parts, max(max_chars, 0))
-    return Output(parts or [_NOTHING], result.is_error)
+        pieces = _cut(pieces, max(max_chars, 0))
+    return Output(pieces or [_NOTHING], result.is_error)
 
 
-def _parts(result: Result, accepted: Mapping[str, int]) -> Iterator[str | Media]:
+def _pieces(result: Result, accepted: Mapping[str, int]) -> Iterator[str | Media]:
     # As they are held: `content` would import the blocks' types, and stall the loop, for mere text.
-    held: tuple[ContentBlock | str, ...] = result.__dict__["_parts"]
+    held = parts(result)
     if result.is_error:
         # Anthropic and Pydantic AI take text alone for a failure.
         yield (text := result.text)

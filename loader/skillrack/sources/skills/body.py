@@ -14,10 +14,14 @@ if TYPE_CHECKING:
 
 FOLDER = "${CLAUDE_SKILL_DIR}"
 FREE_TEXT = "arguments"
+WORD = "$ARGUMENTS[n]"
+"""Never filled in, but it shows that the skill takes free text."""
 
 _UNDECLARED = re.compile(r"\{\{(?<![${\\]\{\{)([a-z][a-z0-9_]*)\}\}")
-_BASE_DIR = re.compile(r"\{baseDir\}")
-_DOLLAR = re.compile(r"\$(?:\{CLAUDE_SKILL_DIR\}|(?<!\\\$)ARGUMENTS(?![\w\[]))")
+_BASE_DIR = re.compile(r"\{\{baseDir\}\}|\$?\{baseDir\}")
+# With this in the body, ${baseDir} is a variable of a script's own.
+_OWN_BASE_DIR = re.compile(r"\bbaseDir ?=")
+_DOLLAR = re.compile(r"\$(?:\{CLAUDE_SKILL_DIR\}|(?<!\\\$)ARGUMENTS\b\[?)")
 # In a Go or Handlebars template these close a block, and are no argument.
 _BLOCK_WORDS = ("end", "else")
 _BLOCK = re.compile(r"\{\{-? ?(?:#|if |range |with |define |block )")
@@ -35,9 +39,10 @@ def common_slots(text: str) -> list[Slot]:
     slots = []
     # Looking for one character is many times faster than any search, and rules out a good part of all bodies.
     if "{" in text and "{baseDir}" in text:
-        slots += [Slot(*match.span(), FOLDER) for match in _BASE_DIR.finditer(text)]
+        is_own = _OWN_BASE_DIR.search(text)
+        slots += [Slot(*m.span(), FOLDER) for m in _BASE_DIR.finditer(text) if not (is_own and m[0][0] == "$")]
     if "$" in text:
-        slots += [Slot(*m.span(), FOLDER if m[0] == FOLDER else FREE_TEXT) for m in _DOLLAR.finditer(text)]
+        slots += [Slot(*m.span(), {"}": FOLDER, "[": WORD}.get(m[0][-1], FREE_TEXT)) for m in _DOLLAR.finditer(text)]
     return slots
 
 

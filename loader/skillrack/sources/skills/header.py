@@ -15,7 +15,7 @@ from frontmatter.default_handlers import SafeLoader, YAMLHandler
 from skillrack.model import limits
 from skillrack.model.diagnostic import Problem
 
-_CLOSING = re.compile(r"\n---+[ \t]*$", re.MULTILINE)
+_CLOSING = re.compile(r"\n---+(?:[ \t\xa0]*$|(?=# ))", re.MULTILINE)
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d{1,15})?")
 # People type these as prose, so `[file]` is not a list, `#12` is not a comment and `!important` is not a tag.
@@ -25,6 +25,8 @@ _PROSE_SWALLOWED = re.compile(rf"^(?:{'|'.join(_PROSE)}):{_SWALLOWED}", re.MULTI
 # A slip in one of these changes what the skill is or who may call it, so it is reported and not guessed at.
 _EXACT = ("name", "arguments", "template", "disable-model-invocation", "user-invocable")
 _FIELD = re.compile(r"(?P<indent> *)(?P<key>[\w.-]+):(?:[ \t]+|(?<=^description:)|(?<=^name:))(?P<value>\S.*)")
+_SURROGATE_PAIR = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+_KEY = re.compile(r"#|[^\s:]+(?: [^\s:]+)?:")
 _KEEPS_ITS_MEANING = re.compile(r"[|>][-+\d]*\s*(#.*)?$|[*&][\w-]+\s*$|#")
 
 
@@ -41,7 +43,7 @@ def split(text: str) -> tuple[dict[str, Any], str]:
 
 
 class _Handler(YAMLHandler):
-    FM_BOUNDARY = re.compile(r"^-{3,}[ \t]*$", re.MULTILINE)
+    FM_BOUNDARY = re.compile(r"^-{3,}[ \t\xa0]*$", re.MULTILINE)
 
     def load(self, fm: str, **kwargs: object) -> dict[str, Any]:
         if len(fm) > limits.FRONTMATTER_BYTES // 4 and len(fm.encode()) > limits.FRONTMATTER_BYTES:
@@ -73,7 +75,11 @@ _HANDLER = _Handler()
 
 def _is_misread(header: str, data: dict[str, Any]) -> bool:
     """Whether YAML took the header without complaint, but not as it was meant."""
-    if any(isinstance(data.get(key), list | dict) for key in _PROSE) or "\n\xa0" in header:
+    if (
+        any(isinstance(data.get(key), list | dict) for key in _PROSE)
+        or "\n\xa0" in header
+        or not data.get("description")
+    ):
         return True
     return (" #" in header or " !" in header) and _PROSE_SWALLOWED.search(header) is not None
 
@@ -171,6 +177,8 @@ def _quote_prose(header: str) -> str:
     """Quote each value that was typed as plain text but is not YAML's idea of it. Lines keep their numbers."""
     # Non-breaking spaces come from web pages, and tabs as indentation from editors.
     header = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: indent[0].expandtabs(2).replace("\xa0", " "), header)
+    # JSON writes an emoji as two escapes, which YAML does not take.
+    header = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), header)
     lines = re.sub(r"(?m)^( *[\w-]+:)\xa0", r"\1 ", header).split("\n")
     start, top = 0, ""
     while start < len(lines):
@@ -179,7 +187,7 @@ def _quote_prose(header: str) -> str:
             top = lines[start].partition(":")[0]
         if field := _FIELD.fullmatch(lines[start]):
             deeper = field["indent"] + " "
-            while end < len(lines) and (lines[end].startswith(deeper) or not lines[end].strip()):
+            while end < len(lines) and _goes_on(lines[end - 1], lines[end], deeper, field["key"]):
                 end += 1
             key, value = field["key"], "\n".join([field["value"], *lines[start + 1 : end]]).rstrip()
             if _is_text(top, key, field["value"], value):
@@ -191,9 +199,16 @@ def _quote_prose(header: str) -> str:
     return "\n".join(lines)
 
 
+def _goes_on(above: str, line: str, deeper: str, key: str) -> bool:
+    if line.startswith(deeper) or not line.strip():
+        return True
+    # Prose is often wrapped without indenting it. After a blank line it is a body, below a header left open.
+    return deeper == " " and key in _PROSE and bool(above.strip()) and not _KEY.match(line)
+
+
 def _is_text(top: str, key: str, first_line: str, value: str) -> bool:
     if _KEEPS_ITS_MEANING.match(first_line):
-        return False
+        return key == "description" and value[0] == "#" and value == first_line.rstrip()
     try:
         parsed = _parse(f"key: {value}")["key"]
     except _UnknownAliasError:

@@ -24,10 +24,14 @@ def flag(value: Any, key: str, default: bool) -> bool:
     return answer
 
 
-def declared(arguments: Any) -> tuple[dict[str, Any], list[str]]:
+def names_in(text: str) -> list[str]:
+    """The names in an `arguments:` that is one line of text. Empty if it is a usage hint, such as `<file> [flags]`."""
+    words = text.replace(",", " ").split()
+    return words if all(map(_NAME.fullmatch, words)) else []
+
+
+def declared(arguments: Any, warnings: list[Problem]) -> tuple[dict[str, Any], list[str]]:
     """Each argument's schema, and the names of those that are required."""
-    if isinstance(arguments, str):
-        arguments = arguments.replace(",", " ").split()
     if isinstance(arguments, list):
         # An item may also be an object with a name, as the arguments of an MCP prompt are.
         items = [dict(item) if isinstance(item, dict) else {"name": item} for item in arguments]
@@ -37,27 +41,33 @@ def declared(arguments: Any) -> tuple[dict[str, Any], list[str]]:
     else:
         raise _bad("arguments", "is neither a list nor a mapping", "Write arguments: [first, second].")
     properties, required = {}, []
-    for name, spec in specs:
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise _bad(name, "is not a name", "Use letters, digits and _, starting with a letter.")
+    for written, spec in specs:
+        # As in a usage line: --dry-run, <file>, [path...]
+        name = re.sub(r"\s+", "_", written.strip("-<>[].? ")) if isinstance(written, str) else ""
+        if not _NAME.fullmatch(name):
+            raise _bad(written, "is not a name", "Use letters, digits and _, starting with a letter.")
         if not isinstance(spec, dict):
             spec = {} if spec is None else {"type" if str(spec) in _TYPES else "description": str(spec)}
-        properties[name] = _schema(name, spec)
+        properties[name] = _schema(name, spec, warnings)
         if flag(spec.get("required"), "required", default="default" not in spec):
             required.append(name)
     return properties, required
 
 
-def _schema(name: str, spec: dict[str, Any]) -> dict[str, Any]:
-    for key in sorted(spec.keys() - {*_KEYS, *_SCHEMA_KEYS}):
-        raise _bad(name, f'has the unknown key "{key}"', did_you_mean(key, _KEYS) or f"Use {', '.join(_KEYS)}.")
-    schema = {key: value for key, value in spec.items() if key != "required" and value is not None}
+def _schema(name: str, spec: dict[str, Any], warnings: list[Problem]) -> dict[str, Any]:
+    unknown = spec.keys() - {*_KEYS, *_SCHEMA_KEYS}
+    for key in sorted(unknown):
+        hint = did_you_mean(key, _KEYS) or f"Use {', '.join(_KEYS)}."
+        warnings.append(_bad(name, f'has the unknown key "{key}", which is ignored', hint))
+    schema = {key: value for key, value in spec.items() if key not in (*unknown, "required") and value is not None}
     samples = schema["enum"] if isinstance(schema.get("enum"), list) else [schema.get("default")]
     implied = {_TYPE_OF.get(type(sample), "string") for sample in samples}
     implied = {"number"} if implied == {"integer", "number"} else implied
     kind = schema["type"] = _TYPES.get(str(schema.get("type", implied.pop() if len(implied) == 1 else "string")))
     if kind is None:
-        raise _bad(name, f"has the type {spec['type']!r}", "Use string, integer, number, boolean, array or object.")
+        hint = "Use string, integer, number, boolean, array or object."
+        warnings.append(_bad(name, f"has the type {spec['type']!r}, and is taken as a string", hint))
+        kind = schema["type"] = "string"
     if "default" in schema:
         schema["default"] = _typed(schema["default"], kind)
     if isinstance(schema.get("enum"), list):

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 from skillrack.model import limits
-from skillrack.model.diagnostic import Diagnostic, Problem
+from skillrack.model.diagnostic import Diagnostic, Problem, Severity
 from skillrack.model.source import Sink
 from skillrack.runtime.files import read_bounded
 from skillrack.sources.skills import skill
@@ -84,7 +84,7 @@ class Root:
         put_off = {}
         for path, quiet in touched.items():
             folder, old = self.tree.folders.get(path), self.skills.get(path)
-            new, problems = None, [(path, folder.problem)] if folder and folder.problem else []
+            new, problems = None, [_noted("warning", path, folder.problem)] if folder and folder.problem else []
             if folder and folder.skill_file:
                 if quiet or path in self._stamps:
                     seen = stamps.current(folder.skill_file)
@@ -95,6 +95,7 @@ class Root:
                         continue
                 try:
                     new = self._parse(path, folder.skill_file)
+                    problems += [_noted("warning", new.path, warning) for warning in new.warnings]
                 except Problem as problem:
                     # The next save may have begun just after the close that was heard.
                     if patient and stamps.is_younger(stamps.current(folder.skill_file), NEW_QUIET_SECONDS):
@@ -102,7 +103,7 @@ class Root:
                         continue
                     new = old
                     problem.message += " Its last good version stays in use." if old else ""
-                    problems.append((folder.skill_file, problem))
+                    problems.append(_noted("error", folder.skill_file, problem))
             else:
                 self._stamps.pop(path, None)
             self._report(path, problems)
@@ -126,16 +127,11 @@ class Root:
         old = self.skills.get(folder)
         return old if old and (old.path, old.file_hash) == (path, hash(raw)) else skill.read(raw, path)
 
-    def _report(self, folder: str, problems: list[tuple[str, Problem]]) -> None:
-        if not problems and folder not in self._troubled:
-            return
-        (self._troubled.add if problems else self._troubled.discard)(folder)
-        self._sink.report(
-            (self, folder),
-            [
-                Diagnostic(
-                    "warning" if path == folder else "error", each.code, path, each.message, each.hint, each.line
-                )
-                for path, each in problems
-            ],
-        )
+    def _report(self, folder: str, problems: list[Diagnostic]) -> None:
+        if problems or folder in self._troubled:
+            (self._troubled.add if problems else self._troubled.discard)(folder)
+            self._sink.report((self, folder), problems)
+
+
+def _noted(severity: Severity, path: str, problem: Problem) -> Diagnostic:
+    return Diagnostic(severity, problem.code, path, problem.message, problem.hint, problem.line)

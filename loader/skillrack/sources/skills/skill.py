@@ -29,6 +29,7 @@ class Skill:
     appends_free_text: bool
     """It takes free text, and the body has no place for it."""
     closed_to: frozenset[Invoker]
+    warnings: tuple[Problem, ...] = field(compare=False)
     file_hash: int = field(compare=False)
 
     @property
@@ -55,21 +56,23 @@ def read(raw: bytes, path: str) -> Skill:
     if "allowed-tools" in meta:
         meta["allowed-tools"] = _allowed_tools(meta["allowed-tools"])
     is_jinja = str(meta.get("template")).lower() in ("jinja", "jinja2")
-    properties, required = parameters.declared(meta["arguments"]) if meta.get("arguments") is not None else ({}, [])
+    warnings: list[Problem] = []
+    arguments, hint = _arguments(meta, instructions, is_jinja)
+    properties, required = ({}, []) if arguments is None else parameters.declared(arguments, warnings)
     if is_jinja:
         from skillrack.sources.skills import jinja
 
         used = jinja.check(instructions, whole.count("\n", 0, whole.rfind(instructions)))
         slots = []
-    elif meta.get("arguments") is not None:
+    elif arguments is not None:
         slots = body.declared_slots(instructions, properties)
     else:
         slots = body.undeclared_slots(instructions)
         properties = {slot.name: {"type": "string"} for slot in slots}
     slots += body.common_slots(instructions)
     has_place = any(slot.name == body.FREE_TEXT for slot in slots) or (is_jinja and body.FREE_TEXT in used)
-    hint = _text(meta, "argument-hint")
-    if has_place or hint:
+    takes_free_text = has_place or bool(hint) or any(slot.name == body.WORD for slot in slots)
+    if takes_free_text:
         properties.setdefault(
             body.FREE_TEXT, {"type": "string", "description": hint or "What the skill is to work on."}
         )
@@ -88,10 +91,32 @@ def read(raw: bytes, path: str) -> Skill:
         meta=meta,
         annotations=_READ_ONLY,
     )
-    appends = bool(hint) and not has_place
+    closed_to = _closed_to(meta)
+    if len(closed_to) == 2:
+        message = "neither a model nor a user can call the skill."
+        warnings.append(Problem("skill_bad_header", message, "Remove disable-model-invocation or user-invocable."))
     return Skill(
-        path, folder, tool, instructions.encode(), tuple(sorted(slots)), is_jinja, appends, _closed_to(meta), hash(raw)
+        path=path,
+        folder=folder,
+        tool=tool,
+        utf8=instructions.encode(),
+        slots=tuple(sorted(slots)),
+        is_jinja=is_jinja,
+        appends_free_text=takes_free_text and not has_place,
+        closed_to=closed_to,
+        warnings=tuple(warnings),
+        file_hash=hash(raw),
     )
+
+
+def _arguments(meta: dict[str, Any], instructions: str, is_jinja: bool) -> tuple[Any, str]:
+    """What is declared, and the hint for free text. Authors also write a hint under `arguments`."""
+    arguments, hint = meta.get("arguments"), _text(meta, "argument-hint")
+    if not isinstance(arguments, str):
+        return arguments, hint
+    names = parameters.names_in(arguments)
+    are_names = names and (is_jinja or len(names) == 1 or body.declared_slots(instructions, names))
+    return (names, hint) if are_names else (None, hint or arguments)
 
 
 def _decode(raw: bytes) -> str:
