@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from skillrack.core.catalog import Entry
 from skillrack.core.view import View
-from skillrack.model.result import Result
+from skillrack.model.result import Result, parts
 from skillrack.model.tool import Tool
 from skillrack.registry import Registry
 
@@ -48,5 +48,5 @@ def content(result: Result) -> list[dict[str, Any]]:
         {"type": "text", "text": part}
         if isinstance(part, str)
         else part.model_dump(mode="json", by_alias=True, exclude_none=True)
-        for part in result.__dict__["_parts"]
+        for part in parts(result)
     ]

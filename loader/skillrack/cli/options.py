@@ -15,6 +15,7 @@ from skillrack.model.context import Context
 from skillrack.model.policy import Policy, Tier
 from skillrack.model.source import Invoker
 from skillrack.registry import Registry
+from skillrack.sources.decorator import DeclarationError
 
 SKILLS = "skills"
 CONFIG = "mcp_config.json"
@@ -124,8 +125,5 @@ class Setup:
         try:
             with output.spinner("Starting servers") if self.config_files else nullcontext():
                 yield
-        except TypeError as error:
-            # Any other is a fault of ours, and keeps its traceback.
-            if "cannot be described" not in str(error):
-                raise
+        except DeclarationError as error:
             raise Misuse(f"--module: {error}") from None

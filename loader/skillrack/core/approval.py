@@ -14,6 +14,8 @@ from skillrack.runtime.threads import Workers
 
 log = logging.getLogger("skillrack")
 
+DO_NOT_REPEAT = "Do not repeat the call unasked."
+
 
 def digest(identity: Identity, tool: Tool, arguments: dict[str, Any], context: Context) -> str:
     user = None if context.user_id is None else str(context.user_id)
@@ -50,4 +52,4 @@ async def obtain(approver: Approver, request: ApprovalRequest, workers: Workers)
         log.exception("The approver failed on %s.", name)
         raise ToolError("denied", f"{name} was not run: it could not be approved.") from error
     if answer is not True:
-        raise ToolError("denied", f"{name} was not run: it was not approved.", hint="Do not repeat the call unasked.")
+        raise ToolError("denied", f"{name} was not run: it was not approved.", hint=DO_NOT_REPEAT)

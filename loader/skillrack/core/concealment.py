@@ -38,7 +38,7 @@ class Concealment:
         self._fields = list(dict.fromkeys(_folded(field) for field in (*hidden, *(each.field for each in fixed))))
         self._fixed = {}
         for each in fixed:
-            spelt = as_spelt(schema, each.field)
+            spelt = _as_spelt(schema, each.field)
             # A broad pattern also catches tools that take no such field. Where the tool is named, the field is
             # sent regardless, so that a slip in its name stops the call and does not leave it to the model.
             if spelt or each.by_name:
@@ -136,7 +136,7 @@ def _parts(schemas: list[Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]
             waiting += [referred(root, schema.get("$ref")), *map(schema.get, _SAME_FIELD)]
 
 
-def as_spelt(root: dict[str, Any], field: Field) -> Field | None:
+def _as_spelt(root: dict[str, Any], field: Field) -> Field | None:
     """The field in the schema's own letter case, or None where the schema rules it out."""
     spelt: list[str] = []
     schemas: list[Any] = [root]

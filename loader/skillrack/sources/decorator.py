@@ -14,6 +14,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ATTRIBUTE = "__skillrack_tool__"
 
 
+class DeclarationError(TypeError):
+    """A function that cannot be a tool."""
+
+
 class Options(TypedDict, total=False):
     name: str | None
     title: str | None

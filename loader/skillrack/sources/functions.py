@@ -19,7 +19,7 @@ from skillrack.model.source import Invocation, Offer
 from skillrack.model.text import strings, whole
 from skillrack.model.tool import Tool, declared
 from skillrack.runtime.threads import Workers
-from skillrack.sources.decorator import Declaration, declaration, tool_name
+from skillrack.sources.decorator import Declaration, DeclarationError, declaration, tool_name
 from skillrack.sources.sandbox import Completed, Sandbox
 from skillrack.sources.signature import Signature
 
@@ -27,7 +27,7 @@ _HINTS = {"read_only": "readOnlyHint", "idempotent": "idempotentHint", "destruct
 
 
 def offer(function: Callable[..., Any], sandbox: Sandbox | None, workers: Workers) -> Offer:
-    """Raises TypeError for a function whose parameters cannot be described."""
+    """Raises DeclarationError for a function whose parameters cannot be described."""
     return _Function(function, sandbox, workers).offer
 
 
@@ -46,7 +46,7 @@ class _Function:
         except (pydantic.PydanticUserError, NameError, ValueError) as error:
             reason = str(error).partition("\n")[0].partition(". Set ")[0]
             cure = "" if isinstance(error, ValueError) else " Use hints that pydantic knows, or input_schema=."
-            raise TypeError(f'The tool "{name}" cannot be described: {reason}.{cure}') from error
+            raise DeclarationError(f'The tool "{name}" cannot be described: {reason}.{cure}') from error
         hints = {hint: options.get(option) for option, hint in _HINTS.items()}
         version = options.get("version")
         tool = Tool(

@@ -8,6 +8,7 @@ import typer
 from skillrack.cli import internals, lookup, output, values
 from skillrack.cli.options import Caller, Json, Setup
 from skillrack.cli.status import Failure, Misuse
+from skillrack.core import approval
 from skillrack.core import arguments as given_arguments
 from skillrack.model import limits
 from skillrack.model.errors import ToolError
@@ -69,7 +70,7 @@ def _failure(error: ToolError, name: str, registry: Registry) -> Failure:
         hint = "Add --yes to approve it. You are asked only where stdin is a terminal."
     elif error.code == "invalid_arguments":
         hint = f"`skillrack show {name}` says what it takes."
-    elif error.code == "denied" and "not approved" in message:
+    elif error.hint == approval.DO_NOT_REPEAT:
         hint = None
     elif any(server.error and server.error in message for server in registry.servers().values()):
         message, hint = f"{name} was not called: its server failed, as shown above.", None
