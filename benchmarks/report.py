@@ -130,8 +130,11 @@ def _times(ratio):
 
 
 def _spread(values, unit):
-    middle, width = median(values), max(values) - min(values)
-    return _amount(middle, unit) + (f" ±{width / 2 / abs(middle):.0%}" if width and middle else "")
+    middle, half = median(values), (max(values) - min(values)) / 2
+    if not half:
+        return _amount(middle, unit)
+    # A difference of two times may lie around zero, where a percentage says nothing.
+    return f"{_amount(middle, unit)} ±{f'{half / middle:.0%}' if half < middle else _amount(half, unit)}"
 
 
 def _amount(value, unit):

@@ -57,7 +57,7 @@ async def searches(rank, call, size):
             query, wanted = queries[number % len(queries)]
             hits.append(wanted in await find(query))
 
-        spent = await cost(step, 1)
+        spent = await cost(step)
         verify(sum(hits) >= 0.6 * len(hits), f"only {sum(hits)} of {len(hits)} searches found their tool")
         return spent.wall
 
