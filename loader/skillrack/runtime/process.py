@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from subprocess import PIPE
 from typing import Any, cast
 
@@ -14,6 +15,9 @@ from skillrack.runtime.threads import settle
 _GRACE_SECONDS = 1.0
 # Its last words may still be in a pipe, which a grandchild can hold open for ever.
 _DRAIN_SECONDS = 0.1
+
+# As much as a pipe holds. asyncio asks for 256 KiB, which malloc maps and unmaps anew for each read.
+_READ_BYTES = 64 * 1024
 
 _INHERITED = frozenset(
     {"PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "TZ", "TMPDIR", "TEMP", "TMP"}
@@ -27,6 +31,19 @@ _INHERITED = frozenset(
 def minimal_environment() -> dict[str, str]:
     """The host's path, home, locale, temp, proxy and certificate settings, and none of its keys."""
     return {name: value for name, value in os.environ.items() if name.upper() in _INHERITED or name.startswith("LC_")}
+
+
+class _Shortcut(asyncio.Protocol):
+    """Hands stdout over as it is read. asyncio's own protocol takes a turn of the loop to do that."""
+
+    def __init__(self, child: asyncio.SubprocessProtocol, usual: asyncio.Protocol) -> None:
+        self._child, self._usual = child, usual
+
+    def data_received(self, data: bytes) -> None:
+        self._child.pipe_data_received(1, data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._usual.connection_lost(exc)
 
 
 class Child(asyncio.SubprocessProtocol):
@@ -64,6 +81,10 @@ class Child(asyncio.SubprocessProtocol):
         # uvloop's pipes are sockets.
         ends = [each.get_extra_info("pipe") or each.get_extra_info("socket") for each in pipes if not each.is_closing()]
         self._family = system.Family(self.pid, [end.fileno() for end in ends])
+        if not (stdout := pipes[1]).is_closing():
+            stdout.set_protocol(_Shortcut(self, stdout.get_protocol()))
+            with suppress(AttributeError):  # Only asyncio's own transport has it.
+                stdout.max_size = _READ_BYTES
 
     def process_exited(self) -> None:
         settle(self.exited, None)

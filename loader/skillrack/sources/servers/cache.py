@@ -1,18 +1,21 @@
 """Servers' tool definitions on disk, so that a registry can list them without starting anything.
 
-A file is named by a hash of its server's entry and holds definitions only. Anything amiss with it is a miss.
+A file is named by a hash of its server's entry and holds definitions only. Anything amiss with it is a miss. What it
+holds was checked before it was written, by this very version, and so is not checked again.
 """
 
 import json
 import time
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 from platformdirs import user_cache_path
 
 from skillrack.model import jsondata, limits
+from skillrack.model.version import __version__
 from skillrack.runtime.files import read_bounded, write_private
+from skillrack.sources.servers.connection import Json
 
 _FRESH_SECONDS = 24 * 3600
 
@@ -21,22 +24,30 @@ def _path(key: str) -> Path:
     return user_cache_path("skillrack", appauthor=False) / "tools" / f"{key}.json"
 
 
-def read(key: str) -> list[Any] | None:
+def _opening(rest: bytes) -> str:
+    """What goes before `rest` in a file that is intact."""
+    return f'{{"version":"{__version__}","digest":"{sha256(rest).hexdigest()}","tools":'
+
+
+def read(key: str) -> list[Json] | None:
     try:
         raw, state = read_bounded(_path(key), limits.MESSAGE_BYTES)
-        stored = json.loads(raw)
-        intact = isinstance(stored["tools"], list) and stored["digest"] == jsondata.digest(stored["tools"])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except OSError:
         return None
-    return stored["tools"] if intact and abs(time.time() - state.st_mtime) < _FRESH_SECONDS else None
+    start = len(_opening(b""))
+    if abs(time.time() - state.st_mtime) > _FRESH_SECONDS or raw[:start] != _opening(raw[start:]).encode():
+        return None
+    tools: list[Json] = json.loads(raw)["tools"]
+    return tools
 
 
-def write(key: str, tools: list[Any]) -> None:
+def write(key: str, tools: list[Json]) -> None:
     # A home folder that cannot be written to only costs the next start its head start.
     with suppress(OSError):
         path = _path(key)
         is_new = not path.exists()
-        write_private(path, jsondata.compact({"digest": jsondata.digest(tools), "tools": tools}))
+        rest = jsondata.compact(tools) + "}"
+        write_private(path, _opening(rest.encode()) + rest)
         # Every edit to an entry leaves a file behind.
         for other in path.parent.iterdir() if is_new else ():
             if time.time() - other.stat().st_mtime > _FRESH_SECONDS:

@@ -9,6 +9,7 @@ from skillrack.runtime.threads import Workers
 from skillrack.sources.servers.connection import Connection, Connector
 from skillrack.sources.servers.launch import Launcher
 from skillrack.sources.servers.session import Session
+from skillrack.sources.servers.site import Site
 
 Connect = Callable[[], AbstractAsyncContextManager[Connection]]
 
@@ -16,13 +17,11 @@ Connect = Callable[[], AbstractAsyncContextManager[Connection]]
 _REMEMBERED_TOKENS = 4
 
 
-def connector(
-    spec: ServerSpec, new_session: Callable[[], Session], workers: Workers, *, personal: bool = False
-) -> Connector:
+def connector(spec: ServerSpec, new_session: Callable[[], Session], site: Site, *, personal: bool = False) -> Connector:
     """A `personal` one carries one user's own headers."""
     if spec.entry.command is not None:
-        return Launcher(spec, new_session)
-    return _OnTheSdk(spec, new_session, workers, personal)
+        return Launcher(spec, new_session, site.spawning)
+    return _OnTheSdk(spec, new_session, site.home.workers, personal)
 
 
 class _OnTheSdk:

@@ -31,7 +31,7 @@ _decode = json.JSONDecoder(parse_constant=lambda _: None, strict=False).raw_deco
 def mended(data: bytes | bytearray) -> str:
     """JSON text that is valid Unicode: bad UTF-8 and halves of surrogate pairs, which servers do send, are replaced."""
     text = data.decode(errors="replace")
-    if _ESCAPED_SURROGATE.search(text):
+    if b"\\" in data and _ESCAPED_SURROGATE.search(text):
         return _LONE_SURROGATE.sub(lambda match: match[1] or "\ufffd", text)
     return text
 

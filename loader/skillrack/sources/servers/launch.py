@@ -1,5 +1,6 @@
 """Starting a local server: its environment, its program, and what to say when it will not start."""
 
+import asyncio
 import os
 import shlex
 import shutil
@@ -29,6 +30,19 @@ _INSTALL = {
     "uvx": "Install uv, which brings uvx.",
     "python": 'Write "${python}" for the Python that is running.',
 }
+
+
+def led_here(spec: ServerSpec) -> bool:
+    """Whether this process is that server, or was started by it."""
+    return _mark(spec) in _chain()
+
+
+def _chain() -> list[str]:
+    return os.environ.get(CHAIN, "").split()
+
+
+def _mark(spec: ServerSpec) -> str:
+    return spec.launch[:16]
 
 
 def program(entry: ServerEntry) -> str:
@@ -69,9 +83,10 @@ class Launcher:
 
     secrets = ()
 
-    def __init__(self, spec: ServerSpec, new_session: Callable[[], Session]) -> None:
+    def __init__(self, spec: ServerSpec, new_session: Callable[[], Session], spawning: asyncio.Lock) -> None:
         self._spec = spec
         self._new_session = new_session
+        self._spawning = spawning
         self._probe = True
         self._channel: StdioChannel | None = None
 
@@ -105,12 +120,11 @@ class Launcher:
                 await channel.stop(gently=greeted)
 
     async def _command(self) -> tuple[list[str], dict[str, str]]:
-        entry, launch = self._spec.entry, self._spec.launch[:16]
-        chain = os.environ.get(CHAIN, "").split()
-        if launch in chain:
+        entry = self._spec.entry
+        if led_here(self._spec):
             message = "it is the gateway that is reading this config, and would start itself for ever."
             raise Problem("server_is_gateway", message, "Give the gateway a config of its own, without this entry.")
-        argv, own = [program(entry), *entry.args], entry.env | {CHAIN: " ".join([*chain, launch])}
+        argv, own = [program(entry), *entry.args], entry.env | {CHAIN: " ".join([*_chain(), _mark(self._spec)])}
         if entry.sandbox is None:
             return argv, minimal_environment() | own
         sandbox = Sandbox(entry.sandbox.workspace, entry.sandbox.network)
@@ -126,7 +140,8 @@ class Launcher:
 
     async def _spawn(self, channel: StdioChannel, argv: list[str], env: dict[str, str]) -> None:
         try:
-            await channel.spawn(argv, env, self._spec.entry.cwd)
+            async with self._spawning:
+                await channel.spawn(argv, env, self._spec.entry.cwd)
         except (OSError, ValueError) as error:
             message = f"its command could not be run: {getattr(error, 'strerror', None) or error}."
             raise Problem("server_start_failed", message, 'Check "command", "args" and "env".') from None

@@ -1,6 +1,6 @@
 """A server's list of tools: fetched page by page, and checked tool by tool, so that only a bad one is left out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,6 +15,7 @@ from skillrack.sources.servers.connection import METHOD_NOT_FOUND, Connection, J
 
 _TELL_AUTHOR = "This is a fault in the server. Tell its author."
 _MOST_PROBLEMS = 20
+_FIELDS = {"name": str, "title": str, "description": str, "annotations": dict, "_meta": dict}
 
 
 async def fetch(connection: Connection) -> tuple[list[Any], list[Problem]]:
@@ -49,9 +50,9 @@ async def fetch(connection: Connection) -> tuple[list[Any], list[Problem]]:
 
 
 def check(
-    raw: list[Any], schema_fault: Callable[[Json], str | None] | None = None
+    raw: list[Any], known: Mapping[str, Json], schema_fault: Callable[[Json], str | None] | None
 ) -> tuple[dict[str, Json], list[Problem]]:
-    """The sound definitions by name, and what is wrong with the others."""
+    """The sound definitions by name, and what is wrong with the others. One that is `known` stays the same object."""
     sound: dict[str, Json] = {}
     problems = []
     for each in raw:
@@ -59,7 +60,7 @@ def check(
         try:
             if not isinstance(name, str) or not name:
                 raise ValueError("it has no name")
-            definition = _definition(each)
+            definition = _definition(each, known.get(name))
             if schema_fault and (fault := schema_fault(definition["inputSchema"])):
                 raise ValueError(shorten(fault, 200))
             if sound.setdefault(name, definition) != definition:
@@ -73,27 +74,29 @@ def check(
     return sound, problems
 
 
-def _definition(raw: Json) -> Json:
-    if jsondata.too_deep(raw, allowance=1):
-        raise ValueError(f"its definition {jsondata.TOO_DEEP}")
-    if len(jsondata.compact(raw)) > limits.DEFINITION_BYTES:
-        raise ValueError(f"its definition is larger than the limit of {limits.size(limits.DEFINITION_BYTES)}")
+def _definition(raw: Json, known: Json | None) -> Json:
     schema = raw.get("inputSchema")
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise ValueError("its inputSchema does not describe an object")
+    definition = {key: raw[key] for key, kind in _FIELDS.items() if isinstance(raw.get(key), kind)}
     # Servers written in Go send null for what is empty.
-    schemas = {"inputSchema": {"type": "object"} | {k: v for k, v in schema.items() if v is not None}}
+    definition["inputSchema"] = {"type": "object"} | {k: v for k, v in schema.items() if v is not None}
     if raw.get("outputSchema") is not None:
-        schemas["outputSchema"] = raw["outputSchema"]
-    for key, each in schemas.items():
+        definition["outputSchema"] = raw["outputSchema"]
+    if known is not None and definition == known:
+        return known
+    if jsondata.too_deep(definition, allowance=1):
+        raise ValueError(f"its definition {jsondata.TOO_DEEP}")
+    if len(jsondata.compact(definition)) > limits.DEFINITION_BYTES:
+        raise ValueError(f"its definition is larger than the limit of {limits.size(limits.DEFINITION_BYTES)}")
+    for key in filter(definition.__contains__, ("inputSchema", "outputSchema")):
         try:
-            if not isinstance(each, dict):
+            if not isinstance(definition[key], dict):
                 raise ValueError("it is not an object")
-            schemas[key] = usable(each)
+            definition[key] = usable(definition[key])
         except ValueError as error:
             raise ValueError(f"its {key} is not valid: {error}") from None
-    kinds = {"name": str, "title": str, "description": str, "annotations": dict, "_meta": dict}
-    return {key: raw[key] for key, kind in kinds.items() if isinstance(raw.get(key), kind)} | schemas
+    return definition
 
 
 def tool(server: str, definition: Json, entries: Sequence[ServerEntry]) -> Tool | None:

@@ -6,22 +6,23 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
 from skillrack.model.context import Context
 from skillrack.model.diagnostic import Diagnostic, Problem
 from skillrack.model.errors import ToolError
 from skillrack.model.events import ServerState, ServerStateChanged, ServerStatus
-from skillrack.model.names import Identity
 from skillrack.model.result import Result, masked
-from skillrack.model.source import Invocation, Offer, Sink
+from skillrack.model.source import Invocation, Offer
 from skillrack.model.tool import Tool
-from skillrack.runtime.home import Home, run_on
+from skillrack.runtime.home import run_on
 from skillrack.sources.servers import cache, listing, results, users
-from skillrack.sources.servers.connection import Connection, ConnectionLostError, Json, NotSentError, RpcError
+from skillrack.sources.servers.connection import Connection, ConnectionLostError, NotSentError, RpcError
 from skillrack.sources.servers.connectors import connector
 from skillrack.sources.servers.link import Link
-from skillrack.sources.servers.questions import Ask
 from skillrack.sources.servers.session import Session
+from skillrack.sources.servers.shelf import Shelf
+from skillrack.sources.servers.site import Site
 
 # Some servers announce a change after every listing. While nothing does change, the pause grows between these.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
@@ -32,16 +33,15 @@ _MOST_SENDS = 5
 class Server:
     """Lives on the home loop."""
 
-    def __init__(self, spec: ServerSpec, sink: Sink, home: Home, ask: Ask | None) -> None:
+    def __init__(self, spec: ServerSpec, site: Site) -> None:
         self.spec = spec
-        self._sink, self._home, self._ask = sink, home, ask
+        self._site, self._home = site, site.home
         self._versions: Sequence[ServerSpec] = ()
         self._link: Link | None = None
         self._users = users.Users(self._user_link, self._see_off)
         self._retiring: set[Link] = set()
         self._predecessor: asyncio.Task[None] | None = None
-        self._definitions: dict[str, Json] | None = None
-        self._offered: dict[Identity, Offer] = {}
+        self._shelf = Shelf()
         self._problems: list[Problem] = []
         self._outdated = False
         self._listings_begun = self._listing_shown = 0
@@ -53,11 +53,13 @@ class Server:
         name = spec.entry.name or spec.id
         if link is None:
             state: ServerState = "disabled" if spec.disabled else "failed" if spec.problem else "stopped"
-            return ServerStatus(spec.id, name, state, len(self._offered), error=spec.problem)
+            return ServerStatus(spec.id, name, state, len(self._shelf.offers), error=spec.problem)
         live, failure = link.live(), link.failure
         pid, version = (live.pid, live.protocol_version) if live else (None, None)
         error = failure.message if failure else None
-        return ServerStatus(spec.id, name, link.state, len(self._offered), pid, version, link.startup_seconds, error)
+        return ServerStatus(
+            spec.id, name, link.state, len(self._shelf.offers), pid, version, link.startup_seconds, error
+        )
 
     @property
     def is_leaving(self) -> bool:
@@ -75,17 +77,17 @@ class Server:
                 self._new_link()
         elif self._link:
             self._link.reconfigure(self.spec)
-        if not self.spec.usable or (known and replaced and not self.spec.entry.auto_start):
-            self._publish(None, [])
-        elif self._definitions is not None:
-            self._publish(self._definitions, self._problems)
+        if known and (not self.spec.usable or (replaced and not self.spec.entry.auto_start)):
+            self._publish(Shelf(), [])
+        elif known:
+            self._publish(self._shelf, self._problems)
         return replaced or (self.spec.entry.auto_start and not old.entry.auto_start)
 
     async def open(self, *, lazy: bool) -> None:
         """Returns when the tools are listed, from the cache or live, or the first try has failed."""
         link = self._link
         if link and link.state == "idle" and (lazy or not self.spec.entry.auto_start) and self.spec.client is None:
-            cached = await self._home.workers.run(_read_cache, self.spec.launch)
+            cached = await self._site.compute(self._from_cache, self._versions)
             if cached is not None and link is self._link and link.state == "idle":
                 self._publish(cached, [])
                 return
@@ -110,7 +112,7 @@ class Server:
         """The config no longer has this server."""
         self._versions = ()
         self._retire()
-        self._publish(None, [])
+        self._publish(Shelf(), [])
 
     async def refresh(self) -> None:
         """List a running server's tools again, and give a failed one another try."""
@@ -120,13 +122,13 @@ class Server:
             await self.start()
 
     def _new_link(self) -> Link:
-        way = connector(self.spec, partial(Session, self.spec.id, self._tools_changed, self._ask), self._home.workers)
+        way = connector(self.spec, partial(Session, self.spec.id, self._tools_changed, self._site.ask), self._site)
         # The old process may hold a port or a lock that the new one needs.
         self._link = Link(self.spec, way, self._home, self._list, lambda _: self._changed(), self._predecessor)
         return self._link
 
     def _user_link(self, spec: ServerSpec, changed: Callable[[Link], None]) -> Link:
-        way = connector(spec, partial(Session, spec.id, None, None), self._home.workers, personal=True)
+        way = connector(spec, partial(Session, spec.id, None, None), self._site, personal=True)
         return Link(spec, way, self._home, None, changed)
 
     def _retire(self) -> None:
@@ -146,12 +148,26 @@ class Server:
         self._outdated = False
         self._listings_begun = number = self._listings_begun + 1
         raw, problems = await listing.fetch(connection)
-        key = None if link.spec.client else link.spec.launch
-        definitions, more = await self._home.workers.run(_check_and_cache, raw, connection, key)
+        # A start always renews the cache, which goes stale with age.
+        is_start, before, versions = link.live() is None, self._shelf, self._versions or (link.spec,)
+
+        def stock() -> Shelf:
+            definitions, faults = listing.check(raw, before.definitions or {}, connection.schema_fault)
+            problems.extend(faults)
+            if link.spec.client is None and (is_start or definitions != before.definitions):
+                cache.write(link.spec.launch, list(definitions.values()))
+            return before.restocked(definitions, versions, self._offer)
+
+        shelf = await self._site.compute(stock)
         # Listings may overlap, and end in any order.
         if link is self._link and number > self._listing_shown:
             self._listing_shown = number
-            self._publish(definitions, problems + more)
+            self._publish(shelf, problems)
+
+    def _from_cache(self, versions: Sequence[ServerSpec]) -> Shelf | None:
+        if (cached := cache.read(versions[0].launch)) is None:
+            return None
+        return self._shelf.restocked({each["name"]: each for each in cached}, versions, self._offer)
 
     def _tools_changed(self) -> None:
         self._outdated = True
@@ -161,9 +177,9 @@ class Server:
     async def _follow_changes(self) -> None:
         pause = _SHORTEST_PAUSE
         while self._outdated and (link := self._link) and (connection := link.live()):
-            before = self._definitions
+            before = self._shelf.definitions
             await self._list_again(link, connection)
-            pause = min(pause * 2, _LONGEST_PAUSE) if self._definitions == before else _SHORTEST_PAUSE
+            pause = min(pause * 2, _LONGEST_PAUSE) if self._shelf.definitions == before else _SHORTEST_PAUSE
             await asyncio.sleep(pause)
 
     async def _list_again(self, link: Link, connection: Connection) -> None:
@@ -178,19 +194,17 @@ class Server:
                 self._problems = [Problem("server_bad_listing", message, "Call registry.reload() to try again.")]
                 self._changed()
 
-    def _publish(self, definitions: dict[str, Json] | None, problems: list[Problem]) -> None:
-        self._definitions, self._problems = definitions, problems
-        entries, timeout = [each.entry for each in self._versions], self.spec.entry.timeout_seconds
-        admit = self._admit if self.spec.entry.user_headers else None
-        before, self._offered = self._offered, {}
-        for definition in (definitions or {}).values():
-            if tool := listing.tool(self.spec.id, definition, entries):
-                offer = Offer(tool, partial(self._run, tool), timeout=timeout, start=self._starting, admit=admit)
-                old = before.get(identity := offer.identity)
-                same = old and (old.tool, old.timeout, old.admit) == (tool, timeout, admit)
-                self._offered[identity] = old if old and same else offer
-        changed = [offer for identity, offer in self._offered.items() if before.get(identity) is not offer]
-        self._sink.update(changed, before.keys() - self._offered.keys())
+    def _offer(self, tool: Tool, entry: ServerEntry) -> Offer:
+        admit = self._admit if entry.user_headers else None
+        return Offer(tool, partial(self._run, tool), timeout=entry.timeout_seconds, start=self._starting, admit=admit)
+
+    def _publish(self, shelf: Shelf, problems: list[Problem]) -> None:
+        if shelf.definitions is not None:
+            # The config may have changed since the shelf was made.
+            shelf = shelf.restocked(shelf.definitions, self._versions, self._offer)
+        before, self._shelf, self._problems = self._shelf, shelf, problems
+        if shelf is not before:
+            self._site.sink.update(*shelf.since(before))
         self._changed()
 
     def _changed(self) -> None:
@@ -200,14 +214,14 @@ class Server:
         ]
         if link and link.failure:
             found.append(link.failure)
-        elif status.state == "idle" and self._definitions is None and not self.spec.entry.auto_start:
+        elif status.state == "idle" and self._shelf.definitions is None and not self.spec.entry.auto_start:
             message = "has auto_start false and no cached tools, so none are listed."
             hint = f'Start it once with registry.start_server("{self.spec.id}").'
             found.append(self.spec.diagnostic("info", "server_not_started", message, hint))
-        self._sink.report(self, found)
+        self._site.sink.report(self, found)
         if status.state != self._announced:
             self._announced = status.state
-            self._sink.emit(ServerStateChanged(status.id, status.state, status.error))
+            self._site.sink.emit(ServerStateChanged(status.id, status.state, status.error))
         # A change that was announced while the server was still starting.
         if self._outdated and status.state == "ready":
             self._tools_changed()
@@ -253,7 +267,7 @@ class Server:
             try:
                 with link:
                     connection = link.live() or await link.acquire()
-                    offered = self._offered.get(Identity("mcp", self.spec.id, tool.original_name))
+                    offered = self._shelf.offers.get(tool.original_name)
                     if offered is None or (offered.tool is not tool and offered.tool != tool):
                         raise self._not_sent("has just changed this tool", "Look at it again, then repeat the call.")
                     result = results.from_answer(await connection.call_tool(tool, invocation))
@@ -273,15 +287,3 @@ class Server:
                 result = Result(error=error)
             return masked(result, link.masker) if result.error else result
         raise self._not_sent("keeps stopping")
-
-
-def _check_and_cache(raw: list[Any], connection: Connection, key: str | None) -> tuple[dict[str, Json], list[Problem]]:
-    definitions, problems = listing.check(raw, connection.schema_fault)
-    if key:
-        cache.write(key, list(definitions.values()))
-    return definitions, problems
-
-
-def _read_cache(key: str) -> dict[str, Json] | None:
-    raw = cache.read(key)
-    return None if raw is None else listing.check(raw)[0]

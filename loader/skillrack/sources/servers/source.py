@@ -11,6 +11,7 @@ from skillrack.model.text import did_you_mean
 from skillrack.runtime.home import Home
 from skillrack.sources.servers.questions import Ask
 from skillrack.sources.servers.server import Server
+from skillrack.sources.servers.site import Site
 
 # A first `npx` install can take minutes. That server joins later, and the host does not wait for it.
 _OPENING_SECONDS = 30.0
@@ -20,7 +21,7 @@ class ServerSource:
     """Lives on the home loop; `statuses` may be read from any thread."""
 
     def __init__(self, sink: Sink, home: Home, ask: Ask | None, *, lazy: bool) -> None:
-        self._sink, self._home, self._ask, self._lazy = sink, home, ask, lazy
+        self._site, self._lazy = Site(sink, home, ask), lazy
         self._servers: dict[str, Server] = {}
         self._leaving: dict[str, Server] = {}
         self._opening: set[asyncio.Task[None]] = set()
@@ -34,7 +35,7 @@ class ServerSource:
         for id, versions in wanted.items():
             # One that comes back takes up where it left, so that its new process waits for the old one's end.
             server = before.get(id) or self._leaving.pop(id, None)
-            server = now[id] = server or Server(versions[0], self._sink, self._home, self._ask)
+            server = now[id] = server or Server(versions[0], self._site)
             if server.configure(versions):
                 self._track(server.open(lazy=self._lazy))
         self._servers = now
@@ -65,8 +66,12 @@ class ServerSource:
     async def close(self) -> None:
         for task in self._opening:
             task.cancel()
-        servers = (*self._servers.values(), *self._leaving.values())
-        await asyncio.gather(*(server.stop(drain=False) for server in servers))
+        ends = []
+        for server in (*self._servers.values(), *self._leaving.values()):
+            ends.append(self._site.home.spawn(server.stop(drain=False)))
+            # Each process that is told to leave takes the core for a moment, so the loop turns between two.
+            await asyncio.sleep(0)
+        await asyncio.gather(*ends)
 
     def _get(self, id: str) -> Server:
         if id not in self._servers:
@@ -74,6 +79,6 @@ class ServerSource:
         return self._servers[id]
 
     def _track(self, opening: Coroutine[Any, Any, None]) -> None:
-        task = self._home.spawn(opening)
+        task = self._site.home.spawn(opening)
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)
