@@ -153,4 +153,5 @@ class Command:
     @property
     def url(self):
         eventually_sync(lambda: "/mcp" in self.said or self.process.poll() is not None)
+        assert self.process.poll() is None, self.said
         return re.search(r"(http://\S+)/mcp", self.said)[1]
