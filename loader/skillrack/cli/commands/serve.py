@@ -65,12 +65,12 @@ async def _viewing(setup: Setup, compact: bool, lazy: bool) -> AsyncIterator[Vie
 def _refuse_itself(setup: Setup) -> None:
     """Before anything starts: a gateway that went on without its own entry would run every other server twice."""
     from skillrack.config.load import Origin, join, load
-    from skillrack.sources.servers.launch import CHAIN
+    from skillrack.sources.servers.launch import CHAIN, led_here
 
     if CHAIN not in os.environ:
         return
     for spec in join([load(Origin.of(file)) for file in setup.config_files]).servers.values():
-        if spec.launch[:16] in os.environ[CHAIN].split():
+        if led_here(spec):
             message = f'{spec.source}: the server "{spec.id}" is this gateway, which would start itself for ever.'
             raise Misuse(message, "Give the gateway a config of its own with --config, without this entry.")
 
