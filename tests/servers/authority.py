@@ -2,6 +2,7 @@
 
 The script's `oauth` may hold `moved` (a file: once it exists, the server names another issuer) and `revoked` (a file
 that lists the tokens which are good no more). A call tagged "admin" needs the scope of that name.
+With `calls_only`, anyone may list the tools.
 """
 
 import base64
@@ -77,6 +78,8 @@ class Authority:
     def challenged(self, base, body):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         challenge = f'Bearer resource_metadata="{base}/.well-known/oauth-protected-resource/mcp"'
+        if OPTIONS.get("calls_only") and b"tools/call" not in body:
+            return False
         if not is_good(token):
             self.whole(401, headers={"WWW-Authenticate": challenge})
         elif b'"admin"' in body and "admin" not in scopes[token].split():

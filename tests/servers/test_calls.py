@@ -38,7 +38,7 @@ async def test_after_a_timeout_the_server_is_told_and_stays_usable(server):
         assert (result.error.code, "outcome is unknown" in result.text) == ("timeout", True)
         await eventually(lambda: was_told(server))
         assert not (await registry.call("s__write")).is_error
-        assert len(server.got("tools/list")) == 1
+        assert len(server.got("initialize" if server.script["era"] == "old" else "server/discover")) == 1
 
 
 async def test_after_a_cancelled_task_the_server_is_told_and_stays_usable(server):

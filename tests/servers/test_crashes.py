@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from servers.rig import do, registry_of, state
 from skillrack import ServerStateChanged
 from skillrack.sources.servers import link
-from support import codes, eventually, eventually_sync, is_running, names
+from support import REPO, codes, eventually, eventually_sync, is_running, names
 
 READ = {"name": "read", "annotations": {"readOnlyHint": True}}
 
@@ -121,3 +123,10 @@ async def test_one_servers_crash_leaves_anothers_running_call_alone(unruly, gate
         await registry.call("s__write", do(["exit", 1]))
         Path(gate).touch()
         assert not (await call).is_error
+
+
+def test_a_short_soak_keeps_every_promise():
+    argv = [sys.executable, REPO / "benchmarks" / "soak.py", "--calls", "2000", "--servers", "4"]
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert "writes run twice: 0" in done.stdout

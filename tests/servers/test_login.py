@@ -63,6 +63,15 @@ async def test_a_host_says_to_log_in_and_picks_the_login_up_while_it_runs(server
         assert codes(registry) == []
 
 
+async def test_a_login_that_only_calls_need_is_picked_up_by_the_open_connection(remote, login):
+    server = remote(oauth={"calls_only": True})
+    async with registry_of(server.entry()) as registry:
+        assert "skillrack login s" in (await registry.call("s__write")).text
+        assert stored_files() == []
+        await login(server.entry())
+        assert not (await registry.call("s__write")).is_error
+
+
 async def test_tokens_are_private_and_refreshed_until_a_new_login_is_needed(server, login):
     await login(server.entry())
     [stored] = stored_files()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from servers.rig import registry_of
+from servers.rig import registry_of, state
 from support import codes, eventually, eventually_sync, names, node_tool, notes_entry, python_tool, system_tool
 
 
@@ -90,4 +90,5 @@ def test_the_everything_server_is_reconnected_after_a_restart(transport):
         with everything(transport, port) as entry:
             registry = stack.enter_context(registry_of(entry))
         with everything(transport, port):
+            eventually_sync(lambda: state(registry) == "ready")
             assert registry.call_sync("s__echo", {"message": "again"}).text == "Echo: again"

@@ -43,7 +43,7 @@ async def test_a_server_that_restarts_is_reconnected(server):
     async with registry_of(server.entry()) as registry:
         server.kill()
         await asyncio.to_thread(server.start)
-        await eventually(lambda: len(server.got("tools/list")) == 2)
+        await eventually(lambda: server.got("tools/list")[-1]["pid"] == server.process.pid)
         assert (await registry.call("s__write", {"tag": 1})).structured["pid"] == server.process.pid
     assert server.tags() == [1]
 
@@ -56,6 +56,7 @@ async def test_calls_to_a_server_that_is_down_are_not_sent_and_work_when_it_is_b
         assert (result.error.code, "could not be reached" in result.text) == ("unavailable", True)
         assert names(registry) == ["s__read", "s__write"]
         await asyncio.to_thread(server.start)
+        await eventually(lambda: state(registry) == "ready")
         assert not (await registry.call("s__write")).is_error
         assert codes(registry) == []
 
@@ -66,6 +67,7 @@ async def test_a_write_ends_with_its_server_and_is_never_sent_again(server):
         assert (result.error.code, "outcome is unknown" in result.text) == ("transport", True)
         server.kill()
         await asyncio.to_thread(server.start)
+        await eventually(lambda: state(registry) == "ready")
         assert not (await registry.call("s__write", {"tag": "next"})).is_error
     assert server.tags() == ["first", "next"]
 
@@ -113,6 +115,19 @@ async def test_a_refusal_names_its_status_and_never_its_body(remote, status, cod
 async def test_an_old_server_works_however_it_takes_a_discovery_request(remote, reaction):
     async with registry_of(remote(on={"server/discover": [reaction]}).entry()) as registry:
         assert not (await registry.call("s__write")).is_error
+
+
+async def test_a_change_before_an_old_servers_stream_is_open_is_caught_up_on(remote, gate):
+    server = remote(stream_after=gate)
+    async with registry_of(server.entry()) as registry:
+        await registry.call("s__write", do(["set_tools", [{"name": "missed"}], False]))
+        Path(gate).touch()
+        await eventually(lambda: names(registry) == ["s__missed"])
+
+
+async def test_credentials_in_the_address_are_sent(remote):
+    async with registry_of({"url": remote().url.replace("//", "//ada:lovelace@")}) as registry:
+        assert (await registry.call("s__read")).structured["headers"]["authorization"] == "Basic YWRhOmxvdmVsYWNl"
 
 
 async def test_a_stated_transport_is_the_only_one_tried(remote):
@@ -214,7 +229,7 @@ async def test_closing_ends_the_session_and_leaves_no_socket(server):
     assert (await running).error.code == "transport"
     await eventually(lambda: not sockets())
     has_session = "era" not in server.script and server.script.get("reply") != "sse"
-    assert len(server.seen("deleted")) == has_session
+    await eventually(lambda: len(server.seen("deleted")) == has_session)
 
 
 async def test_no_secret_reaches_a_log_at_any_level(server, caplog):

@@ -3,6 +3,7 @@
 reply     "events" (the default) or "json" for Streamable HTTP, or "sse" for the older transport
 port      where to listen; any free port if left out
 forgotten the status for an unknown session (404)
+stream_after  a file that must exist before the stream for announcements opens
 tokens    the bearer tokens that may call tools
 oauth     be an authorization server too, and want its tokens for every request: see authority.py
 """
@@ -115,8 +116,8 @@ class Handler(Authority, BaseHTTPRequestHandler):
             stream = sessions[id := os.urandom(8).hex()] = queue.SimpleQueue()
             self.event(f"/messages?session={id}".encode(), b"endpoint")
         elif stream := self.session():
+            Request({}, None).wait(SCRIPT.get("stream_after", "/"))
             self.event(b"")
-            record(stream=True)
         while stream:
             self.event(stream.get())
 

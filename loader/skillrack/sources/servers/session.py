@@ -89,9 +89,8 @@ class Session:
             if discovery and not discovery.cancel() and not discovery.cancelled():
                 discovery.exception()
         self.protocol_version, self._envelope = MODERN_VERSION, {"_meta": _ENVELOPE}
-        match found:
-            case {"capabilities": {"tools": {"listChanged": True}}} if self._tools_changed:
-                await self.follow_changes()
+        if self._tools_changed and _announces_changes(found):
+            await self.follow_changes()
 
     async def follow_changes(self) -> None:
         """A new server tells of changed tools only those who listen."""
@@ -117,11 +116,15 @@ class Session:
 
     async def _initialize(self, channel: Handshaking) -> None:
         offer = {"protocolVersion": HANDSHAKE_VERSIONS[-1], "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
-        version = (await self.channel.request("initialize", offer)).get("protocolVersion")
+        greeting = await channel.request("initialize", offer)
+        version = greeting.get("protocolVersion")
         # Tools have worked alike in every revision, and early servers name one from before the first.
         if not isinstance(version, str):
             raise Problem("server_start_failed", "its answer to the handshake names no protocol version.")
         self.protocol_version = version
+        # Over HTTP such a server's stream opens beside the first listing, and so may miss a change just after it.
+        if _announces_changes(greeting):
+            settle(self._listening, None)
         await channel.notify("notifications/initialized", {})
 
     async def _listen(self) -> None:
@@ -136,12 +139,20 @@ class Session:
             await asyncio.sleep(pause)
 
     def notified(self, method: str, params: Json) -> None:
-        # Nothing is replayed, so a stream that begins after the listing may have missed a change.
-        missed = method == "notifications/subscriptions/acknowledged" and self._listening.done()
-        if self._tools_changed and (missed or method == "notifications/tools/list_changed"):
-            self._tools_changed()
+        if method == "notifications/tools/list_changed":
+            self.outdated()
         elif method == "notifications/subscriptions/acknowledged":
-            settle(self._listening, None)
+            self.stream_opened()
+
+    def outdated(self) -> None:
+        if self._tools_changed:
+            self._tools_changed()
+
+    def stream_opened(self) -> None:
+        """Nothing is replayed, so a stream that begins after the listing may have missed a change."""
+        if self._listening.done():
+            self.outdated()
+        settle(self._listening, None)
 
     async def requested(self, method: str, params: Json) -> Json:
         if method == "ping":
@@ -195,3 +206,10 @@ class Session:
             for key, each in requests.items()
         }
         return inputs | {"inputResponses": answers}
+
+
+def _announces_changes(greeting: Json) -> bool:
+    match greeting:
+        case {"capabilities": {"tools": {"listChanged": True}}}:
+            return True
+    return False

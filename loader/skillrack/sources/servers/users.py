@@ -25,7 +25,7 @@ def values(spec: ServerSpec, context: Context) -> dict[str, str]:
         if value is None or value == "":
             message = f'Server "{spec.id}" needs the caller\'s {name}, and there is none.'
             raise ToolError("denied", message, {"missing": name}, "Ask the user to sign in.")
-        if not isinstance(value, str | int) or not _FIT_FOR_A_HEADER.fullmatch(str(value)):
+        if not _FIT_FOR_A_HEADER.fullmatch(str(value)):
             message = f'The caller\'s {name} cannot be sent to server "{spec.id}": a header takes only printable ASCII.'
             raise ToolError("denied", message, hint="The host must mend the context.")
         found[name] = str(value)

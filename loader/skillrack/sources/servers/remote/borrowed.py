@@ -82,7 +82,7 @@ class _ClientChannel(Pump):
 
     async def _heard(self, message: Any) -> None:
         if isinstance(message, ToolListChangedNotification):
-            self._session.notified(message.method, {})
+            self._session.outdated()
         if self._their_handler:
             await self._their_handler(message)
 
@@ -120,9 +120,9 @@ class _ClientChannel(Pump):
     async def _listen(self) -> Json:
         with suppress(SubscriptionLost, TimeoutError):
             async with self.client.listen(tools_list_changed=True) as changes:
-                self._session.notified("notifications/subscriptions/acknowledged", {})
+                self._session.stream_opened()
                 async for _ in changes:
-                    self._session.notified("notifications/tools/list_changed", {})
+                    self._session.outdated()
         return {}
 
 

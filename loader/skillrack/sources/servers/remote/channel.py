@@ -57,7 +57,7 @@ class HttpChannel(Pump):
     def __init__(self, session: Session, url: str, wire: Wire) -> None:
         super().__init__()
         self._session, self._url, self._wire = session, url, wire
-        wire.lose = self.lose
+        wire.channel, wire.stream_opened = self, session.stream_opened
         self._ids = count(1)
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._exchanges: set[Exchange] = set()
@@ -126,7 +126,7 @@ class HttpChannel(Pump):
         assert exchange.failure
         if isinstance(exchange.failure, RpcError) and exchange.failure.code == HEADER_MISMATCH:
             # Which arguments go into headers is part of the tool's schema, so ours is out of date.
-            self._session.notified("notifications/tools/list_changed", {})
+            self._session.outdated()
         raise exchange.failure
 
     async def notify(self, method: str, params: Json) -> None:

@@ -38,7 +38,7 @@ class Dialer:
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
         transport = self._spec.entry.transport
-        self._auth = self._auth or await oauth.auth(self._spec, self._workers, implied=not self._personal)
+        self._auth = self._auth or await oauth.auth(self._spec, self._workers, personal=self._personal)
         wire = await self._wire(sse=transport == "sse")
         async with AsyncExitStack() as stack:
             try:

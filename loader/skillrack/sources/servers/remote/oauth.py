@@ -1,9 +1,12 @@
 """OAuth, which the SDK carries out. Only `login` ever opens a browser."""
 
+import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import httpx2
 from mcp.client import oauth as sdk
 from mcp.client.auth.extensions.client_credentials import SignedJWTParameters
 from platformdirs import user_state_path
@@ -29,12 +32,31 @@ def _folder(spec: ServerSpec) -> Path:
     return user_state_path("skillrack", appauthor=False) / f"logins-{_FORMAT}" / jsondata.digest(spec.entry.url)[:32]
 
 
-async def auth(spec: ServerSpec, workers: Workers, *, implied: bool) -> sdk.UserAuth | None:
-    """What adds a token to each request. With `implied`, a stored login serves though the entry has no "auth"."""
-    if spec.entry.auth is None and not (
-        implied and not _has_own_token(spec) and await workers.run(_folder(spec).is_dir)
-    ):
-        return None
+def _stored(spec: ServerSpec) -> sdk.OAuthStore:
+    return sdk.FileOAuthStore(_folder(spec), encryption_key=None)
+
+
+def _plain(spec: ServerSpec, store: sdk.OAuthStore) -> sdk.UserAuth:
+    return sdk.OAuthApp(_CLIENT_NAME, store=store).auth(spec.entry.url or "", user_id=_USER)
+
+
+class _OnceLoggedIn(httpx2.Auth):
+    """Other hosts' entries do not say that they use OAuth. It begins with the first login, also while we run."""
+
+    def __init__(self, spec: ServerSpec) -> None:
+        self._spec, self._folder = spec, _folder(spec)
+        self._login: sdk.UserAuth | None = None
+
+    def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
+        if self._login is None and os.path.isdir(self._folder):
+            self._login = _plain(self._spec, _stored(self._spec))
+        return self._login.async_auth_flow(request) if self._login else super().async_auth_flow(request)
+
+
+async def auth(spec: ServerSpec, workers: Workers, *, personal: bool) -> httpx2.Auth | None:
+    """What adds a token to each request. The host's login never stands in for a user, unless "auth" says so."""
+    if spec.entry.auth is None:
+        return None if personal or _has_own_token(spec) else _OnceLoggedIn(spec)
     try:
         with logs.silenced():
             return await _user_auth(spec, workers)
@@ -59,8 +81,10 @@ async def login(spec: ServerSpec, workers: Workers, scopes: Sequence[str]) -> No
 
 async def logout(spec: ServerSpec, workers: Workers) -> None:
     """Delete the stored tokens, and have the authorization server revoke them."""
-    if user_auth := await auth(spec, workers, implied=True):
-        await user_auth.delete_tokens()
+    try:
+        await (await _user_auth(spec, workers)).delete_tokens()
+    except sdk.OAuthError as error:
+        raise explain(spec, error) from None
 
 
 def explain(spec: ServerSpec, error: sdk.OAuthError | None) -> ToolError:
@@ -88,14 +112,14 @@ def explain(spec: ServerSpec, error: sdk.OAuthError | None) -> ToolError:
 
 
 def _has_own_token(spec: ServerSpec) -> bool:
-    return any(name.lower() == "authorization" for name in spec.entry.headers)
+    return "authorization" in map(str.lower, spec.entry.headers) or "@" in urlsplit(spec.entry.url or "").netloc
 
 
 async def _user_auth(spec: ServerSpec, workers: Workers) -> sdk.UserAuth:
     url, client = spec.entry.url or "", spec.entry.auth
-    store: sdk.OAuthStore = sdk.FileOAuthStore(_folder(spec), encryption_key=None)
+    store = _stored(spec)
     if not isinstance(client, ClientCredentials):
-        return sdk.OAuthApp(_CLIENT_NAME, store=store).auth(url, user_id=_USER)
+        return _plain(spec, store)
     scopes = client.scope.split() if client.scope else None
     document = None
     try:
@@ -142,7 +166,6 @@ async def _first_issuer(spec: ServerSpec, client: ClientCredentials, workers: Wo
     try:
         return (await workers.run(read_bounded, path, limits.KIB * 16))[0].decode()
     except FileNotFoundError:
-        asker = sdk.OAuthApp(_CLIENT_NAME, store=sdk.InMemoryOAuthStore()).auth(spec.entry.url or "", user_id=_USER)
-        issuer = (await asker.discover()).authorization_server.issuer
+        issuer = (await _plain(spec, sdk.InMemoryOAuthStore()).discover()).authorization_server.issuer
         await workers.run(write_private, path, issuer)
         return issuer

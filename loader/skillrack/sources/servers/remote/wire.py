@@ -31,6 +31,7 @@ from skillrack.sources.servers.connection import (
 )
 from skillrack.sources.servers.remote import body
 from skillrack.sources.servers.remote.exchange import CURRENT, Exchange
+from skillrack.sources.servers.remote.pump import Pump
 
 # Calls have a timeout of their own, and a stream may rightly be silent for hours.
 _TIMEOUT = httpx2.Timeout(None, connect=15)
@@ -70,8 +71,9 @@ def network_fault(error: Exception) -> str:
 class Wire(httpx2.AsyncClient):
     """Made in a thread, as that loads the certificates."""
 
-    lose: Callable[[Exception], None]
+    channel: Pump
     """Told when the connection as a whole is gone."""
+    stream_opened: Callable[[], None]
 
     def __init__(
         self,
@@ -93,6 +95,8 @@ class Wire(httpx2.AsyncClient):
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         response = None
         if exchange := CURRENT.get():
+            if self.channel.closed.done():
+                exchange.end(exchange.lost(self.channel.closed.result()))
             if not exchange.over:
                 with exchange.lasting():
                     response = await self._for_a_caller(exchange, request, options)
@@ -120,7 +124,7 @@ class Wire(httpx2.AsyncClient):
         except OAuthError as error:
             exchange.end(self.unauthorized(error) if is_post else exchange.lost("its login has run out"))
         except SessionNotFoundError:
-            self.lose(ConnectionLostError(_FORGOTTEN))
+            self.channel.lose(ConnectionLostError(_FORGOTTEN))
             exchange.end(NotSentError(_FORGOTTEN))
         except (httpx2.RequestError, OSError) as error:
             self._broke(error)
@@ -134,7 +138,7 @@ class Wire(httpx2.AsyncClient):
         if status == httpx2.codes.UNAUTHORIZED:
             return self.unauthorized(None)
         if self._forgot(request, status, text):
-            self.lose(ConnectionLostError(_FORGOTTEN))
+            self.channel.lose(ConnectionLostError(_FORGOTTEN))
             return NotSentError(_FORGOTTEN)
         if status not in (403, 429) and (error := _rpc_error(text)):
             return error
@@ -148,7 +152,7 @@ class Wire(httpx2.AsyncClient):
     def _broke(self, error: Exception) -> None:
         # Any other fault may be one socket's alone, and calls on the others go on.
         if isinstance(error, _UNREACHED):
-            self.lose(ConnectionLostError(network_fault(error)))
+            self.channel.lose(ConnectionLostError(network_fault(error)))
 
     async def _stream(self, request: httpx2.Request, options: Any) -> httpx2.Response:
         """The stream on which an old server speaks of its own accord. The SDK opens it again when it ends."""
@@ -160,13 +164,17 @@ class Wire(httpx2.AsyncClient):
         if response.is_error:
             status, text = response.status_code, await _start_of(response)
             if self.over_sse:
-                self.lose(self._judge(request, status, text))
+                self.channel.lose(self._judge(request, status, text))
             # A server that offers no such stream may answer 404 as well.
             elif self._had_stream and self._forgot(request, status, text):
-                self.lose(ConnectionLostError(_FORGOTTEN))
+                self.channel.lose(ConnectionLostError(_FORGOTTEN))
             return httpx2.Response(status, request=request)
-        self._had_stream = self._had_stream or response.is_success
-        return body.guarded(response, None, partial(self.lose, ConnectionLostError(f"a message of its {TOO_LARGE}")))
+        if response.is_success:
+            self._had_stream = True
+            self.stream_opened()
+        return body.guarded(
+            response, None, partial(self.channel.lose, ConnectionLostError(f"a message of its {TOO_LARGE}"))
+        )
 
     async def _notice(self, request: httpx2.Request, options: Any) -> httpx2.Response | None:
         """A notification, an answer to the server, or the end of the session. Nobody waits to hear how it went."""
