@@ -30,6 +30,12 @@ def server(request, remote):
     return remote(**KINDS[request.param])
 
 
+async def listening(server):
+    """Until its stream is open, an old server's end can be noticed only at the next call."""
+    if server.script.get("era") != "new" and server.script.get("reply") != "sse":
+        await eventually(lambda: server.seen("stream"))
+
+
 async def test_headers_and_the_protocol_version_go_with_every_call(server):
     async with registry_of(server.entry(headers={"X-Team": "blue"})) as registry:
         headers = (await registry.call("s__write")).structured["headers"]
@@ -41,6 +47,7 @@ async def test_headers_and_the_protocol_version_go_with_every_call(server):
 
 async def test_a_server_that_restarts_is_reconnected(server):
     async with registry_of(server.entry()) as registry:
+        await listening(server)
         server.kill()
         await asyncio.to_thread(server.start)
         await eventually(lambda: server.got("tools/list")[-1]["pid"] == server.process.pid)
@@ -50,6 +57,7 @@ async def test_a_server_that_restarts_is_reconnected(server):
 
 async def test_calls_to_a_server_that_is_down_are_not_sent_and_work_when_it_is_back(server):
     async with registry_of(server.entry()) as registry:
+        await listening(server)
         server.kill()
         await eventually(lambda: state(registry) == "restarting")
         result = await registry.call("s__write")
@@ -123,6 +131,16 @@ async def test_a_change_before_an_old_servers_stream_is_open_is_caught_up_on(rem
         await registry.call("s__write", do(["set_tools", [{"name": "missed"}], False]))
         Path(gate).touch()
         await eventually(lambda: names(registry) == ["s__missed"])
+
+
+async def test_changes_are_still_heard_of_after_a_proxy_has_reset_the_stream_again_and_again(remote):
+    server = remote()
+    async with registry_of(server.entry()) as registry:
+        for streams in (1, 2, 3):
+            await eventually(lambda streams=streams: len(server.seen("stream")) == streams)
+            await registry.call("s__write", do(["reset_streams"]))
+        await registry.call("s__write", do(["set_tools", [{"name": "later"}]]))
+        await eventually(lambda: names(registry) == ["s__later"])
 
 
 async def test_credentials_in_the_address_are_sent(remote):

@@ -13,6 +13,8 @@ import json
 import os
 import queue
 import select
+import socket
+import struct
 import threading
 from contextlib import suppress
 from functools import partial
@@ -51,6 +53,10 @@ class HttpRequest(Request):
 
     def forget(self):
         sessions.clear()
+
+    def reset_streams(self):
+        for stream in sessions.values():
+            stream.put(None)
 
     def quote_token(self):
         self.error(-32000, f"Bad token {self.handler.headers['Authorization'].split()[-1]}.")
@@ -118,8 +124,12 @@ class Handler(Authority, BaseHTTPRequestHandler):
         elif stream := self.session():
             Request({}, None).wait(SCRIPT.get("stream_after", "/"))
             self.event(b"")
-        while stream:
-            self.event(stream.get())
+            record(stream=True)
+        while stream and (message := stream.get()):
+            self.event(message)
+        if stream:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            os.close(self.connection.detach())
 
     def do_DELETE(self):
         record(deleted=self.headers["Mcp-Session-Id"], user=self.headers["Authorization"])

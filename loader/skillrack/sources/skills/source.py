@@ -139,7 +139,9 @@ class SkillSource:
 
 def _overridden(winner: Skill, losers: Iterable[Skill]) -> Iterable[Diagnostic]:
     for loser in losers:
-        # A second copy, as collections keep for each host, is no conflict.
-        if (loser.tool, loser.utf8) != (winner.tool, winner.utf8):
+        # The same file under two paths, by a symlink or by roots that overlap, is no conflict.
+        if os.path.realpath(loser.path) != os.path.realpath(winner.path):
             message = f'the skill "{winner.tool.original_name}" is overridden by {winner.path}.'
-            yield Diagnostic("warning", "skill_overridden", loser.path, message, "Rename one of them to use both.")
+            is_copy = (loser.tool, loser.utf8) == (winner.tool, winner.utf8)
+            hint = "It is an exact copy, and can be removed." if is_copy else "Rename one of them to use both."
+            yield Diagnostic("warning", "skill_overridden", loser.path, message, hint)

@@ -29,8 +29,14 @@ class _Body(httpx2.AsyncByteStream):
         # Counted after decompression, which is where a small body grows large.
         async with aclosing(self._response.aiter_bytes()) as chunks:
             while not (exchange and exchange.over):
-                with exchange.lasting() if exchange else nullcontext():
-                    chunk = await anext(chunks, None)
+                try:
+                    with exchange.lasting() if exchange else nullcontext():
+                        chunk = await anext(chunks, None)
+                except httpx2.TransportError:
+                    if exchange:
+                        raise
+                    # The SDK opens a standing stream again after each end, but gives up at its second break.
+                    return
                 if exchange and exchange.over:
                     return
                 if chunk is None:
