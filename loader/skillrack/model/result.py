@@ -29,11 +29,8 @@ class _Content:
 
         return tuple(TextContent(text=part) if isinstance(part, str) else part for part in parts(result))
 
-    def __set__(self, result: Result, given: str | Iterable[ContentBlock | str]) -> None:
-        result.__dict__["_parts"] = (given,) if isinstance(given, str) else tuple(given)
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Result:
     """What a call gave, or why it failed."""
 
@@ -47,6 +44,24 @@ class Result:
     """Tokens, where the tool reports them."""
     decision: Decision = "refused"
 
+    def __init__(
+        self,
+        content: str | Iterable[ContentBlock | str] = (),
+        structured: Any = None,
+        error: ToolError | None = None,
+        duration: float = 0.0,
+        usage: Mapping[str, Any] | None = None,
+        decision: Decision = "refused",
+    ) -> None:
+        self.__dict__.update(
+            _parts=(content,) if isinstance(content, str) else tuple(content),
+            structured=structured,
+            error=error,
+            duration=duration,
+            usage=usage,
+            decision=decision,
+        )
+
     @property
     def is_error(self) -> bool:
         return self.error is not None
@@ -56,7 +71,8 @@ class Result:
         """What a model should read, errors included."""
         if self.error is not None:
             return str(self.error)
-        text = "\n".join(map(describe, parts(self)))
+        held = parts(self)
+        text = held[0] if len(held) == 1 and type(held[0]) is str else "\n".join(map(describe, held))
         return jsondata.readable(self.structured) if not text and self.structured is not None else text
 
     def raise_for_error(self) -> Result:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from pydantic_core import from_json
+
 from skillrack.model import jsondata, limits
 from skillrack.sources.servers.connection import TOO_LARGE, Json
 
@@ -79,6 +81,17 @@ class Framer:
             self._read(line)
 
     def _read(self, line: bytes | bytearray) -> None:
+        try:
+            message = from_json(line, allow_inf_nan=False, cache_strings="keys")
+        except ValueError:
+            self._salvage(line)
+            return
+        # A log line in JSON may have an "id" and an "error" too.
+        if type(message) is dict and "jsonrpc" in message:
+            self._received(message)
+
+    def _salvage(self, line: bytes | bytearray) -> None:
+        """Find the messages in a line that is more, or less, than one piece of strict JSON."""
         text, position = mended(line), 0
         for _ in range(_MOST_TRIES):
             start = _START_IN_TEXT.search(text, position)
@@ -94,7 +107,6 @@ class Framer:
                 why = jsondata.TOO_DEEP if isinstance(error, RecursionError) else "holds a number with too many digits"
                 self._refuse(_ID_FIRST.search(line[: 2 * _ENDS]) or _ID_LAST.search(line[-_ENDS:]), why)
                 return
-            # A log line in JSON may have an "id" and an "error" too.
             if "jsonrpc" in message:
                 self._received(message)
             if position == len(text):

@@ -8,6 +8,8 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from pydantic_core import to_json
+
 from skillrack.model import jsondata, limits
 from skillrack.model.errors import ToolError
 from skillrack.model.text import Masker, shorten
@@ -90,7 +92,7 @@ class StdioChannel(Child):
     def _send(self, key: object, field: str, payload: Any, ending: str) -> bool:
         if self._ending or self.stdin.is_closing():
             return False
-        body = f'{{"jsonrpc":"2.0","{field}":{jsondata.compact(payload)}'.encode()
+        body = b'{"jsonrpc":"2.0","%s":%s' % (field.encode(), to_json(payload))
         self._outbox.put(key, body, f",{ending}}}\n".encode())
         # A write to a dead server fails on the spot.
         return not self.stdin.is_closing()
