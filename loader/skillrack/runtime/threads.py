@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -14,6 +15,7 @@ T = TypeVar("T")
 # Long enough to serve an agent's next turn without a new thread.
 _IDLE_SECONDS = 30.0
 _JOIN_SECONDS = 1.0
+_TURN_SECONDS, _PAUSE_SECONDS = 0.005, 0.00005
 
 _Outcome = tuple[Any, BaseException | None]
 _Job = tuple["asyncio.Future[_Outcome]", contextvars.Context, Callable[..., Any], tuple[Any, ...]]
@@ -83,6 +85,22 @@ class Workers:
         with suppress(RuntimeError):  # The caller's loop has closed.
             future.get_loop().call_soon_threadsafe(settle, future, outcome)
         return stay
+
+
+class Pace:
+    """Lets the host's loop run during a thread's long row of system calls.
+
+    A thread that gives the GIL up for each call takes it back before a waiting one has woken, and Python then sees no
+    need to force a switch. A short sleep is a real turn.
+    """
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def step(self) -> None:
+        if time.monotonic() > self._due:
+            time.sleep(_PAUSE_SECONDS)
+            self._due = time.monotonic() + _TURN_SECONDS
 
 
 def settle(future: "asyncio.Future[T]", value: T) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from skillrack.model.diagnostic import Diagnostic
 from skillrack.model.source import Sink
+from skillrack.runtime.threads import Pace
 from skillrack.watch.events import Change, Events, open_events
 
 log = logging.getLogger("skillrack")
@@ -156,8 +157,9 @@ class Watcher:
         for key in watches.keys() - folders.items():
             with suppress(OSError, KeyError):
                 watches.pop(key)()
-        added = folders.items() - watches.keys()
+        added, pace = folders.items() - watches.keys(), Pace()
         for key in added:
+            pace.step()
             try:
                 watches[key] = self._events.watch(key[0], listener)
             except OSError as error:

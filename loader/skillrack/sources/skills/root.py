@@ -42,12 +42,7 @@ class Root:
         with self._lock:
             folders = self.tree.folders
             chosen = folders.values() if among is None else filter(None, map(folders.get, among))
-            return [
-                folder.path
-                for folder in chosen
-                if folder.is_stale()
-                or (folder.skill_file and stamps.current(folder.skill_file) != self._stamps.get(folder.path))
-            ]
+            return [folder.path for folder in chosen if self._is_stale(folder)]
 
     def refresh(self, folders: Mapping[str, float]) -> Mapping[str, float]:
         with self._lock:
@@ -79,10 +74,17 @@ class Root:
                     yield f"{prefix}{name}/{os.path.basename(child.skill_file)}"
                 yield from self.bundled(child, f"{prefix}{name}/")
 
+    def _is_stale(self, folder: Folder) -> bool:
+        self.tree.pace.step()
+        if folder.is_stale():
+            return True
+        return folder.skill_file is not None and stamps.current(folder.skill_file) != self._stamps.get(folder.path)
+
     def _read(self, touched: dict[str, float], *, patient: bool) -> dict[str, float]:
         changes: Changes = []
         put_off = {}
         for path, quiet in touched.items():
+            self.tree.pace.step()
             folder, old = self.tree.folders.get(path), self.skills.get(path)
             new, problems = None, [_noted("warning", path, folder.problem)] if folder and folder.problem else []
             if folder and folder.skill_file:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from skillrack.model import limits
 from skillrack.model.diagnostic import Problem
+from skillrack.runtime.threads import Pace
 from skillrack.watch import stamps
 
 SKILL_FILE = "skill.md"
@@ -58,6 +59,7 @@ class Tree:
     def __init__(self, root: str) -> None:
         self.root = Folder(root, None, 0, 0, hidden=False)
         self.folders = {root: self.root}
+        self.pace = Pace()
         self._inodes: dict[str, tuple[int, int]] | None = None
 
     def inodes(self) -> dict[str, tuple[int, int]]:
@@ -67,6 +69,7 @@ class Tree:
 
     def scan(self, folder: Folder, touched: set[str], *, deep: bool = False) -> None:
         """List `folder` again, and whatever is new in it. Each folder that came, went or was listed joins `touched`."""
+        self.pace.step()
         touched.add(folder.path)
         was = folder.inode
         entries = self._list(folder)
