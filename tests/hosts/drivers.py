@@ -101,7 +101,9 @@ class ScriptedModel(BaseChatModel):
         self.driver.sent = json.dumps([message.content for message in messages])
         text, calls = turn(self.driver.script.pop(0))
         calls = [{"id": id, "name": name, "args": arguments} for id, name, arguments in calls]
-        return ChatResult(generations=[ChatGeneration(message=AIMessage(text or "", tool_calls=calls))])
+        broken = [call for call in calls if isinstance(call["args"], str)]
+        message = AIMessage(text or "", tool_calls=[c for c in calls if c not in broken], invalid_tool_calls=broken)
+        return ChatResult(generations=[ChatGeneration(message=message)])
 
 
 @dataclass

@@ -249,3 +249,17 @@ async def test_run_sync_on_the_registrys_own_loop_says_what_to_do():
     async with Registry() as registry:
         with pytest.raises(RuntimeError, match=r"await run\("):
             anthropic.run_sync(registry, REPLIES["anthropic"]("Done."))
+
+
+@pytest.mark.parametrize("function", [None, {"name": None}, {"name": ["add"]}])
+async def test_a_chat_call_without_a_proper_name_is_answered(function):
+    message = {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}
+    async with Registry() as registry:
+        (answer,) = await hosts.openai_chat.run(registry, message)
+    assert answer["tool_call_id"] == "1"
+    assert answer["content"].startswith("Error: There is no tool")
+
+
+async def test_gemini_content_without_parts_made_no_calls():
+    async with Registry() as registry:
+        assert await hosts.gemini.run(registry, {"role": "model"}) == []

@@ -149,10 +149,21 @@ def test_objections_name_each_provider_that_has_one():
     tools = [made("keys", AWKWARD["keys"][0]), made("hopeless", HOPELESS), made("1st", {"properties": {}})]
     with Registry(tools=tools) as registry:
         (keys,), (first,) = hosts.objections(registry.get("keys")), hosts.objections(registry.get("1st"))
-        assert len(hosts.objections(registry.get("hopeless"))) == 4
-    assert keys.startswith("Anthropic")
-    assert "$filter" in keys
-    assert first.startswith("Gemini")
+        assert [each.left_out for each in hosts.objections(registry.get("hopeless"))] == [True] * 4
+    assert keys.message.startswith("Anthropic")
+    assert "$filter" in keys.message
+    assert first.message.startswith("Gemini")
+    assert (keys.left_out, first.left_out) == (False, False)
+
+
+def test_the_root_of_a_schema_is_plainly_an_object(provider):
+    with Registry(tools=[made("nullable", {"type": ["object", "null"], "properties": {}})]) as registry:
+        assert offered(provider, registry) == {"nullable": {"type": "object", "properties": {}}}
+
+
+def test_a_description_can_always_be_sent_as_utf8(provider):
+    with Registry(tools=[tool(lambda: 1, name="cut", description="Café \ud83d")]) as registry:
+        assert '"Café ?"' in json.dumps(getattr(hosts, provider).tools(registry), ensure_ascii=False)
 
 
 def test_changing_the_list_changes_nothing_else(provider):

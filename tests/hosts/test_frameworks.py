@@ -218,6 +218,23 @@ async def test_an_agent_used_as_a_tool_pauses_and_resumes(registry, endpoint, de
     assert deleted == ["a"]
 
 
+async def test_pydantic_ai_uses_up_no_retry_on_broken_json(registry, endpoint):
+    host = PydanticAI(registry, endpoint)
+    host.script += [[("add", '{"a": ')], [("add", '{"a": ')], [("add", "[1]")], "Done."]
+    assert await host.start() == []
+    assert ["cut off" in text for text in host.read] == [True, True, False]
+    assert "not a JSON object" in host.read[2]
+
+
+async def test_langchain_lets_the_model_mend_broken_json_but_not_for_ever(registry):
+    broken = [("add", '{"a": ')]
+    host = LangChain(registry, script=[broken, [("add", {"a": 20, "b": 22})], broken, broken, "Never asked for."])
+    assert await host.start() == []
+    assert "malformed" in host.read[0]
+    assert host.read[1] == '"42"'
+    assert host.script == ["Never asked for."]
+
+
 async def test_pydantic_ai_can_approve_within_the_run(registry, endpoint, deleted):
     host = PydanticAI(registry, endpoint)
     host.script += [[delete("a"), delete("b")], "Done."]

@@ -8,15 +8,16 @@ from importlib import import_module
 from types import ModuleType
 
 from skillrack.hosts import anthropic, gemini, openai_chat, openai_responses
+from skillrack.hosts.dialect import Objection
 from skillrack.model.tool import Tool
 
-__all__ = ["anthropic", "gemini", "objections", "openai_chat", "openai_responses"]
+__all__ = ["Objection", "anthropic", "gemini", "objections", "openai_chat", "openai_responses"]
 
 _FRAMEWORKS = ("langchain", "openai_agents", "pydantic_ai")
 
 
-def objections(tool: Tool) -> list[str]:
-    """One sentence for each provider that would not take `tool` as it is, with what its adapter does about that."""
+def objections(tool: Tool) -> list[Objection]:
+    """One for each provider that would not take `tool` as it is."""
     providers = (anthropic.PROVIDER, gemini.PROVIDER, openai_chat.PROVIDER, openai_responses.PROVIDER)
     return [objection for provider in providers if (objection := provider.dialect.translate(tool).objection)]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
-from skillrack.hosts.dialect import IMAGES, PDF, Definition, Dialect
+from skillrack.hosts.dialect import COMMON_REPAIRS, IMAGES, PDF, Definition, Dialect
 from skillrack.hosts.output import Media
 from skillrack.hosts.provider import CUT_OFF, Answers, Json, Provider, ToolCall, expect_reply, read
 from skillrack.model import limits
@@ -48,7 +48,7 @@ def _block(part: str | Media) -> Json:
     return {"type": "image" if part.is_image else "document", "source": source}
 
 
-_REPAIRS = (repairs.old_draft, repairs.root_branches, repairs.property_keys)
+_REPAIRS = (*COMMON_REPAIRS, repairs.property_keys)
 _MEDIA = dict.fromkeys(IMAGES, 5 * limits.MIB) | PDF
 PROVIDER = Provider(Dialect("Anthropic", _REPAIRS, _MEDIA), _declare, _calls, _messages)
 tools, run, run_sync = PROVIDER.tools, PROVIDER.run, PROVIDER.run_sync

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from skillrack.core import compact
 from skillrack.core.view import View
 from skillrack.hosts import repairs
+from skillrack.hosts.output import sendable
 from skillrack.hosts.repairs import Repair, Schema
 from skillrack.model import jsondata, limits
 from skillrack.model.schema import Checker
@@ -21,7 +22,7 @@ log = logging.getLogger("skillrack")
 # How many translations are kept beyond twice the longest listing.
 _SPARE_TRANSLATIONS = 1024
 # These lose nothing and are needed often, so they are not worth a warning.
-_QUIET = (repairs.root_properties, repairs.array_items, repairs.reference_siblings)
+_QUIET = (repairs.root_type, repairs.root_properties, repairs.array_items, repairs.reference_siblings)
 
 IMAGES = dict.fromkeys(("image/png", "image/jpeg", "image/gif", "image/webp"), 20 * limits.MIB)
 PDF = {"application/pdf": 20 * limits.MIB}
@@ -35,11 +36,18 @@ class Definition(NamedTuple):
     """The caller's own copy."""
 
 
+class Objection(NamedTuple):
+    message: str
+    """What a provider would reject, and what its adapter does about that."""
+    left_out: bool
+    """No repair fits, so the adapter does not offer the tool."""
+
+
 class Translation(NamedTuple):
     name: str
     schema: bytes | None
     """Marshalled, which is the quickest way to a fresh copy. None for a tool that is left out."""
-    objection: str | None = None
+    objection: Objection | None = None
     level: int = logging.DEBUG
 
 
@@ -59,7 +67,7 @@ class _Memory:
             if id(tool) not in known:
                 known[id(tool)] = tool, (translation := translate(tool))
                 if translation.objection:
-                    log.log(translation.level, "%s", translation.objection)
+                    log.log(translation.level, "%s", translation.objection.message)
         return [known[id(tool)][1] for tool in tools]
 
 
@@ -82,7 +90,7 @@ class Dialect:
         found = {}
         for tool, (name, schema, _, _) in zip(tools, self._memory.translations(tools, self.translate), strict=True):
             if schema is not None:
-                found[name] = Definition(tool, name, tool.description or tool.title, marshal.loads(schema))
+                found[name] = Definition(tool, name, sendable(tool.description or tool.title), marshal.loads(schema))
         return list(found.values())
 
     def route(self, view: View, name: str) -> tuple[View, str]:
@@ -105,16 +113,16 @@ class Dialect:
         # A schema is valid with anything at all under keywords that its own draft does not know.
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             why = printable(shorten(str(error), 300))
-            objection = f"{self.label} would reject {tool.name}, so it is left out: its schema is past repair ({why})."
-            return Translation(name, None, objection, logging.WARNING)
+            message = f"{self.label} would reject {tool.name}, so it is left out: its schema is past repair ({why})."
+            return Translation(name, None, Objection(message, left_out=True), logging.WARNING)
         said = [f"{fault} (repaired)" for fault in faults.values()]
         if name != tool.name:
             said.append(f"its name is not allowed (offered as {name})")
         if not said:
             return Translation(name, marshal.dumps(schema))
         level = logging.WARNING if faults.keys() - _QUIET else logging.DEBUG
-        objection = f"{self.label} would reject {tool.name} as it is: {'; '.join(said)}."
-        return Translation(name, marshal.dumps(schema), objection, level)
+        message = f"{self.label} would reject {tool.name} as it is: {'; '.join(said)}."
+        return Translation(name, marshal.dumps(schema), Objection(message, left_out=False), level)
 
 
 @lru_cache(maxsize=64)
@@ -129,7 +137,8 @@ def _warn_of_cap(dialect: Dialect, _id: int, _first: Tool, count: int) -> None:
     )
 
 
-OPENAI_REPAIRS = (repairs.old_draft, repairs.root_branches, repairs.root_properties, repairs.array_items)
+COMMON_REPAIRS = (repairs.old_draft, repairs.root_branches, repairs.root_type)
+OPENAI_REPAIRS = (*COMMON_REPAIRS, repairs.root_properties, repairs.array_items)
 
 ANY_PROVIDER = Dialect("A model provider", (*OPENAI_REPAIRS, repairs.property_keys), IMAGES)
 """For frameworks, which do not say whose model they will ask."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
-from skillrack.hosts.dialect import IMAGES, PDF, Definition, Dialect
+from skillrack.hosts.dialect import COMMON_REPAIRS, IMAGES, PDF, Definition, Dialect
 from skillrack.hosts.output import Output
 from skillrack.hosts.provider import Answers, Json, Provider, ToolCall, expect_reply, read
 from skillrack.model import jsondata, names
@@ -31,9 +31,11 @@ def _declare(definitions: list[Definition]) -> list[Json]:
 
 
 def _calls(reply: Any) -> Iterator[ToolCall]:
-    # A blocked prompt has feedback and no candidates. The SDK spells fields in snake case, the wire in camel case.
-    fields = ("candidates", "parts", "prompt_feedback", "promptFeedback")
-    expect_reply(reply, fields, "the response or a candidate's content")
+    # A blocked prompt has no candidates, and content that the token limit cut short has no parts.
+    # The SDK spells fields in snake case, the wire in camel case.
+    if read(reply, "role") != "model":
+        fields = ("candidates", "parts", "prompt_feedback", "promptFeedback")
+        expect_reply(reply, fields, "the response or a candidate's content")
     candidates = read(reply, "candidates")
     for part in read(read(candidates[0], "content") if candidates else reply, "parts") or ():
         if call := read(part, "function_call", "functionCall"):
@@ -54,7 +56,7 @@ def _response(call: ToolCall, output: Output) -> Json:
     return response
 
 
-_REPAIRS = (repairs.old_draft, repairs.root_branches, repairs.array_items, repairs.reference_siblings)
+_REPAIRS = (*COMMON_REPAIRS, repairs.array_items, repairs.reference_siblings)
 _MEDIA = {kind: size for kind, size in (IMAGES | PDF).items() if kind != "image/gif"}
 PROVIDER = Provider(Dialect("Gemini", _REPAIRS, _MEDIA, most_tools=512, alias=_alias), _declare, _calls, _messages)
 tools, run, run_sync = PROVIDER.tools, PROVIDER.run, PROVIDER.run_sync

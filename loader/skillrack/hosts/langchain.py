@@ -15,8 +15,9 @@ from langchain.agents.middleware.types import (
     ModelResponse,
     PrivateStateAttr,
     ToolCallRequest,
+    hook_config,
 )
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.types import Command, interrupt
 
@@ -63,15 +64,17 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
     ) -> ExtendedModelResponse[Any]:
         return await self._checked(request, await handler(self._offered(request)))
 
+    @hook_config(can_jump_to=["model"])
     def after_model(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         if not (pending := state.get("skillrack_pending")):
-            return None
+            return {"jump_to": "model"} if self._may_try_again(state) else None
         actions = [each["action"] for each in pending.values()]
         reviews = [{"action_name": action["name"], "allowed_decisions": ["approve", "reject"]} for action in actions]
         decisions = _decisions(interrupt({"action_requests": actions, "review_configs": reviews}), len(actions))
         answered = zip(pending.items(), decisions, strict=True)
         return {"skillrack_pending": {id: each | decision for (id, each), decision in answered}}
 
+    @hook_config(can_jump_to=["model"])
     async def aafter_model(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         return self.after_model(state, runtime)
 
@@ -86,6 +89,19 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
         if self._takes(request) or _is_unknown(reply := await handler(request), request):
             return await self._run(request)
         return reply
+
+    def _may_try_again(self, state: _State) -> bool:
+        """LangChain answers broken JSON at the next model call, but ends the run if the reply holds no other call.
+
+        Only once in a row, as a token limit may cut every attempt short.
+        """
+        replies = (each for each in reversed(state["messages"]) if isinstance(each, AIMessage | HumanMessage))
+        return self._is_broken(next(replies, None)) and not self._is_broken(next(replies, None))
+
+    def _is_broken(self, reply: AIMessage | HumanMessage | None) -> bool:
+        if not isinstance(reply, AIMessage) or reply.tool_calls:
+            return False
+        return any(call["id"] and self._view.get(call["name"] or "") for call in reply.invalid_tool_calls)
 
     def _offered(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         taken = _own_names(request)

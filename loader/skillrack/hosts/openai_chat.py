@@ -28,7 +28,7 @@ def _calls(reply: Any) -> Iterator[ToolCall]:
         # Empty text would count as no arguments.
         if not arguments and count == len(calls) and read(choice, "finish_reason") == "length":
             arguments = CUT_OFF
-        yield ToolCall(read(call, "id"), read(function, "name"), arguments)
+        yield ToolCall(read(call, "id"), str(read(function, "name") or ""), arguments)
 
 
 def _messages(answers: Answers) -> list[Json]:

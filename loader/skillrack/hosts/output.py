@@ -58,6 +58,11 @@ def render(result: Result, tool: Tool | None, accepted: Mapping[str, int], max_c
     return Output(pieces or [_NOTHING], result.is_error)
 
 
+def sendable(text: str) -> str:
+    """Half of a surrogate pair cannot be sent as UTF-8."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def _pieces(result: Result, accepted: Mapping[str, int]) -> Iterator[str | Media]:
     # As they are held: `content` would import the blocks' types, and stall the loop, for mere text.
     held = parts(result)
@@ -103,8 +108,7 @@ def _joined(parts: Iterator[str | Media]) -> Iterator[str | Media]:
             continue
         text, texts = "\n".join(texts), []
         if text and not text.isspace():
-            # Half of a surrogate pair cannot be sent as UTF-8.
-            yield text if text.isascii() else text.encode(errors="replace").decode()
+            yield sendable(text)
         if part:
             yield part
 

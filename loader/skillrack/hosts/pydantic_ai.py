@@ -8,23 +8,34 @@ from pydantic_ai import ApprovalRequired, BinaryContent, RunContext, ToolDefinit
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
-from pydantic_core import SchemaValidator, core_schema
 
+from skillrack.core import arguments
 from skillrack.core.view import View
 from skillrack.hosts.dialect import ANY_PROVIDER, Definition
 from skillrack.hosts.output import MAX_CHARS
 from skillrack.hosts.provider import answer
+from skillrack.model.errors import ToolError
 
 __all__ = ["toolset"]
 
-# The checkpoint validates, and words its errors for a model.
-_ANY_OBJECT = SchemaValidator(core_schema.dict_schema())
 _ASKED = "skillrack_asked"
 
 
 def toolset(view: View, *, id: str = "skillrack", max_chars: int | None = MAX_CHARS) -> AbstractToolset[Any]:
     """The view as a toolset. It follows reloads, and a call that needs approval is deferred."""
     return _Toolset(view, id, max_chars)
+
+
+class _AnyObject:
+    """Only reads the arguments, which the checkpoint validates. A ValidationError would use up a retry."""
+
+    def validate_python(self, input: Any, **options: Any) -> dict[str, Any]:
+        try:
+            return arguments.read(input)
+        except ToolError as error:
+            raise ToolFailed(str(error)) from None
+
+    validate_json = validate_python
 
 
 class _Toolset(AbstractToolset[Any]):
@@ -38,7 +49,7 @@ class _Toolset(AbstractToolset[Any]):
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         return {
             each.name: ToolsetTool(
-                toolset=self, tool_def=_definition(each), max_retries=ctx.max_retries, args_validator=_ANY_OBJECT
+                toolset=self, tool_def=_definition(each), max_retries=ctx.max_retries, args_validator=_AnyObject()
             )
             for each in ANY_PROVIDER.definitions(self._view)
         }

@@ -6,10 +6,9 @@ Each one changes a private copy in place, and gives the fault that it mended, or
 import re
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import unquote
 
 from skillrack.model import jsondata
-from skillrack.model.schema import subschemas, usable
+from skillrack.model.schema import referred, subschemas, usable
 
 Schema = dict[str, Any]
 Repair = Callable[[Schema], str | None]
@@ -67,13 +66,16 @@ class _Fields:
     def _referent(self, reference: str | None) -> Any:
         if reference is None:
             return None
-        found: Any = self._root
-        try:
-            for step in unquote(reference).removeprefix("#/").split("/"):
-                found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, ValueError, TypeError):
-            raise ValueError("a reference at its root is not a pointer into the schema") from None
+        if (found := referred(self._root, reference)) is None:
+            raise ValueError("a reference at its root is not a pointer into the schema")
         return found
+
+
+def root_type(schema: Schema) -> str | None:
+    if schema.get("type") == "object":
+        return None
+    schema["type"] = "object"
+    return 'the type of its schema is not just "object"'
 
 
 def root_properties(schema: Schema) -> str | None:

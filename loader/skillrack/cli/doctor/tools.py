@@ -109,13 +109,14 @@ def _name(entry: Entry, sources: Sources) -> Iterator[Diagnostic]:
 
 
 def _providers(tool: Tool, sources: Sources) -> Iterator[Diagnostic]:
-    said = objections(tool)
-    if any("so it is left out" in each for each in said):
+    found = objections(tool)
+    message = "\n".join(each.message for each in found)
+    if any(each.left_out for each in found):
         hint = "Simplify its input schema, or use it with other providers only."
-        yield sources.finding(tool, "warning", "tool_rejected", "\n".join(said), hint)
-    elif said:
+        yield sources.finding(tool, "warning", "tool_rejected", message, hint)
+    elif found:
         hint = "Offer it through skillrack.hosts, which makes these repairs."
-        yield sources.finding(tool, "info", "tool_repaired", "\n".join(said), hint)
+        yield sources.finding(tool, "info", "tool_repaired", message, hint)
 
 
 def _undeclared(tools: list[Tool], sources: Sources) -> Iterator[Diagnostic]:
