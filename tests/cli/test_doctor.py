@@ -150,6 +150,7 @@ def test_a_secret_in_the_file_is_named_by_its_field_and_never_shown(run, tmp_pat
             "env": {"API_KEY": secret, "DB": f"postgres://me:{secret}@db/x", "X": "ghp_" + "a" * 36},
         },
         "args": {"command": "sh", "args": ["--api-key", secret]},
+        "line": {"command": "sh", "args": ["-c", f"exec server --token '{secret}' --port 80"]},
         "remote": {"url": f"https://example.com/mcp?key={secret}", "headers": {"Authorization": f"Bearer {secret}"}},
     }
     write_config(tmp_path, {"mcpServers": servers})
@@ -158,6 +159,7 @@ def test_a_secret_in_the_file_is_named_by_its_field_and_never_shown(run, tmp_pat
     assert fields == [
         *(("env", f"env.{name}") for name in ("API_KEY", "DB", "X")),
         ("args", "args"),
+        ("line", "args"),
         ("remote", "url"),
         ("remote", "headers.Authorization"),
     ]

@@ -44,8 +44,9 @@ def _holds_one(key: str, value: Any) -> bool:
         credential = re.sub(r"^(Bearer|Basic|Token) +", "", value, flags=re.I)
         if _is_literal(credential) and (_PASSWORD.search(key) or _looks_random(credential)):
             return True
-    # Flags such as --api-key, and what an address holds.
-    inside = secrets(ServerEntry.model_construct(args=tuple(texts), env={}, headers={}), {})
+    # Flags such as --api-key, and what an address holds. A whole command line may stand in one text, as after `sh -c`.
+    words = [word.strip("\"'") for text in texts for word in text.split()]
+    inside = secrets(ServerEntry.model_construct(args=(*texts, "", *words), env={}, headers={}), {})
     whole = " ".join(texts)
     return any(_is_literal(each) and each in whole and (_looks_random(each) or f":{each}@" in whole) for each in inside)
 
