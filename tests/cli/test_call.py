@@ -28,7 +28,13 @@ def typed(field, *words):
         (STRING, "", ""),
         (INTEGER, "-5", -5),
         (INTEGER, "007", 7),
+        (INTEGER, "-007", -7),
+        (INTEGER, "+5", 5),
         (INTEGER, "five", "five"),
+        ({"type": "number"}, ".5", 0.5),
+        ({"type": "number"}, "-01.5", -1.5),
+        ({"type": "number"}, "1e999", "1e999"),
+        (STRING, "+5", "+5"),
         ({"type": "number"}, "1.50", 1.5),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "boolean"}, "False", False),
@@ -56,6 +62,23 @@ def test_a_value_is_typed_by_its_schema(field, text, value):
 def test_dots_lead_into_objects_unless_they_are_part_of_a_name():
     got = typed({"anyOf": [{"$ref": "#/$defs/O"}, {"type": "null"}]}, "x.force=yes", "x.tag=1", "a.b=2")
     assert got == {"x": {"force": True, "tag": "1"}, "a.b": 2}
+
+
+def test_the_key_of_a_map_keeps_its_dots_where_its_values_are_no_objects():
+    labels = {"type": "object", "additionalProperties": STRING}
+    assert typed(labels, "x.app.example.io/tier=1") == {"x": {"app.example.io/tier": "1"}}
+    assert typed({"additionalProperties": labels}, "x.a.b.c=1") == {"x": {"a": {"b.c": "1"}}}
+
+
+def test_a_field_is_typed_by_the_pattern_that_it_matches():
+    field = {"patternProperties": {"^id_": STRING}, "additionalProperties": INTEGER}
+    assert typed(field, "x.id_a=1", "x.other=01") == {"x": {"id_a": "1", "other": 1}}
+
+
+@pytest.mark.parametrize(("first", "rest"), [("prefixItems", "items"), ("items", "additionalItems")])
+def test_each_place_of_a_tuple_has_its_own_type(first, rest):
+    field = {"type": "array", first: [STRING, INTEGER], rest: {"type": "boolean"}}
+    assert json.dumps(typed(field, "x=1", "x=1", "x=1")) == '{"x": ["1", 1, true]}'
 
 
 @pytest.mark.parametrize("words", [["x=1", "x=2"], ["x=1", "x.y=2"], ["x"], ["=1"]])
@@ -117,6 +140,17 @@ def test_a_tools_own_prints_stay_out_of_the_data(run, module):
     done = run("call", "noisy", "--json", *options)
     assert done.json["content"] == [{"type": "text", "text": "done"}]
     assert done.err == "loading\nworking\n"
+
+
+def test_what_a_tools_child_process_or_exit_handler_prints_stays_out_of_the_data(run, module):
+    options = module("""
+        import atexit, os
+        atexit.register(print, "leaving")
+        @tool(read_only=True)
+        def noisy(): return os.system("echo child")
+    """)
+    done = run("call", "noisy", *options)
+    assert (done.out, done.err) == ("0\n", "child\nleaving\n")
 
 
 def test_a_tool_that_raises_shows_its_author_the_traceback_once(run, module):

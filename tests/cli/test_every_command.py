@@ -190,3 +190,10 @@ def test_the_demo_needs_no_input_and_leaves_nothing_behind(tmp_path):
         assert shown in out
     assert files() == before
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_working_folder_that_is_gone_is_wrong_usage(tmp_path):
+    (tmp_path / "gone").mkdir()
+    command = ["sh", "-c", 'cd gone && rmdir ../gone && exec "$0" -m skillrack doctor', sys.executable]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.splitlines()[0]) == (2, "error: The working folder has been deleted.")

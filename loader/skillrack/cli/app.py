@@ -12,7 +12,7 @@ import typer
 
 from skillrack.cli import commands, logs, output
 from skillrack.cli.options import Caller, Setup
-from skillrack.cli.status import INTERRUPTED, MISUSED, Failure
+from skillrack.cli.status import INTERRUPTED, MISUSED, Failure, Misuse
 from skillrack.model.errors import ConfigError
 from skillrack.model.version import __version__
 
@@ -83,6 +83,10 @@ def _wrapped(command: Callable[..., Any]) -> Callable[..., None]:
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     def run(**given: Any) -> None:
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            raise Misuse("The working folder has been deleted.", "Change to one that exists.") from None
         for name, group in groups.items():
             given[name] = group(**{member: given.pop(member) for member in members[name]})
         try:

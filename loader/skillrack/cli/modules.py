@@ -38,9 +38,9 @@ def _imported(target: str) -> ModuleType:
         raise Misuse(f"--module {target}: there is no such file.", "Name a Python file, or a module such as app.tools.")
     # As under `python FILE` or `python -m MODULE`, but last, so that a file there cannot replace one of our imports.
     sys.path.append(str(path.parent) if is_file else os.getcwd())
+    output.reserve_stdout()
     try:
-        with output.prints_to_stderr():
-            return _from_file(path) if is_file else importlib.import_module(target)
+        return _from_file(path) if is_file else importlib.import_module(target)
     except (Exception, SystemExit) as error:
         raise Misuse(f"--module {target}: {_fault(error)}", "Mend it, so that Python can import it.") from None
 

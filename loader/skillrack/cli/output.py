@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import contextmanager
 from functools import cache
 from itertools import groupby
 from typing import Any, Literal, TextIO
@@ -23,9 +23,9 @@ Line = Sequence[Span]
 # All controls but tab and line endings. What is piped often reaches a terminal later.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
-_WIDEST_PROSE = 100
+_NARROWEST, _USUAL_WIDTH, _WIDEST_PROSE = 20, 80, 100
 
-# Kept, as `sys.stdout` is pointed at stderr while a user's own code runs.
+# Where data goes. After `reserve_stdout`, nothing else leads there.
 _stdout: TextIO = sys.stdout or io.StringIO()
 
 
@@ -46,18 +46,34 @@ def can_ask() -> bool:
     return sys.stdin.isatty()
 
 
-def prints_to_stderr() -> AbstractContextManager[object]:
-    """While a user's own code runs, so that its print() does not end up in the data."""
-    return redirect_stdout(sys.stderr)
+@cache
+def reserve_stdout() -> None:
+    """Before a user's own code runs: what it, its threads or its child processes print goes to stderr from now on."""
+    global _stdout
+    if isinstance(_stdout, io.TextIOWrapper):
+        shared = _stdout.fileno()
+        _stdout = open(os.dup(shared), "w", encoding=_stdout.encoding, errors=_stdout.errors)  # noqa: SIM115
+        os.dup2(sys.stderr.fileno(), shared)
+    sys.stdout = sys.stderr
 
 
-def can_draw(stream: TextIO = _stdout) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
+def data_stream() -> TextIO:
+    return _stdout
 
 
-def width(stream: TextIO = _stdout) -> int | None:
+def can_draw(stream: TextIO | None = None) -> bool:
+    return (stream or _stdout).isatty() and os.environ.get("TERM") != "dumb"
+
+
+def width(stream: TextIO | None = None) -> int | None:
     """The columns of a terminal, or None for anything else."""
-    return max(typer.get_terminal_size().columns, 20) if stream.isatty() else None
+    stream = stream or _stdout
+    if not stream.isatty():
+        return None
+    # Of this stream: the standard library would ask stdout, which may be a pipe.
+    stated = os.environ.get("COLUMNS", "")
+    columns = (int(stated) if stated.isdecimal() else 0) or os.get_terminal_size(stream.fileno()).columns
+    return max(columns or _USUAL_WIDTH, _NARROWEST)
 
 
 def out(*spans: Span) -> None:
@@ -156,7 +172,7 @@ def _painted(style: Style) -> str:
     return typer.style("{}", fg=style) if style else "{}"
 
 
-def has_colour(stream: TextIO = _stdout) -> bool:
+def has_colour(stream: TextIO | None = None) -> bool:
     return can_draw(stream) and not os.environ.get("NO_COLOR")
 
 

@@ -1,18 +1,22 @@
 """From `key=value` to JSON, typed by the tool's schema. Judging the values is left to the checkpoint."""
 
 import json
+import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from skillrack.cli.status import Misuse
 from skillrack.model import jsondata
-from skillrack.model.schema import referred
+from skillrack.model.schema import Checker, referred
 from skillrack.model.text import FLAGS, shorten
 
 Schema = dict[str, Any]
 Pairs = dict[str, list[str]]
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+# As people write them, and JSON does not: 007, +5, .5
+_NUMBER = re.compile(r"[-+]?([0-9]{1,99}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def pairs(words: Iterable[str]) -> Pairs:
@@ -27,15 +31,25 @@ def pairs(words: Iterable[str]) -> Pairs:
 
 
 def assign(arguments: dict[str, Any], given: Pairs, schema: Schema) -> None:
-    """Set each key in `arguments`. A key with dots leads into objects, unless the schema has a field of that name."""
+    """Set each key in `arguments`. A key with dots leads into objects, unless the schema takes it as one name."""
     for key, texts in given.items():
         holder, shapes, rest = arguments, list(_shapes(schema, schema)), key
-        while "." in rest and not _field(shapes, rest, schema, declared=True):
+        while "." in rest and not _is_one_name(shapes, rest, schema):
             name, _, rest = rest.partition(".")
             holder, shapes = holder.setdefault(name, {}), _field(shapes, name, schema)
             if not isinstance(holder, dict):
                 raise Misuse(f'"{name}" is given a value, and "{key}" needs it to be an object.', "Give only one.")
         holder[rest] = _value(key, texts, _field(shapes, rest, schema), schema)
+
+
+def _is_one_name(shapes: list[Schema], key: str, root: Schema) -> bool:
+    declared = {name for shape in shapes for name in shape.get("properties", ())}
+    first = key.partition(".")[0]
+    if key in declared or first in declared:
+        return key in declared
+    # A map of plain values, such as labels: its keys may hold dots.
+    types = {kind for shape in _field(shapes, first, root) for kind in _types(shape)}
+    return bool(types) and "object" not in types
 
 
 def _value(key: str, texts: list[str], shapes: list[Schema], root: Schema) -> Any:
@@ -47,8 +61,17 @@ def _value(key: str, texts: list[str], shapes: list[Schema], root: Schema) -> An
             return value
     elif not lists and any(map(_types, shapes)):
         raise Misuse(f'"{key}" is given {len(texts)} times, and is not a list.', "Give it once.")
-    items = [item for shape in lists for item in _shapes(shape.get("items"), root)]
-    return [_typed(text, items) for text in texts]
+    return [
+        _typed(text, [item for shape in lists for item in _shapes(_item(shape, place), root)])
+        for place, text in enumerate(texts)
+    ]
+
+
+def _item(shape: Schema, place: int) -> Any:
+    first, rest = shape.get("prefixItems", []), shape.get("items")
+    if isinstance(rest, list):  # A tuple, as older drafts write it.
+        first, rest = rest, shape.get("additionalItems")
+    return first[place] if isinstance(first, list) and place < len(first) else rest
 
 
 def _typed(text: str, shapes: list[Schema]) -> Any:
@@ -68,8 +91,8 @@ def _typed(text: str, shapes: list[Schema]) -> Any:
         return value if is_plain and value is not None and _fits(value, shapes) else text
     if "boolean" in types and not _fits(value, shapes):
         return FLAGS.get(text.lower(), text)
-    if isinstance(value, str) and text.isascii() and text.isdigit() and len(text) < 20:
-        value = int(text)
+    if isinstance(value, str) and _NUMBER.fullmatch(text) and math.isfinite(float(text)):
+        value = int(text) if text.lstrip("+-").isdigit() else float(text)
     return value if not isinstance(value, str) and (_fits(value, shapes) or "string" not in types) else text
 
 
@@ -87,11 +110,21 @@ def _types(shape: Schema) -> set[str]:
     return {stated} if isinstance(stated, str) else set(stated)
 
 
-def _field(shapes: list[Schema], name: str, root: Schema, *, declared: bool = False) -> list[Schema]:
-    found = (
-        each.get("properties", {}).get(name, None if declared else each.get("additionalProperties")) for each in shapes
-    )
+def _field(shapes: list[Schema], name: str, root: Schema) -> list[Schema]:
+    found: list[Any] = []
+    for shape in shapes:
+        own = [shape["properties"][name]] if name in shape.get("properties", ()) else []
+        own += [each for pattern, each in shape.get("patternProperties", {}).items() if _matches(pattern, name)]
+        found += own or [shape.get("additionalProperties")]
     return [shape for each in found for shape in _shapes(each, root)]
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """As the checkpoint reads a pattern, which is not quite as Python does."""
+    try:
+        return bool(Checker({"pattern": pattern}).accepts(name))
+    except ValueError:
+        return False
 
 
 def _shapes(schema: Any, root: Schema) -> Iterator[Schema]:

@@ -51,8 +51,7 @@ async def command(
         view = caller.within(view).view(approve=approve)
         if tool := await lookup.current(registry, view, name):
             values.assign(arguments, pairs, tool.input_schema)
-        with output.prints_to_stderr():
-            result = await view.call(name, arguments, timeout=timeout, on_progress=_progress)
+        result = await view.call(name, arguments, timeout=timeout, on_progress=_progress)
         if as_json:
             output.out_json(_data(result))
         elif result.error is None:

@@ -44,8 +44,7 @@ async def command(
     outcomes = []
     async with setup.open() as (_, view):
         for case in chosen:
-            with output.prints_to_stderr():
-                outcomes.append(await judge.run(view, case))
+            outcomes.append(await judge.run(view, case))
             if not as_json:
                 output.out_lines(report.lines(outcomes[-1]))
         called = {case.tool for case in cases}

@@ -24,7 +24,7 @@ _RECENT = 5
 class Screen:
     def __init__(self, registry: Registry, view: View) -> None:
         self._registry, self._view = registry, view
-        self._console = Console(no_color=not output.has_colour())
+        self._console = Console(file=output.data_stream(), no_color=not output.has_colour())
         self.live = Live(console=self._console, screen=True, auto_refresh=False)
         self._recent: deque[Happening] = deque(maxlen=_RECENT)
         self._drawn_size: tuple[int, int] | None = None
