@@ -36,7 +36,7 @@ async def script(tmp_path, monkeypatch):
 
 async def test_a_script_gets_its_arguments_as_text_and_writes_to_the_workspace(script, tmp_path):
     result = await script("import sys, jinja2; open('out', 'w').write(sys.argv[1]); print('done')", "$(id); --x")
-    assert (result.text, (tmp_path / "work/out").read_text()) == ("done\n", "$(id); --x")
+    assert (result.structured["stdout"], (tmp_path / "work/out").read_text()) == ("done\n", "$(id); --x")
 
 
 async def test_a_script_cannot_read_outside_what_it_was_given(script, tmp_path):
@@ -48,7 +48,7 @@ async def test_a_script_cannot_read_outside_what_it_was_given(script, tmp_path):
         __file__,
         "/etc/shadow",
     ]
-    assert (await script(source, *map(str, paths))).text == "[True, False, False, False, False] False\n"
+    assert (await script(source, *map(str, paths))).structured["stdout"] == "[True, False, False, False, False] False\n"
 
 
 async def test_a_script_cannot_write_outside_its_workspace(script, tmp_path):

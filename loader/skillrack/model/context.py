@@ -30,7 +30,7 @@ class Context:
     def __init__(
         self,
         user_id: str | None = None,
-        roles: str | Iterable[str] = (),
+        roles: str | Iterable[str] | None = None,
         token: str | None = None,
         agent_id: str | None = None,
         thread_id: str | None = None,
@@ -40,7 +40,7 @@ class Context:
     ) -> None:
         self.__dict__.update(
             user_id=user_id,
-            roles=frozenset(strings(roles)),
+            roles=frozenset(strings(roles or ())),
             token=token,
             agent_id=agent_id,
             thread_id=thread_id,
