@@ -5,6 +5,7 @@ import pytest
 
 from skillrack.cli.cases.case import load
 from skillrack.model.diagnostic import Problem
+from support import echo_entry, write_config
 
 TOOLS = """
     from typing import Any
@@ -206,3 +207,16 @@ def test_values_are_not_given_yamls_surprising_types(read):
     )
     assert only.arguments == {"a": "no", "b": "010", "c": "2024-01-31", "d": "1:30", "e": 1000, "f": "5", "g": None}
     assert only.expect == {"text": "1.10"}
+
+
+def test_a_case_starts_a_server_that_does_not_start_by_itself(run_cases, tmp_path):
+    write_config(tmp_path, {"servers": {"echo": echo_entry() | {"auto_start": False}}})
+    done = run_cases([{"tool": "echo__delete", "expect": {"error": "approval_required"}}])
+    assert done.out.endswith("1 passed.\n")
+
+
+def test_not_found_of_a_tool_that_nobody_offers_is_pointed_out(run_cases):
+    done = run_cases([{"tool": name, "expect": {"error": "not_found"}} for name in ("who", "wipee")])
+    assert done.err.count("[tests_unknown_tool]") == 1
+    assert "no source offers wipee" in done.err
+    assert 'Did you mean "wipe"?' in done.err

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from skillrack.cli import internals, logs, output
+from skillrack.cli import internals, logs, lookup, output
 from skillrack.cli.options import TESTS, Json, Setup
 from skillrack.cli.status import MISUSED, Failure, Misuse
+from skillrack.core.view import View
 from skillrack.model.diagnostic import Diagnostic, Problem
+from skillrack.model.text import did_you_mean, shorten
 
 if TYPE_CHECKING:
     from skillrack.cli.cases.case import Case
@@ -42,11 +44,14 @@ async def command(
         raise Misuse(f"--only {only}: no case has that in its name or tool.")
     setup.require_something()
     outcomes = []
-    async with setup.open() as (_, view):
+    async with setup.open() as (registry, view):
         for case in chosen:
+            await lookup.current(registry, view, case.tool)
             outcomes.append(await judge.run(view, case))
             if not as_json:
                 output.out_lines(report.lines(outcomes[-1]))
+            if not outcomes[-1].faults and case.expect.get("error") == "not_found":
+                _warn_if_vacuous(case, view)
         called = {case.tool for case in cases}
         uncalled = [entry.name for entry in internals.permitted(view) if entry.name not in called] if coverage else None
     if as_json:
@@ -67,6 +72,15 @@ def _load(file: str) -> list["Case"]:
     except Problem as problem:
         logs.tell(Diagnostic("error", problem.code, file, problem.message, problem.hint, problem.line))
         raise Failure(status=MISUSED) from None
+
+
+def _warn_if_vacuous(case: "Case", view: View) -> None:
+    """A case that is meant to show a tool hidden also passes if the name is misspelt, or its server is down."""
+    names = [entry.name for entry in internals.entries(view)]
+    if case.tool not in names:
+        message = f"no source offers {shorten(case.tool)}, so this case would pass under any policy."
+        hint = did_you_mean(case.tool, names) or 'That is as it should be if "tool_filter" leaves it out.'
+        logs.tell(Diagnostic("warning", "tests_unknown_tool", case.file, message, hint, case.line))
 
 
 def _write(path: Path, report: bytes) -> None:
