@@ -329,3 +329,13 @@ def test_what_opencode_and_codex_deny_or_ask_about_is_kept(config):
     with opened(config) as registry:
         assert (names(registry), registry.diagnostics()) == (["s__read", "s__write"], [])
         assert registry.call_sync("s__read").error.code == "approval_required"
+
+
+@pytest.mark.parametrize(
+    "line", ["--token hunter2", "--api-key='hunter2'", "-H 'Authorization: Bearer hunter2'", "db://me:hunter2@host"]
+)
+def test_a_secret_inside_a_command_line_is_masked(line):
+    printing = {"command": "sh", "args": ["-c", f"echo {line} >&2"]}
+    with opened({"servers": {"missing": {"command": f"nosuch {line}"}, "printing": printing}}) as registry:
+        shown = list(map(str, registry.diagnostics()))
+    assert [("***" in each, "hunter2" in each) for each in shown] == [(True, False)] * 2

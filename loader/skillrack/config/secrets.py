@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from skillrack.config.schema import ClientCredentials, ServerEntry
@@ -30,17 +31,21 @@ def _values(entry: ServerEntry, variables: Mapping[str, str]) -> Iterator[str]:
             yield from (value, value.rpartition(" ")[2])
     if isinstance(entry.auth, ClientCredentials):
         yield from filter(None, (entry.auth.client_secret, entry.auth.private_key))
-    for flag, argument in zip(("", *entry.args), entry.args, strict=False):
+    # A whole command line may stand in one text, for a shell or by mistake.
+    words = [word.strip("\"'") for text in (entry.command or "", *entry.args) for word in text.split()]
+    for flag, argument in (*pairwise(("", *entry.args)), *pairwise(words)):
         name, equals, value = argument.partition("=")
-        if equals and SECRET_NAME.search(name):
-            yield value
-        elif "Bearer " in argument:
-            yield argument.rpartition(" ")[2]
-        elif flag.startswith("-") and "=" not in flag and SECRET_NAME.search(flag) and not argument.startswith("-"):
+        if equals and " " not in name and SECRET_NAME.search(name):
+            yield value.strip("\"'")
+        elif flag == "Bearer" or (_is_secret_flag(flag) and not argument.startswith("-")):
             yield argument
-    for text in (entry.url or "", *entry.args, *entry.env.values()):
+    for text in (entry.url or "", *words, *entry.env.values()):
         if _URL.match(text):
             yield from _in_url(text)
+
+
+def _is_secret_flag(word: str) -> bool:
+    return word.startswith("-") and "=" not in word and bool(SECRET_NAME.search(word))
 
 
 def _in_url(url: str) -> Iterator[str]:

@@ -158,6 +158,8 @@ def _command(entry: dict[str, Any]) -> None:
         entry.update({key: command[key] for key in ("args", "env") if command.get(key)}, command=command.get("path"))
     elif isinstance(command, list) and command and isinstance(entry.get("args", []), list):
         entry.update(command=command[0], args=[*command[1:], *entry.get("args", [])])
+    if isinstance(entry.get("args"), str):
+        raise _invalid('"args" is one text.', 'Give each argument by itself: "args": ["first", "second"].')
     if isinstance(entry.get("args"), list):
         entry["args"] = [_text(argument) for argument in entry["args"]]
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from itertools import chain
 
-import Stemmer
+from snowballstemmer import stemmer as stemmer_for
 
 _CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _WORD = re.compile(rf"[{_CJK}]+|[^\W_{_CJK}]+")
@@ -50,7 +50,7 @@ class Words:
     """For one thread at a time, as the stemmers hold state."""
 
     def __init__(self) -> None:
-        self._english, self._russian = Stemmer.Stemmer("english", 0), Stemmer.Stemmer("russian", 0)
+        self._english, self._russian = stemmer_for("english"), stemmer_for("russian")
         self._of_word = _Remembered(self._split).__getitem__
         self._of_chunk = _Remembered(self._unjoin).__getitem__
         self._weak = frozenset(self.terms(_WEAK))
