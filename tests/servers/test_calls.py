@@ -104,6 +104,32 @@ async def test_a_question_never_goes_to_another_user(server, gate):
     assert answer == ({"action": "accept", "content": {"name": "a", "size": 3}} if can_tell else {"action": "decline"})
 
 
+@pytest.mark.parametrize("transport", ["stdio", "sse"])
+async def test_the_question_of_a_call_that_was_given_up_goes_to_nobody_else(unruly, remote, gate, transport):
+    server, asked = unruly() if transport == "stdio" else remote(reply="sse"), []
+    async with registry_of(server.entry(), elicit=asked.append) as registry:
+        one, other = (registry.view(context=Context(user_id=name)) for name in "ab")
+        await call_and_cancel(one, "s__write", do(["wait", gate], ["ask", "Pay a's bill?"]), server.tags)
+        running = asyncio.create_task(other.call("s__write", do(["wait", f"{gate}2"])))
+        await eventually(lambda: len(server.tags()) == 2)
+        Path(gate).touch()
+        await eventually(lambda: server.got(None))
+        Path(f"{gate}2").touch()
+        await running
+        assert asked == []
+        await one.call("s__write", do(["ask", "Again?"]))
+    assert [(each.message, each.context.user_id) for each in asked] == [("Again?", "a")]
+
+
+async def test_a_call_that_was_given_up_holds_back_questions_only_for_a_while(unruly, monkeypatch):
+    monkeypatch.setattr("skillrack.sources.servers.session._LINGER_SECONDS", 0)
+    server = unruly()
+    async with registry_of(server.entry(), elicit=lambda _: {}) as registry:
+        await call_and_cancel(registry.view(context=Context(user_id="a")), "s__write", do(["silence"]), server.tags)
+        result = await registry.view(context=Context(user_id="b")).call("s__write", do(["ask", "Who?"]))
+    assert result.structured["answer"]["action"] == "accept"
+
+
 @pytest.mark.parametrize(
     ("elicit", "action"),
     [(lambda _: None, "decline"), (lambda _: 1 / 0, "decline"), (lambda _: ElicitResult(action="cancel"), "cancel")],

@@ -1,6 +1,7 @@
 """MCP over a channel, in both eras: the `initialize` handshake up to 2025, and the stateless envelope from 2026 on."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -40,6 +41,8 @@ _LONGEST_RELISTEN_SECONDS = 60.0
 # As in the SDKs: rounds of questions for one call, and the pause when a server only asks to be called again.
 _MOST_ROUNDS = 10
 _POLL_SECONDS = 0.25
+# A server may work on at a call that was given up, and never says when it has stopped.
+_LINGER_SECONDS = 60.0
 
 # The SDK handles what arrives on a call's own HTTP stream with that call's context variables.
 _CALL: ContextVar[Invocation | None] = ContextVar("skillrack_server_call", default=None)
@@ -61,6 +64,7 @@ class Session:
         self._ask = ask
         self._envelope: Json = {}
         self._calls: set[Invocation] = set()
+        self._given_up: list[tuple[Invocation, float]] = []
         self._listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._listener: asyncio.Task[None] | None = None
 
@@ -160,10 +164,16 @@ class Session:
         if (call := _CALL.get()) and call in self._calls:
             return await self._answer(method, params, call.ask)
         # An old server does not say which call a question is about, and one user must not get another's.
-        call = next(iter(self._calls), None)
-        if call and all(map(call.same_caller, self._calls)):
+        call, now = next(iter(self._calls), None), time.monotonic()
+        possible = [*self._calls, *(each for each, until in self._given_up if now < until)]
+        if call and all(map(call.same_caller, possible)):
             return await self._answer(method, params, call.ask)
-        return await self._answer(method, params, None if call else self._ask)
+        return await self._answer(method, params, None if possible else self._ask)
+
+    def _give_up(self, call: Invocation) -> None:
+        """The latest two callers are enough to keep: anybody differs from one of them."""
+        others = [each for each in self._given_up if not call.same_caller(each[0])]
+        self._given_up = [*others[-1:], (call, time.monotonic() + _LINGER_SECONDS)]
 
     async def _answer(self, method: Any, params: Any, ask: questions.Ask | None) -> Json:
         if method != "elicitation/create":
@@ -183,7 +193,12 @@ class Session:
                 if result.get("resultType") != "input_required":
                     return result
                 params = first | await self._inputs(result, invocation)
+        except asyncio.CancelledError:
+            self._give_up(invocation)
+            raise
         except ConnectionLostError as error:
+            # Over HTTP one request may break while the session lasts.
+            self._give_up(invocation)
             # After a first round the server has seen the call, even if this one was never sent.
             raise error if params is first else ConnectionLostError(str(error)) from None
         finally:
