@@ -91,6 +91,26 @@ async def test_writes_that_meet_a_forgotten_session_run_once_on_a_new_one(remote
     assert len(server.got("initialize")) == 2
 
 
+@pytest.mark.parametrize(
+    ("status", "code", "message", "sessions"),
+    [(404, -32002, "No such order", 2), (400, -32602, "session_id is required", 1)],
+)
+async def test_a_calls_own_error_never_makes_it_run_again(remote, status, code, message, sessions):
+    server = remote()
+    async with registry_of(server.entry()) as registry:
+        result = await registry.call("s__write", do(["error_with_status", status, code, message], tag=1))
+        assert not (await registry.call("s__write", {"tag": 2})).is_error
+    # After any 404 the protocol wants a new session.
+    assert (result.error.message, server.tags(), len(server.got("initialize"))) == (message, [1, 2], sessions)
+
+
+@pytest.mark.parametrize(("status", "message"), [(404, "Session not found"), (400, "No valid session ID provided")])
+async def test_a_forgotten_session_may_be_told_under_the_calls_id(remote, gate, status, message):
+    async with registry_of(remote().entry()) as registry:
+        refusal = ["error_with_status", status, -32000, message]
+        assert not (await registry.call("s__write", do(["once", gate, refusal]))).is_error
+
+
 @pytest.mark.parametrize("fault", [["hang_up"], ["status", 502, "<html>"]], ids=str)
 @pytest.mark.parametrize("era", ["old", "new"])
 async def test_one_broken_request_follows_the_retry_rule_and_spares_the_others(remote, gate, tmp_path, era, fault):

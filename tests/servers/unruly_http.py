@@ -37,6 +37,10 @@ class HttpRequest(Request):
         self.answered = True
         self.handler.whole(status, text.format_map(self.extra["headers"]).encode())
 
+    def error_with_status(self, status, code, message):
+        self.emit = partial(self.handler.whole, status)
+        self.error(code, message)
+
     def redirect(self, location):
         self.answered = True
         self.handler.whole(307, headers={"Location": location})

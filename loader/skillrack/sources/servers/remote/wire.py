@@ -22,6 +22,7 @@ from skillrack.model import limits
 from skillrack.model.errors import ToolError
 from skillrack.model.version import __version__
 from skillrack.sources.servers.connection import (
+    INVALID_PARAMS,
     TOO_LARGE,
     ConnectionLostError,
     NotSentError,
@@ -139,7 +140,8 @@ class Wire(httpx2.AsyncClient):
             return self.unauthorized(None)
         if self._forgot(request, status, text):
             self.channel.lose(ConnectionLostError(_FORGOTTEN))
-            return NotSentError(_FORGOTTEN)
+            if not _is_the_calls_own(text):
+                return NotSentError(_FORGOTTEN)
         if status not in (403, 429) and (error := _rpc_error(text)):
             return error
         # A proxy answers so both for a server that is down, and for one that died or stalled during the call.
@@ -147,7 +149,8 @@ class Wire(httpx2.AsyncClient):
 
     def _forgot(self, request: httpx2.Request, status: int, text: bytes) -> bool:
         has_session = MCP_SESSION_ID in request.headers or (self.over_sse and request.method == "POST")
-        return has_session and (status == 404 or (status == 400 and bool(_NO_SESSION.search(text))))
+        says_so = status == 400 and bool(_NO_SESSION.search(text)) and not _is_the_calls_own(text)
+        return has_session and (status == 404 or says_so)
 
     def _broke(self, error: Exception) -> None:
         # Any other fault may be one socket's alone, and calls on the others go on.
@@ -199,11 +202,23 @@ async def _start_of(response: httpx2.Response) -> bytes:
     return text
 
 
-def _rpc_error(text: bytes) -> RpcError | None:
+def _parsed(text: bytes) -> Any:
     try:
-        match json.loads(text):
-            case {"jsonrpc": "2.0", "error": dict(error)}:
-                return RpcError(error.get("code"), error.get("message"), error.get("data"))
+        return json.loads(text)
     except (ValueError, RecursionError):
-        pass
+        return None
+
+
+def _rpc_error(text: bytes) -> RpcError | None:
+    match _parsed(text):
+        case {"jsonrpc": "2.0", "error": dict(error)}:
+            return RpcError(error.get("code"), error.get("message"), error.get("data"))
     return None
+
+
+def _is_the_calls_own(text: bytes) -> bool:
+    """Some servers give a tool's error a status to match. That call may have run, and must not be sent again."""
+    match _parsed(text):
+        case {"jsonrpc": "2.0", "id": int(), "error": dict(error)}:
+            return error.get("code") == INVALID_PARAMS or not (b"session" in text.lower() or _NO_SESSION.search(text))
+    return False
