@@ -6,6 +6,7 @@ import json
 import pytest
 
 from serve import rig
+from servers.rig import Unruly, do, registry_of
 from skillrack.serve import create_app
 
 YES = {"answer": {"action": "accept"}}
@@ -95,6 +96,22 @@ async def test_a_paused_call_resumes_only_for_its_caller_and_never_starts_again(
     assert "not waiting here" in (await call(url, "up__ask", arguments, "ann", **answer))["content"][0]["text"]
     assert "Bob" in (await call(url, "up__ask", arguments, **answer))["content"][0]["text"]
     assert "not waiting here" in (await call(url, "up__ask", arguments, **answer))["content"][0]["text"]
+
+
+async def test_a_paused_call_does_not_start_again_when_the_answer_names_no_capabilities(tmp_path):
+    server, arguments = Unruly(tmp_path / "journal", {}), do(["ask", "Who?"], tag=1)
+    async with registry_of(server.entry()) as registry, rig.gateway(registry) as url:
+        state = (await call(url, "s__write", arguments))["requestState"]
+        answer = await call(url, "s__write", arguments, capabilities={}, requestState=state, inputResponses=YES)
+    assert (answer["structuredContent"]["answer"]["action"], server.tags()) == ("accept", [1])
+
+
+async def test_a_question_that_the_client_never_comes_back_to_is_closed_at_the_server(tmp_path, monkeypatch):
+    monkeypatch.setattr("skillrack.serve.questions.ANSWER_SECONDS", 0)
+    server = Unruly(tmp_path / "journal", {})
+    async with registry_of(server.entry()) as registry, rig.gateway(registry) as url:
+        assert (await call(url, "s__write", do(["ask", "Who?"])))["resultType"] == "input_required"
+        await rig.eventually(lambda: server.got("notifications/cancelled") and server.got(None))
 
 
 async def test_an_older_servers_question_is_never_put_to_another_client(url, era, tmp_path):

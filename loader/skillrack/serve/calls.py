@@ -25,13 +25,11 @@ _WAYS_FORWARD = (
 )
 
 
-async def unattended(
-    view: View, name: str, arguments: Any, *, repeated: bool, on_progress: OnProgress | None = None
-) -> Result:
+async def unattended(view: View, name: str, arguments: Any, *, repeated: bool) -> Result:
     """A call of a client that cannot be asked anything."""
     if repeated and (refusal := _refuse_repeat(view, name, arguments)):
         return refusal
-    return _refused_plainly(await view.call(name, arguments, on_progress=on_progress))
+    return _refused_plainly(await view.call(name, arguments))
 
 
 class Calls:
@@ -41,11 +39,15 @@ class Calls:
 
     async def run(self, exchange: Exchange, view: View, name: str, arguments: Any) -> Result | Json:
         """The result, or else an `input_required` for the client."""
-        on_progress = None if exchange.progress_token is None else exchange.progress
-        if not exchange.terms.modes:
-            return await unattended(view, name, arguments, repeated=exchange.repeated, on_progress=on_progress)
         if exchange.repeated and (refusal := _refuse_repeat(view, name, arguments)):
             return refusal
+        # Whatever else the request says, its call has begun and must not begin again.
+        if isinstance(state := exchange.params.get("requestState"), str) and state.startswith(pausing.PREFIX):
+            outcome = await self._paused.resume(exchange, state)
+            return _refused_plainly(outcome) if isinstance(outcome, Result) else outcome
+        on_progress = None if exchange.progress_token is None else exchange.progress
+        if not exchange.terms.modes:
+            return _refused_plainly(await view.call(name, arguments, on_progress=on_progress))
         call = _Call(exchange, view, name, arguments)
         if exchange.terms.stateless:
             return await self._in_rounds(exchange, call)
@@ -61,8 +63,6 @@ class Calls:
     async def _in_rounds(self, exchange: Exchange, call: "_Call") -> Result | Json:
         state, approved = exchange.params.get("requestState"), None
         if isinstance(state, str):
-            if state.startswith(pausing.PREFIX):
-                return await self._paused.resume(exchange, state)
             # With a ticket that does not hold, the call goes on unapproved, and the person is asked anew.
             approved = self._tickets.redeem(state)
             if approved and questions.answer_in(exchange).action != "accept":

@@ -16,6 +16,7 @@ from skillrack.serve.wire import Json
 
 PREFIX = "paused."
 _MOST_PAUSED = 10_000
+_CANCELLED = ElicitResult(action="cancel")
 
 _Asked = tuple[Json, asyncio.Future[ElicitResult]]
 
@@ -26,13 +27,20 @@ class Pausable:
     def __init__(self, exchange: Exchange, call: Callable[["Pausable"], Coroutine[Any, Any, Result]]) -> None:
         self.exchange = exchange
         self.turns: asyncio.Queue[_Asked | None] = asyncio.Queue()
+        self._ended: asyncio.Future[ElicitResult] = asyncio.get_running_loop().create_future()
         self.task = asyncio.create_task(call(self))
         self.task.add_done_callback(lambda _: self.turns.put_nowait(None))
 
     async def put(self, params: Json) -> ElicitResult:
         answer: asyncio.Future[ElicitResult] = asyncio.get_running_loop().create_future()
         self.turns.put_nowait((params, answer))
-        return await answer
+        await asyncio.wait([answer, self._ended], return_when="FIRST_COMPLETED")
+        return (answer if answer.done() else self._ended).result()
+
+    def end(self) -> None:
+        """An older server's question waits in a task of the connection's, which cancelling the call does not reach."""
+        self.task.cancel()
+        settle(self._ended, _CANCELLED)
 
     async def progress(self, progress: float, total: float | None, message: str | None) -> None:
         await self.exchange.progress(progress, total, message)
@@ -46,11 +54,12 @@ class Paused:
         """The call's result, or its next question."""
         try:
             while (asked := await call.turns.get()) and len(self._calls) >= _MOST_PAUSED:
-                settle(asked[1], ElicitResult(action="cancel"))
+                settle(asked[1], _CANCELLED)
         except asyncio.CancelledError:
-            call.task.cancel()
+            call.end()
             raise
         if asked is None:
+            call.end()
             return call.task.result()
         state = PREFIX + secrets.token_urlsafe(24)
         key = _key(call.exchange, state)
@@ -71,7 +80,7 @@ class Paused:
         return await self.follow(call)
 
     def _abandon(self, key: tuple[Any, ...]) -> None:
-        self._calls.pop(key)[0].task.cancel()
+        self._calls.pop(key)[0].end()
 
 
 def _key(exchange: Exchange, state: str) -> tuple[Any, ...]:
