@@ -42,10 +42,18 @@ def outcome(result: Result, tool: Tool | None, terms: Terms) -> Json:
         fits = terms.stateless or (isinstance(data, dict) if schema is None else _is_object(schema))
         shown["structuredContent"] = data if fits else {_WRAPPER: data}
     if error:
-        shown["_meta"] = {"skillrack/error": {"code": error.code, "details": error.details}}
+        shown["_meta"] = {"skillrack/error": {"code": error.code, "details": _carried(error.details)}}
     if result.usage:
         shown.setdefault("_meta", {})["usage"] = dict(result.usage)
     return shown
+
+
+def _carried(details: Any) -> Any:
+    """A Python tool may put anything into its error, which must still reach the client."""
+    try:
+        return jsondata.copy(details)
+    except ValueError:
+        return {}
 
 
 def blocks(result: Result, terms: Terms) -> list[Any]:

@@ -26,13 +26,19 @@ def _refuse_constant(name: str) -> None:
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False, default=_plain).encode
+_encode_loosely = json.JSONEncoder(default=_plain).encode
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 
 def to_bytes(value: Any) -> bytes:
     """Raises ValueError for what JSON cannot carry."""
     try:
-        return _encode(value).encode(errors="replace")
+        try:
+            text = _encode(value)
+        except ValueError:
+            # A server's 1e999 is read as infinity, for which JavaScript writes null.
+            text = _encode(json.loads(_encode_loosely(value), parse_constant=lambda _: None))
+        return text.encode(errors="replace")
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from error
 
