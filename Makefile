@@ -1,7 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Node 22, where .ci/run has had to fetch it.
-export PATH := $(CURDIR)/.tools/node22/bin:$(PATH)
 
 .PHONY: demo test bench lint tools
 

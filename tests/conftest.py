@@ -2,6 +2,11 @@ import os
 
 import pytest
 
+from support import TOOLS
+
+# Node 22, where .ci/run has had to fetch it.
+os.environ["PATH"] = f"{TOOLS / 'node22/bin'}{os.pathsep}{os.environ['PATH']}"
+
 
 @pytest.fixture(autouse=True)
 def private_folders(tmp_path_factory, monkeypatch):

@@ -100,6 +100,7 @@ async def test_a_json_schema_may_stand_for_the_hints_and_never_supplies_the_cont
         ({"é": float("nan")}, '{"é": null}', {"é": None}),
         (Order(id=1, due=datetime.date(2026, 1, 2)), '{"id": 1, "due": "2026-01-02"}', {"id": 1, "due": "2026-01-02"}),
         (Result(structured={"a": 1}, usage={"input_tokens": 3}), '{"a": 1}', {"a": 1}),
+        (Result(structured=[datetime.date(2026, 1, 2)]), '["2026-01-02"]', ["2026-01-02"]),
         (["See:", ImageContent(data="AA==", mime_type="image/png")], "See:\n[image: image/png]", None),
     ],
 )

@@ -47,7 +47,10 @@ async def test_closing_ends_servers_of_every_kind(unruly, remote):
     async with registry_of(entries) as registry:
         assert len(registry.tools()) == 10
     assert not any(is_running(pid) for each in servers for pid in each.pids())
-    await eventually(lambda: nothing_is_left(before, *servers) and asyncio.all_tasks() == tasks)
+    try:
+        await eventually(lambda: nothing_is_left(before, *servers) and asyncio.all_tasks() <= tasks)
+    finally:
+        print("Left:", holdings() - before, asyncio.all_tasks() - tasks)
 
 
 def test_closing_from_sync_code_leaves_nothing(unruly):

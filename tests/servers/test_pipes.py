@@ -73,9 +73,10 @@ async def test_late_repeated_and_unknown_ids_reach_nobody(unruly, gate):
         assert [result.structured["tag"] for result in await asyncio.gather(*calls)] == list(range(50))
 
 
-async def test_an_id_that_comes_back_as_a_string_is_understood(unruly):
+@pytest.mark.parametrize("id", ['"ID"', "ID.0"])
+async def test_an_id_that_comes_back_in_another_form_is_understood(unruly, id):
     async with registry_of(unruly().entry()) as registry:
-        raw = '{"jsonrpc":"2.0","id":"ID","result":{"structuredContent":{"a":NaN}}}'
+        raw = '{"jsonrpc":"2.0","id":' + id + ',"result":{"structuredContent":{"a":NaN}}}'
         assert (await registry.call("s__read", do(["raw", raw]))).structured == {"a": None}
 
 

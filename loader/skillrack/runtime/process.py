@@ -70,7 +70,8 @@ class Child(asyncio.SubprocessProtocol):
             await asyncio.shield(spawning)
         except asyncio.CancelledError:
             # Cut short, asyncio would kill the child alone, and wait for pipes that a grandchild may hold.
-            await asyncio.wait([spawning], timeout=_GRACE_SECONDS)
+            # The process is already there, so this takes only a few turns of the loop.
+            await asyncio.wait([spawning])
             raise
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

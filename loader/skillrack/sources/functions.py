@@ -13,7 +13,7 @@ from skillrack.model import jsondata, limits
 from skillrack.model.context import Context
 from skillrack.model.errors import ToolError, unexpected
 from skillrack.model.names import Identity
-from skillrack.model.result import Result
+from skillrack.model.result import Result, amended
 from skillrack.model.schema import usable
 from skillrack.model.source import Invocation, Offer
 from skillrack.model.text import strings, whole
@@ -99,9 +99,9 @@ class _Function:
         value = call() if self._is_async else await invocation.in_thread(_to_the_end, call)
         if inspect.isawaitable(value):
             value = await value
-        if (result := _as_it_is(value)) is not None:
-            return result
         try:
+            if (result := _as_it_is(value)) is not None:
+                return result
             data = self._signature.data(value)
         except jsondata.NotJsonError as error:
             raise ToolError("invalid_output", f"{self._name} ran, but its result {error.reason}.") from error
@@ -120,7 +120,7 @@ def _as_it_is(value: Any) -> Result | None:
     if isinstance(value, str):
         return Result(whole(value))
     if isinstance(value, Result):
-        return value
+        return value if value.structured is None else amended(value, structured=jsondata.convert(value.structured))
     if isinstance(value, Completed):
         return value.as_result()
     # A tool that returns content blocks has imported their types.

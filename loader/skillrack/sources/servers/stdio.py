@@ -199,7 +199,9 @@ class StdioChannel(Child):
 
 
 def _number(id: Any) -> int:
-    """Some servers hand a numeric id back as a string. Ours start at 1."""
+    """Some servers hand a numeric id back as a string, or as 1.0. Ours start at 1."""
     if type(id) is int:
         return id
+    if type(id) is float and id.is_integer():
+        return int(id)
     return int(id) if isinstance(id, str) and id.isdecimal() and len(id) < 19 else 0
