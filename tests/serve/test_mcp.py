@@ -198,8 +198,8 @@ async def test_odd_definitions_and_results_cost_no_other_tool(era):
     ):
         hints, *_ = (await client.list_tools()).tools
         assert (hints.annotations.read_only_hint, hints.annotations.destructive_hint) == (None, True)
-        with pytest.raises(MCPError):
-            await client.call_tool("unwritable")
+        failed = await client.call_tool("unwritable")
+        assert (failed.is_error, failed.meta["skillrack/error"]["code"]) == (True, "invalid_output")
         assert not (await client.call_tool("odd__nothing", {"answer": {"structuredContent": None}})).is_error
 
 

@@ -45,27 +45,26 @@ class Live:
         await eventually(lambda: self.described() == expected)
 
     def described(self):
-        return {t.name: t.description for t in self.registry.tools() if t.kind == "skill" and t.name != "fence"}
+        return {t.name: t.description for t in self.registry.tools() if t.kind == "skill" and "fence" not in t.name}
 
     async def heard(self):
         """The events so far, once a later change that is slower than any other has gone live."""
         self._fences += 1
-        path = self.root / "fence" / "SKILL.md"
-        path.parent.mkdir(exist_ok=True)
-        with path.open("w") as file:
-            file.write(skill_text("fence", description=f"n{self._fences}"))
+        # In a folder of its own, or the close of the one before would hurry it.
+        fence = f"fence{self._fences}"
+        (self.root / fence).mkdir()
+        with (self.root / fence / "SKILL.md").open("w") as file:
+            file.write(skill_text(fence))
             file.flush()
-            await eventually(lambda: (tool := self.registry.get("fence")) and tool.description == f"n{self._fences}")
-        await eventually(lambda: self.events and "fence" in self.events[-1].added + self.events[-1].changed)
+            await eventually(lambda: any(fence in event.added for event in self.events))
         kinds = ("added", "changed", "removed")
-        found = [(kind, name) for e in self.events for kind in kinds for name in getattr(e, kind) if name != "fence"]
+        found = [(kind, n) for e in self.events for kind in kinds for n in getattr(e, kind) if "fence" not in n]
         self.events.clear()
         return found
 
 
 @pytest.fixture
 async def live(root):
-    write_skill(root, "fence")
     async with Registry(skills=root) as registry:
         yield Live(registry, root)
 
@@ -115,6 +114,7 @@ async def test_one_save_gives_one_event_and_an_unchanged_save_none(live, root, s
     await live.heard()
     text = skill_text("one", "A new body only.", description="v1")
     save(root / "one/SKILL.md", text)
+    await eventually(lambda: live.events)
     assert await live.heard() == [("changed", "one")]
     assert (await live.registry.call("one")).text == "A new body only."
     save(root / "one/SKILL.md", text)
@@ -184,7 +184,7 @@ async def test_git_checkout_goes_live(live, root):
 async def test_a_burst_of_thousands_goes_live_in_few_events(live, root):
     for number in range(2000):
         write_skill(root, f"s{number}")
-    await eventually(lambda: len(live.registry.tools()) == 2002)
+    await eventually(lambda: len(live.registry.tools()) == 2001)
     assert len(live.events) < 1000
 
 
