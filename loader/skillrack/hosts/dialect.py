@@ -10,11 +10,10 @@ from typing import NamedTuple
 from skillrack.core import compact
 from skillrack.core.view import View
 from skillrack.hosts import repairs
-from skillrack.hosts.output import sendable
 from skillrack.hosts.repairs import Repair, Schema
 from skillrack.model import jsondata, limits
 from skillrack.model.schema import Checker
-from skillrack.model.text import printable, shorten
+from skillrack.model.text import printable, shorten, whole
 from skillrack.model.tool import Tool
 
 log = logging.getLogger("skillrack")
@@ -90,7 +89,7 @@ class Dialect:
         found = {}
         for tool, (name, schema, _, _) in zip(tools, self._memory.translations(tools, self.translate), strict=True):
             if schema is not None:
-                found[name] = Definition(tool, name, sendable(tool.description or tool.title), marshal.loads(schema))
+                found[name] = Definition(tool, name, whole(tool.description or tool.title), marshal.loads(schema))
         return list(found.values())
 
     def route(self, view: View, name: str) -> tuple[View, str]:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from skillrack.model import jsondata
-from skillrack.model.result import Result, describe, parts
+from skillrack.model.result import Result, describe, media, parts
+from skillrack.model.text import whole
 from skillrack.model.tool import Tool
 
 if TYPE_CHECKING:
@@ -58,19 +59,13 @@ def render(result: Result, tool: Tool | None, accepted: Mapping[str, int], max_c
     return Output(pieces or [_NOTHING], result.is_error)
 
 
-def sendable(text: str) -> str:
-    """Half of a surrogate pair cannot be sent as UTF-8."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
-
-
 def _pieces(result: Result, accepted: Mapping[str, int]) -> Iterator[str | Media]:
     # As they are held: `content` would import the blocks' types, and stall the loop, for mere text.
     held = parts(result)
     if result.is_error:
         # Anthropic and Pydantic AI take text alone for a failure.
         yield (text := result.text)
-        media = (describe(part) for part in held if _kind(part) in ("image", "audio"))
-        yield from (name for name in media if name not in text)
+        yield from (name for name in map(describe, media(result)) if name not in text)
         return
     if result.structured is not None and not any(_kind(part) == "text" and describe(part) for part in held):
         yield jsondata.readable(result.structured)
@@ -108,7 +103,7 @@ def _joined(parts: Iterator[str | Media]) -> Iterator[str | Media]:
             continue
         text, texts = "\n".join(texts), []
         if text and not text.isspace():
-            yield sendable(text)
+            yield whole(text)
         if part:
             yield part
 

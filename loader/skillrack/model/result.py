@@ -100,6 +100,11 @@ def parts(result: Result) -> tuple[ContentBlock | str, ...]:
     return result.__dict__["_parts"]  # type: ignore[no-any-return]
 
 
+def media(result: Result) -> list[ContentBlock]:
+    """The images and sounds, which are all of a failure's content that its message does not repeat."""
+    return [part for part in parts(result) if not isinstance(part, str) and part.type in ("image", "audio")]
+
+
 def amended(result: Result, **fields: Any) -> Result:
     """Like `dataclasses.replace`, but leaves text as it is held."""
     other = object.__new__(Result)
@@ -115,8 +120,7 @@ def masked(result: Result, masker: Masker) -> Result:
     hint = error.hint and masker.text(error.hint)
     safe = ToolError(error.code, masker.text(error.message), masker.data(error.details), hint)
     safe.__cause__ = error.__cause__
-    media = [part for part in parts(result) if getattr(part, "type", None) in ("image", "audio")]
-    return amended(result, error=safe, structured=masker.data(result.structured), _parts=(safe.message, *media))
+    return amended(result, error=safe, structured=masker.data(result.structured), _parts=(safe.message, *media(result)))
 
 
 def describe(block: ContentBlock | str) -> str:

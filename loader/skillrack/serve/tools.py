@@ -5,7 +5,7 @@ from typing import Any
 from mcp_types import ContentBlock
 
 from skillrack.model import jsondata
-from skillrack.model.result import Result, describe
+from skillrack.model.result import Result, describe, media, parts
 from skillrack.model.schema import subschemas
 from skillrack.model.tool import Tool
 from skillrack.serve.exchange import Terms
@@ -57,13 +57,15 @@ def _carried(details: Any) -> Any:
 
 
 def blocks(result: Result, terms: Terms) -> list[Any]:
-    content = result.content
+    content = parts(result)
     if result.error is None and (content or result.structured is None):
         return [_block(block, terms) for block in content]
-    return [_text(result.text), *(_block(block, terms) for block in content if block.type in ("image", "audio"))]
+    return [_text(result.text), *(_block(block, terms) for block in media(result))]
 
 
-def _block(block: ContentBlock, terms: Terms) -> Any:
+def _block(block: ContentBlock | str, terms: Terms) -> Any:
+    if isinstance(block, str):
+        return _text(block)
     return block if terms.version >= _FIRST_KNOWN_IN.get(block.type, "") else _text(describe(block))
 
 

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from skillrack.model import limits
 from skillrack.model.diagnostic import Problem
-from skillrack.model.text import shorten
+from skillrack.model.text import shorten, whole
 from skillrack.runtime import system
 
 ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
@@ -51,7 +51,7 @@ def _render(source: str, values: dict[str, Any], absent: list[str]) -> dict[str,
         return {"error": f"it needs more than the limit of {limits.size(limits.RENDER_MEMORY)} of memory"}
     except Exception as error:
         return {"error": shorten(f"{type(error).__name__}: {error}", 300)}
-    return {"text": "".join(parts).encode(errors="replace").decode()}
+    return {"text": whole("".join(parts))}
 
 
 @lru_cache(maxsize=64)

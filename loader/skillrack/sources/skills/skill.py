@@ -9,6 +9,7 @@ from skillrack.model import jsondata
 from skillrack.model.diagnostic import Problem
 from skillrack.model.names import Identity
 from skillrack.model.source import Invoker
+from skillrack.model.text import whole
 from skillrack.model.tool import Tool, object_schema
 from skillrack.sources.skills import body, header, parameters
 
@@ -39,16 +40,16 @@ class Skill:
 
 def read(raw: bytes, path: str) -> Skill:
     """Raises Problem."""
-    whole = _decode(raw)
-    text = whole.lstrip()
+    file_text = _decode(raw)
+    text = file_text.lstrip()
     try:
         meta, instructions = header.split(text)
     except Problem as problem:
         if problem.line:
-            problem.line += whole.count("\n", 0, len(whole) - len(text))
+            problem.line += file_text.count("\n", 0, len(file_text) - len(text))
         raise
     folder = os.path.dirname(path)
-    name = _text(meta, "name") or os.path.basename(folder).encode(errors="replace").decode()
+    name = _text(meta, "name") or whole(os.path.basename(folder))
     description = _text(meta, "description")
     if not description:
         hint = "Add description: with what the skill does and when to use it; a model chooses by that."
@@ -62,7 +63,7 @@ def read(raw: bytes, path: str) -> Skill:
     if is_jinja:
         from skillrack.sources.skills import jinja
 
-        used = jinja.check(instructions, whole.count("\n", 0, whole.rfind(instructions)))
+        used = jinja.check(instructions, file_text.count("\n", 0, file_text.rfind(instructions)))
         slots = []
     elif arguments is not None:
         slots = body.declared_slots(instructions, properties)
