@@ -1,19 +1,19 @@
 """Skills, MCP servers and Python functions in one live registry, in which every call passes one checkpoint."""
 
-from skillrack.core.view import View
-from skillrack.model.call import ApprovalRequest, Call, Question
-from skillrack.model.context import Context, current_context
-from skillrack.model.diagnostic import Diagnostic
-from skillrack.model.errors import ConfigError, ToolError
-from skillrack.model.events import CallFinished, CatalogChanged, Event, ServerStateChanged, ServerStatus
-from skillrack.model.policy import Policy
-from skillrack.model.result import Result
-from skillrack.model.tool import Tool
-from skillrack.model.version import __version__
 from skillrack.registry import Registry
-from skillrack.sources.decorator import tool
-from skillrack.sources.sandbox import Completed, Sandbox
+from skillrack.sandbox.sandbox import Completed, Sandbox
+from skillrack.sources.functions.decorator import tool
 from skillrack.terminal import ask_in_terminal
+from skillrack.types.call import ApprovalRequest, Call, Question
+from skillrack.types.context import Context, current_context
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.errors import ConfigError, ToolError
+from skillrack.types.events import CallFinished, CatalogChanged, Event, ServerStateChanged, ServerStatus
+from skillrack.types.policy import Policy
+from skillrack.types.result import Result
+from skillrack.types.tool import Tool
+from skillrack.types.version import __version__
+from skillrack.view import View
 
 __all__ = [
     "ApprovalRequest",

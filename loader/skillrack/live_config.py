@@ -1,4 +1,4 @@
-"""Applies the config, and edits to it.
+"""Applies the config's servers and policy, and later edits to them.
 
 An agent that can write files must not gain a shell through the config. So a watched edit removes, disables and
 restricts at once, while what it launches or permits waits for approval.
@@ -7,70 +7,97 @@ restricts at once, while what it launches or permits waits for approval.
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NoReturn
 
+from skillrack.catalog.snapshot import Entry
 from skillrack.config import changes
 from skillrack.config.files import ConfigFiles
 from skillrack.config.load import Config, Origin
-from skillrack.core import approval
-from skillrack.core.hub import Hub
-from skillrack.model.call import ApprovalRequest, Approver
-from skillrack.model.context import Context
-from skillrack.model.diagnostic import Diagnostic
-from skillrack.model.errors import ToolError
-from skillrack.model.jsondata import digest
-from skillrack.model.names import Identity
-from skillrack.model.tool import builtin
-from skillrack.sources.servers.source import ServerSource
+from skillrack.policy.approval import ask_approver, build_request
+from skillrack.policy.compiled import ToolPolicy
+from skillrack.sources.base import Source, SourceContext
+from skillrack.sources.mcp.source import ServerSource
+from skillrack.state import RegistryState
+from skillrack.types.binding import Invocation, ToolBinding
+from skillrack.types.call import Approver
+from skillrack.types.context import Context
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import digest
+from skillrack.types.tool import builtin_tool
 
 
-class LiveConfig:
-    """Made in a thread, as that reads the files; used on the home loop."""
-
+class LiveConfig(Source):
     def __init__(
-        self, origins: Sequence[Origin], hub: Hub, servers: ServerSource, approve: Approver | None, *, trusted: bool
+        self,
+        configs: Sequence[Any],
+        context: SourceContext,
+        state: RegistryState,
+        servers: ServerSource,
+        approve: Approver | None,
+        *,
+        trusted: bool,
     ) -> None:
-        """With `trusted`, edits apply unasked. Raises ConfigError."""
-        self.servers = servers
-        self._hub, self._approve, self._trusted = hub, approve, trusted
-        self._source = ", ".join(origin.source for origin in origins if origin.path)
-        self._asking: asyncio.Task[None] | None = None
-        self.files = ConfigFiles(origins, hub, lambda: hub.home.post(self._edited))
-        self._accepted = self._latest = self.files.config
+        """Read the files, which blocks and may raise ConfigError. With `trusted`, edits need no approval."""
+        origins = [Origin.of(config) for config in configs]
+        self._context = context
+        self._state = state
+        self._servers = servers
+        self._approve = approve
+        self._trusted = trusted
+        self._paths = ", ".join(origin.source for origin in origins if origin.path)
+        self._files = ConfigFiles(origins, context.writer, lambda: context.runner.call_soon(self._on_edit))
+        self._accepted = self._latest = self._files.config
+        self._approval: asyncio.Task[None] | None = None
+        self._loaded = False
+        self._closed = False
 
-    def open(self) -> None:
-        self._accept(self._accepted, quietly=True)
-
-    async def reload(self) -> None:
-        if config := await self._hub.home.workers.run(self.files.reload):
-            self._accept(config)
-        self.servers.refresh()
-        # The files may have been edited again while they were read.
-        self._edited()
-
-    def _accept(self, config: Config, *, quietly: bool = False) -> None:
-        if self._hub.closed:
+    async def load(self) -> None:
+        if not self._loaded:
+            self._accept(self._accepted)
+            self._loaded = True
+            if self._files.folders():
+                self._context.watch(self._files)
             return
-        self._stop_asking()
-        self._accepted = self._latest = config
-        self.files.accepted = config.files
-        self._hub.set_rulebooks((config.rulebook,), quietly=quietly)
-        self._hub.report(self, config.diagnostics)
-        self.servers.configure({id: (server,) for id, server in config.servers.items()})
+        if config := await self._context.runner.threads.run(self._files.reload):
+            self._accept(config)
+        # The files may have been edited again while they were read.
+        self._on_edit()
 
-    def _edited(self) -> None:
-        new = self.files.config
-        if new == self._latest or self._hub.closed:
+    async def aclose(self) -> None:
+        self._closed = True
+
+    def _accept(self, config: Config) -> None:
+        if self._closed:
+            return
+        self._cancel_approval()
+        self._accepted = self._latest = config
+        self._files.accepted = config.files
+        self._state.set_config_policies((config.policy,), notify=self._loaded)
+        self._context.writer.report(self, config.diagnostics)
+        self._servers.configure({id: (server,) for id, server in config.servers.items()})
+
+    def _on_edit(self) -> None:
+        new = self._files.config
+        if new == self._latest or self._closed:
             return
         grants = changes.grants(self._accepted, new, in_full=False)
         if not grants or self._trusted:
             self._accept(new)
             return
-        self._stop_asking()
+        self._cancel_approval()
         self._latest = new
         if self._approve:
             shown = changes.grants(self._accepted, new, in_full=True)
-            self._asking = self._hub.home.spawn(self._ask(self._approve, new, shown))
-        # What the edit removes or disables is gone for good, even if the rest of it is never approved.
+            self._approval = self._context.runner.spawn(self._ask(self._approve, new, shown))
+        self._apply_restrictions(new)
+        message = "an edit waits for approval. It would:" + "".join(f"\n- {grant}" for grant in grants)
+        hint = "If the edit is yours, call registry.reload() or restart the host."
+        pending = Diagnostic("warning", "config_pending", self._paths, message, hint)
+        self._context.writer.report(self, [*new.diagnostics, pending])
+
+    def _apply_restrictions(self, new: Config) -> None:
+        """What an edit removes or disables stays so, even if the rest of it is never approved."""
         kept = {
             id: self._accepted.servers[id] if server.usable else server
             for id, server in new.servers.items()
@@ -78,30 +105,30 @@ class LiveConfig:
         }
         kept |= {id: replace(old, disabled=True) for id, old in kept.items() if changes.confines(old, new.servers[id])}
         self._accepted = replace(self._accepted, servers=kept)
-        self._hub.set_rulebooks((self._accepted.rulebook, new.rulebook))
-        self.servers.configure({id: (server, new.servers[id]) for id, server in kept.items()})
-        message = "an edit waits for approval. It would:" + "".join(f"\n- {grant}" for grant in grants)
-        hint = "If the edit is yours, call registry.reload() or restart the host."
-        self._hub.report(self, [*new.diagnostics, Diagnostic("warning", "config_pending", self._source, message, hint)])
+        self._state.set_config_policies((self._accepted.policy, new.policy))
+        self._servers.configure({id: (server, new.servers[id]) for id, server in kept.items()})
 
     async def _ask(self, approve: Approver, config: Config, grants: list[str]) -> None:
         # The changes are part of the definition, so that an "always" for one edit does not cover the next.
-        launches = sorted(server.launch for server in config.servers.values())
-        description = f"Apply an edit to {self._source} that would: {'; '.join(grants)}."
-        tool = replace(builtin("apply_config", description, {}, [], destructiveHint=True), version=digest(launches))
-        arguments, context = {"config": self._source, "changes": grants}, Context()
-        signed = approval.digest(Identity("builtin", "", tool.name), tool, arguments, context)
-        reason = f"{self._source} was edited, and the edit launches or permits something new."
+        description = f"Apply an edit to {self._paths} that would: {'; '.join(grants)}."
+        version = digest(sorted(server.launch for server in config.servers.values()))
+        tool = replace(builtin_tool("apply_config", description, {}, [], destructiveHint=True), version=version)
+        binding = ToolBinding(tool, _not_callable)
+        policy = ToolPolicy(Entry(tool.name, binding.identity, binding), tool)
+        reason = f"{self._paths} was edited, and the edit launches or permits something new."
+        request = build_request(policy, {"config": self._paths, "changes": grants}, Context(), reason)
         try:
-            await approval.obtain(
-                approve, ApprovalRequest(tool, arguments, context, reason, signed), self._hub.home.workers
-            )
+            await ask_approver(approve, request, self._context.runner.threads)
         except ToolError:
             return
-        self._asking = None
+        self._approval = None
         self._accept(config)
 
-    def _stop_asking(self) -> None:
-        if self._asking:
-            self._asking.cancel()
-            self._asking = None
+    def _cancel_approval(self) -> None:
+        if self._approval:
+            self._approval.cancel()
+            self._approval = None
+
+
+async def _not_callable(invocation: Invocation) -> NoReturn:
+    raise ToolError("not_found", "apply_config is shown to approvers, and is not a tool.")

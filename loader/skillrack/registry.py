@@ -1,47 +1,57 @@
-"""Wires the sources to the core, and owns their lifetime. A source that is not given is never imported."""
+"""Creates the sources of tools, and owns their lifetime. A kind of source that is not used is never imported."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from skillrack.core import compact
-from skillrack.core.hub import Hub
-from skillrack.core.rules import Scope
-from skillrack.core.view import View, expect
-from skillrack.core.window import Socket, Window
-from skillrack.model.call import Approver, Elicit, Middleware
-from skillrack.model.context import Context
-from skillrack.model.diagnostic import Diagnostic
-from skillrack.model.events import Event, ServerStatus
-from skillrack.model.names import Identity
-from skillrack.model.policy import Policy
-from skillrack.model.text import did_you_mean
-from skillrack.runtime.home import Home, run_on
-from skillrack.sources.decorator import tool_name
-from skillrack.sources.sandbox import Sandbox
+from skillrack.policy.compiled import PolicyStack
+from skillrack.runtime.loop import LoopRunner, run_on
+from skillrack.runtime.watcher.watcher import Watcher
+from skillrack.sandbox.sandbox import Sandbox
+from skillrack.scope import Scope
+from skillrack.search import compact
+from skillrack.sources.base import Source, SourceContext
+from skillrack.sources.functions.source import Function, FunctionSource
+from skillrack.state import RegistryState
+from skillrack.types.call import Approver, Elicit, Middleware
+from skillrack.types.context import Context
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.errors import require_type
+from skillrack.types.events import Event, ServerStatus
+from skillrack.types.policy import Policy
+from skillrack.view import View
 
 if TYPE_CHECKING:
-    from skillrack.live_config import LiveConfig
-    from skillrack.sources.servers.source import ServerSource
-    from skillrack.sources.skills.source import SkillSource
-    from skillrack.watch.watcher import Subject, Watcher
+    from skillrack.sources.mcp.source import ServerSource
 
 T = TypeVar("T")
-Function = Callable[..., Any]
 Location = str | os.PathLike[str]
 ConfigSource = Location | Mapping[str, Any]
 
 
 class Registry(View):
-    """Skills, MCP servers and Python functions in one live catalog. It loads only what it is given, and is a view.
+    """Skills, MCP servers and Python functions in one live catalog. It loads only what it is given, and is a View.
 
-    Open it with `async with` or `with`. Opening raises ConfigError for a config that is missing or does not parse, or
-    whose policy is not valid. A bad skill or server is only a diagnostic.
+    Open it with `async with` or `with`. A skill or server that is not valid becomes a diagnostic, not an exception.
+
+    Args:
+        skills: A folder of skills, or several.
+        config: The path of a config file, a mapping of the same form, or several.
+        tools: Functions, with or without `@tool`.
+        policy: The outermost layer of policy.
+        approve: A sync or async function that takes an ApprovalRequest, and returns True to run the call.
+        elicit: A sync or async function that answers a server's Question. Without it, questions are declined.
+        middleware: Functions `async (call, proceed) -> Result`, outermost first.
+        sandbox: Where skills' scripts, and functions that take a Sandbox, run commands.
+        watch: Whether to follow edits to the skills and the config.
+        lazy: Whether to list servers' tools from a cache, and start each server at its first call.
+
+    Raises:
+        ValueError: Two functions have the same name.
     """
 
     def __init__(
@@ -58,55 +68,56 @@ class Registry(View):
         watch: bool = True,
         lazy: bool = False,
     ) -> None:
-        expect("policy", policy, Policy)
-        expect("sandbox", sandbox, Sandbox)
+        require_type("policy", policy, Policy)
+        require_type("sandbox", sandbox, Sandbox)
         self._policy = policy or Policy()
-        super().__init__(Window(Socket(), Scope((self._policy,)), Context(), approve, elicit, None, "model"))
-        self._roots = list(dict.fromkeys(os.path.abspath(os.path.expanduser(root)) for root in _several(skills)))
-        self._configs = _several(config)
-        self._middleware = tuple(_several(middleware))
-        self._sandbox, self._watch, self._lazy = sandbox, watch, lazy
-        self._functions: dict[str, Function] = {}
-        self._functions_lock = threading.Lock()
-        for function in _several(tools):
-            name = _name(function)
-            if self._functions.setdefault(name, function) != function:
-                raise ValueError(f'Two tools are named "{name}". Give one another name with @tool(name=...).')
-        self._skills: SkillSource | None = None
-        self._config: LiveConfig | None = None
-        self._watcher: Watcher | None = None
+        self._state = RegistryState(tuple(_as_list(middleware)))
+        super().__init__(Scope(self._state, PolicyStack((self._policy,)), Context(), approve, elicit))
+        self._skill_roots = list(dict.fromkeys(os.path.abspath(os.path.expanduser(root)) for root in _as_list(skills)))
+        self._configs = _as_list(config)
+        self._sandbox = sandbox
+        self._watch = watch
+        self._lazy = lazy
+        self._functions = FunctionSource(_as_list(tools), sandbox)
+        self._servers: ServerSource | None = None
         self._closing: asyncio.Task[None] | None = None
 
     # Lifetime
 
     async def open(self) -> Self:
-        """Load everything, with the running loop as the registry's home."""
+        """Load everything, and return the registry. Servers and events use the running loop from now on.
+
+        Raises:
+            ConfigError: A config is missing or does not parse, or its policy is not valid.
+            RuntimeError: The registry is already open.
+        """
         self._require_closed()
-        await self._open(Home())
+        await self._open(LoopRunner())
         return self
 
     def open_sync(self) -> Self:
-        """Load everything, with a private thread as the registry's home."""
+        """Like `open`, for code that is not async. The registry gets a loop on a thread of its own."""
         self._require_closed()
-        home = Home.in_thread()
+        runner = LoopRunner.in_thread()
         try:
-            home.run_sync(self._open(home), "`async with`")
+            runner.run_sync(self._open(runner), "`async with`")
         except BaseException:
             self.close()
-            home.leave()
+            runner.close()
             raise
         return self
 
     async def aclose(self) -> None:
-        """Stop every server, thread and watch. From any task, and any number of times."""
-        if hub := self._to_close():
-            await run_on(hub.home.loop, self._close(hub))
-            hub.home.leave()
+        """Stop every server, thread and file watch. It can be called from any task, and more than once."""
+        if runner := self._runner_to_close():
+            await run_on(runner.loop, self._close())
+            runner.close()
 
     def close(self) -> None:
-        if hub := self._to_close():
-            hub.home.run_sync(self._close(hub), "`await registry.aclose()`")
-            hub.home.leave()
+        """Like `aclose`, for code that is not async."""
+        if runner := self._runner_to_close():
+            runner.run_sync(self._close(), "`await registry.aclose()`")
+            runner.close()
 
     async def __aenter__(self) -> Self:
         return await self.open()
@@ -123,169 +134,160 @@ class Registry(View):
     # Python tools
 
     def add(self, tool: Function) -> None:
-        """Add a function, or replace the one of the same name."""
-        name, hub = _name(tool), self._window.socket.hub
-        with self._functions_lock:
-            if hub and not hub.closed:
-                self._offer(hub, [tool])
-            self._functions[name] = tool
+        """Add a function as a tool, or replace the one of the same name.
+
+        Raises:
+            TypeError: No schema can be made from the function's signature.
+        """
+        self._functions.add(tool)
 
     def remove(self, name: str) -> None:
-        """Remove a function, by its own name or its name in the registry. Raises KeyError if there is none."""
-        hub = self._window.socket.hub
-        with self._functions_lock:
-            entry = hub.catalog.snapshot.entries.get(name) if hub else None
-            if entry and entry.tool.kind == "python":
-                name = entry.identity.name
-            if name not in self._functions:
-                raise KeyError(f"There is no Python tool {name!r}. {did_you_mean(name, self._functions) or ''}".strip())
-            del self._functions[name]
-            if hub:
-                hub.update(withdrawn=[Identity("python", "", name)])
+        """Remove a function, by its own name or by its name in the registry.
+
+        Raises:
+            KeyError: There is no such function.
+        """
+        entry = self._state.catalog.snapshot.entries.get(name) if self._state.was_opened else None
+        self._functions.remove(entry.identity.name if entry and entry.tool.kind == "python" else name)
 
     # State and control
 
     def subscribe(self, callback: Callable[[Event], Any]) -> Callable[[], None]:
-        """Have `callback`, sync or async, called with each event. Gives the function that unsubscribes."""
-        return self._window.socket.subscribers.add(callback)
+        """Have `callback`, which may be async and must not block, called with each Event.
+
+        Returns:
+            The function that unsubscribes.
+        """
+        return self._state.subscribers.add(callback)
 
     def servers(self) -> dict[str, ServerStatus]:
-        """Each server's state, by id."""
-        return self._config.servers.statuses() if self._config else {}
+        """Return the status of each server, by id."""
+        return self._servers.statuses() if self._servers else {}
 
     def diagnostics(self) -> list[Diagnostic]:
-        """The current problems, worst first. A mended one disappears."""
-        return self._window.hub.diagnostics()
+        """Return the current problems, the most severe first. A problem that has been fixed is not among them."""
+        self._state.require_opened()
+        return self._state.catalog.diagnostics()
 
     async def reload(self) -> None:
-        """Read the skills and the config again now. This also accepts an edit that waits for approval."""
-        await self._at_home(self._reload)
+        """Read the skills and the config again, and list servers' tools again. This accepts a pending config edit."""
+        await self._on_loop(self._reload)
 
     async def start_server(self, id: str) -> ServerStatus:
-        """Returns when the server is ready, or has failed to start."""
-        return await self._at_home(lambda: self._servers(id).start(id))
+        """Start a server, and return its status once it is ready or has failed to start.
+
+        Raises:
+            ValueError: There is no server with this id.
+        """
+        return await self._on_loop(lambda: self._require_servers(id).start(id))
 
     async def stop_server(self, id: str) -> ServerStatus:
-        """Stop a server once its running calls end. Its tools stay listed, but `unavailable` until it is started."""
-        return await self._at_home(lambda: self._servers(id).stop(id))
+        """Stop a server once its running calls end, and return its status. Its tools stay listed, but `unavailable`.
 
-    async def _at_home(self, action: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        hub = self._window.hub
-        hub.require_home()
-        if hub.closed:
+        Raises:
+            ValueError: There is no server with this id.
+        """
+        return await self._on_loop(lambda: self._require_servers(id).stop(id))
+
+    async def _on_loop(self, action: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        self._state.require_loop()
+        if self._state.closed:
             raise RuntimeError("The registry is closed.")
-        return await run_on(hub.home.loop, action())
+        return await run_on(self._state.runner.loop, action())
 
-    def _servers(self, id: str) -> ServerSource:
-        if self._config is None:
+    def _require_servers(self, id: str) -> ServerSource:
+        if self._servers is None:
             raise ValueError(f'There is no server "{id}": the registry has no config.')
-        return self._config.servers
+        return self._servers
 
-    async def _open(self, home: Home) -> None:
-        hub = self._window.socket.hub = Hub(home, self._window.socket.subscribers, self._middleware)
-        self._skills = self._config = self._watcher = self._closing = None
+    # Sources
+
+    async def _open(self, runner: LoopRunner) -> None:
+        state = self._state
+        state.open(runner)
+        self._servers = None
+        self._closing = None
+        self._watcher = Watcher(state.catalog)
+        context = SourceContext(state.catalog, runner, self._watcher.add if self._watch else lambda _: None)
         try:
-            hub.update(compact.offers())
-            # In threads, imports too, so that the host's loop goes on. The servers boot while the rest loads.
-            if self._configs:
-                self._config = await home.workers.run(self._load_config, hub)
-                self._config.open()
-            await home.workers.run(self._load_local, hub)
-            if self._watch and not hub.closed:
-                self._start_watching(hub)
-            if self._config:
-                await self._config.servers.settled()
+            state.catalog.update(compact.bindings())
+            # The servers come first, so that they start while the rest loads.
+            for create_sources in (self._server_sources, self._local_sources):
+                # In a thread, because importing a source would stall the host's loop.
+                for source in await runner.threads.run(create_sources, context):
+                    await self._add_source(source)
+            for source in state.sources:
+                await source.wait_ready()
         except BaseException:
-            await self._close(hub)
-            home.workers.close()
+            await self._close()
+            runner.threads.close()
             raise
 
-    def _load_config(self, hub: Hub) -> LiveConfig:
-        from skillrack.config.load import Origin
+    async def _add_source(self, source: Source) -> None:
+        if not self._state.closed:
+            self._state.sources.append(source)
+            await source.load()
+
+    def _server_sources(self, context: SourceContext) -> list[Source]:
+        if not self._configs:
+            return []
         from skillrack.live_config import LiveConfig
-        from skillrack.sources.servers.source import ServerSource
+        from skillrack.sources.mcp.source import ServerSource
 
-        elicit = self._window.elicit
-        servers = ServerSource(
-            hub, hub.home, partial(hub.home.workers.call, elicit) if elicit else None, lazy=self._lazy
-        )
-        origins = [Origin.of(each) for each in self._configs]
-        return LiveConfig(origins, hub, servers, self._window.approve, trusted=self._policy.tier == "full")
+        elicit = self._scope.elicit
+        ask = partial(context.runner.threads.call, elicit) if elicit else None
+        self._servers = ServerSource(context, ask, lazy=self._lazy)
+        trusted = self._policy.tier == "full"
+        config = LiveConfig(self._configs, context, self._state, self._servers, self._scope.approve, trusted=trusted)
+        return [config, self._servers]
 
-    def _load_local(self, hub: Hub) -> None:
-        with self._functions_lock:
-            self._offer(hub, self._functions.values())
-        if self._roots or self._sandbox:
+    def _local_sources(self, context: SourceContext) -> list[Source]:
+        sources: list[Source] = [self._functions.attach(context)]
+        if self._skill_roots or self._sandbox:
             from skillrack.sources.skills.source import SkillSource
 
-            self._skills = SkillSource(self._roots, hub, hub.home, self._sandbox)
-            self._skills.load()
-
-    def _offer(self, hub: Hub, functions: Iterable[Function]) -> None:
-        if functions := list(functions):
-            from skillrack.sources.functions import offer
-
-            hub.update([offer(function, self._sandbox, hub.home.workers) for function in functions])
-
-    def _start_watching(self, hub: Hub) -> None:
-        subjects: list[Subject] = list(self._skills.roots) if self._skills else []
-        if self._config and self._config.files.folders():
-            subjects.append(self._config.files)
-        if subjects:
-            from skillrack.watch.watcher import Watcher
-
-            self._watcher = Watcher(subjects, hub)
-            self._watcher.start()
+            sources.append(SkillSource(self._skill_roots, context, self._sandbox))
+        return sources
 
     async def _reload(self) -> None:
-        if self._config:
-            await self._config.reload()
-        if self._skills:
-            await self._window.hub.home.workers.run(self._skills.load)
-        if self._config:
-            await self._config.servers.settled()
+        for source in self._state.sources:
+            await source.load()
+        for source in self._state.sources:
+            await source.wait_ready()
+
+    # Closing
 
     def _require_closed(self) -> None:
-        if self._to_close():
+        if self._runner_to_close():
             raise RuntimeError("The registry is already open, or has not finished closing.")
 
-    def _to_close(self) -> Hub | None:
-        """The hub, if closing has work to do at home. A forked child never stops its parent's servers."""
-        hub = self._window.socket.hub
-        if hub is None or hub.home.forked or (self._closing and self._closing.done()):
+    def _runner_to_close(self) -> LoopRunner | None:
+        """The runner, if closing still has work to do on its loop. A forked child never stops its parent's servers."""
+        state = self._state
+        if not state.was_opened or state.runner.forked or (self._closing and self._closing.done()):
             return None
-        if not hub.home.loop.is_closed():
-            return hub
+        if not state.runner.loop.is_closed():
+            return state.runner
         # The servers ended with the loop's tasks, and only threads are left.
-        hub.closed = True
-        if self._watcher:
-            self._watcher.close()
-        hub.home.leave()
+        state.closed = True
+        self._watcher.close()
+        state.runner.close()
         return None
 
-    async def _close(self, hub: Hub) -> None:
-        # One task does the work, so a second closer waits for it and a cancelled one does not cut it short.
+    async def _close(self) -> None:
+        # One task does the work, so that a second caller waits for it and a cancelled caller does not interrupt it.
         if self._closing is None:
-            hub.closed = True
-            self._closing = asyncio.create_task(self._shut_down(hub))
+            self._state.closed = True
+            self._closing = asyncio.create_task(self._close_sources())
         await asyncio.shield(self._closing)
 
-    async def _shut_down(self, hub: Hub) -> None:
-        await asyncio.gather(
-            *([hub.home.workers.run(self._watcher.close)] if self._watcher else []),
-            *([self._config.servers.close()] if self._config else []),
-            *([self._skills.close()] if self._skills else []),
-        )
-        await hub.home.end_tasks()
+    async def _close_sources(self) -> None:
+        runner = self._state.runner
+        await asyncio.gather(runner.threads.run(self._watcher.close), *(each.aclose() for each in self._state.sources))
+        await runner.cancel_tasks()
 
 
-def _several(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     if given is None:
         return []
     return [given] if isinstance(given, str | os.PathLike | Mapping) or callable(given) else list(given)
-
-
-def _name(function: Function) -> str:
-    if not callable(function):
-        raise TypeError(f"A tool is a function, not {type(function).__name__}. Decorate one with @tool.")
-    return tool_name(function)

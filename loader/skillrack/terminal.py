@@ -5,19 +5,17 @@ import os
 import sys
 import threading
 
-from skillrack.model import jsondata
-from skillrack.model.call import ApprovalRequest
-from skillrack.model.text import printable
-from skillrack.model.tool import definition
+from skillrack.types.call import ApprovalRequest
+from skillrack.types.text import printable
 
 _one_at_a_time = threading.Lock()
-_always: set[str] = set()
+_always: set[tuple[str, str | None]] = set()
 
 
 def ask_in_terminal(request: ApprovalRequest) -> bool:
     """Show the call and ask: yes, no, or always. Always holds for this tool as now defined, user and process."""
     tool = request.tool
-    key = jsondata.digest([tool.server, tool.name, definition(tool), str(request.context.user_id)])
+    key = request.fingerprint, request.context.user_id
     with _one_at_a_time:
         if key in _always:
             return True

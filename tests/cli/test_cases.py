@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from skillrack.cli.cases.case import load
-from skillrack.model.diagnostic import Problem
+from skillrack.types.diagnostic import DiagnosticError
 from support import echo_entry, write_config
 
 TOOLS = """
@@ -182,7 +182,7 @@ REFUSED = {
 @pytest.mark.parametrize("kind", REFUSED)
 def test_a_file_that_cannot_be_trusted_is_refused_with_its_line(read, kind):
     text, line, said = REFUSED[kind]
-    with pytest.raises(Problem) as raised:
+    with pytest.raises(DiagnosticError) as raised:
         read(text)
     assert said in f"{raised.value.message} {raised.value.hint}"
     assert raised.value.line == line

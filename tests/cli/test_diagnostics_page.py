@@ -7,7 +7,7 @@ from support import REPO
 
 SOURCE = REPO / "loader" / "skillrack"
 # What is called with a code.
-DIAGNOSTICS = ("Problem", "Diagnostic", "diagnostic", "finding", "warn")
+DIAGNOSTICS = ("DiagnosticError", "Diagnostic", "diagnostic", "finding", "warn")
 CODE = re.compile(r"(skills?|spec|config|server|watch|tool|tests|policy)_[a-z0-9_]+")
 
 

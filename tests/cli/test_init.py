@@ -1,6 +1,6 @@
 import json
 
-from skillrack.model.schema import Checker
+from skillrack.schema.validator import Validator
 from support import REPO, echo_entry, write_config
 
 
@@ -14,7 +14,7 @@ def test_the_config_links_a_schema_that_accepts_it_and_catches_a_slip(run, tmp_p
     run("init", "deep/er")
     folder = tmp_path / "deep/er"
     config = json.loads((folder / "mcp_config.json").read_text())
-    checker = Checker(json.loads((folder / config["$schema"]).read_text()))
+    checker = Validator(json.loads((folder / config["$schema"]).read_text()))
     assert checker.accepts(config)
     config["servers"]["notes"]["comand"] = "x"
     assert not checker.accepts(config)

@@ -47,7 +47,7 @@ def entry(tmp_path, written, container="mcpServers"):
         {"$schema": "x", "mcp": {"s": {"type": "local", "command": [COMMAND, *ARGS], "environment": {"A": "b"}}}},
         {"mcpServers": {"s": {"type": "local", "tools": ["*"], **ECHO}}},
         {"s": {"transport": "stdio", **ECHO}},
-        f'model = "m"\nprofile = "a"\n[profiles.a]\nmodel = "n"\n[mcp_servers.s]\ncommand = "{COMMAND}"\nargs = {json.dumps(ARGS)}',  # noqa: E501
+        f'model = "m"\nprofile = "a"\n[profiles.a]\nmodel = "n"\n[mcp_servers.s]\ncommand = "{COMMAND}"\nargs = {json.dumps(ARGS)}',
         f'// A comment, with "quotes\n{{"mcpServers": /* , */ {{"s": {json.dumps(ECHO)}, // last\n }},}}',
         "\ufeff" + json.dumps({"mcpServers": {"s": ECHO}}, indent=1).replace("\n", "\r\n"),
     ],

@@ -11,7 +11,7 @@ import pytest
 
 from servers.rig import do, registry_of, state
 from skillrack import ServerStateChanged
-from skillrack.sources.servers import link
+from skillrack.sources.mcp import link
 from support import REPO, codes, eventually, eventually_sync, is_running, names
 
 READ = {"name": "read", "annotations": {"readOnlyHint": True}}

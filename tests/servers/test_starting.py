@@ -10,7 +10,7 @@ from mcp_types import version
 
 from servers.rig import do, registry_of, state
 from skillrack import CatalogChanged
-from skillrack.sources.servers import session, source
+from skillrack.sources.mcp import session, source
 from support import codes, eventually, is_running, names
 
 

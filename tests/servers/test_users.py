@@ -7,7 +7,7 @@ import pytest
 
 from servers.rig import do, registry_of
 from skillrack import Context, Policy
-from skillrack.sources.servers import users
+from skillrack.sources.mcp import users
 from support import codes, eventually
 
 PER_USER = {

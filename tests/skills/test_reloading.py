@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from skillrack import CatalogChanged, Registry
-from skillrack.watch import events, watcher
+from skillrack.runtime.watcher import events, watcher
 from support import codes, eventually, names, skill_text, system_tool, write_skill
 
 

@@ -13,8 +13,8 @@ import typer
 from skillrack.cli import commands, logs, output
 from skillrack.cli.options import Caller, Setup
 from skillrack.cli.status import INTERRUPTED, MISUSED, Failure, Misuse
-from skillrack.model.errors import ConfigError
-from skillrack.model.version import __version__
+from skillrack.types.errors import ConfigError
+from skillrack.types.version import __version__
 
 # As a new user meets them. Any other follows.
 _ORDER = ("init", "list", "show", "call", "search", "watch", "doctor", "test", "login", "serve")

@@ -8,9 +8,9 @@ from typing import Any
 from skillrack.cli import internals
 from skillrack.cli.output import Line, Span, Style, plural
 from skillrack.cli.table import table
-from skillrack.core.view import View
-from skillrack.model.events import ServerStatus
-from skillrack.model.tool import Kind, Tool
+from skillrack.types.events import ServerStatus
+from skillrack.types.tool import Kind, Tool
+from skillrack.view import View
 
 _FIELDS = [field.name for field in fields(Tool)]
 _KIND_STYLES: dict[Kind, Style] = {"skill": "magenta", "mcp": "cyan", "python": "blue", "builtin": "dim"}

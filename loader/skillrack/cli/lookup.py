@@ -2,12 +2,12 @@
 
 from skillrack.cli import internals, output
 from skillrack.cli.status import Failure
-from skillrack.core.view import View
-from skillrack.model.events import ServerStatus
-from skillrack.model.names import sanitise
-from skillrack.model.text import near, shorten
-from skillrack.model.tool import Tool
 from skillrack.registry import Registry
+from skillrack.types.events import ServerStatus
+from skillrack.types.names import sanitize
+from skillrack.types.text import shorten, similar_names
+from skillrack.types.tool import Tool
+from skillrack.view import View
 
 
 async def current(registry: Registry, view: View, name: str) -> Tool | None:
@@ -30,19 +30,19 @@ def missing(registry: Registry, view: View, name: str) -> Failure:
 
 def _suspects(registry: Registry, name: str) -> list[ServerStatus]:
     """The prefix only chooses whom to ask. Whether the tool exists is for the view to say."""
-    return [server for server in registry.servers().values() if name.startswith(f"{sanitise(server.id)}__")]
+    return [server for server in registry.servers().values() if name.startswith(f"{sanitize(server.id)}__")]
 
 
 def _why_not(registry: Registry, view: View, name: str) -> str:
     for entry in internals.permitted(view):
-        if entry.name == name and entry.offer.roles:
-            return f"It needs a role: add --role {' or --role '.join(sorted(entry.offer.roles))}."
-        if entry.name == name and "user" not in entry.offer.closed_to:
+        if entry.name == name and entry.binding.roles:
+            return f"It needs a role: add --role {' or --role '.join(sorted(entry.binding.roles))}."
+        if entry.name == name and "user" not in entry.binding.hidden_from:
             return "This skill is for users only: add --invoker user."
     if any(entry.name == name for entry in internals.entries(view)):
         return "The policy, the profile or the invoker hides it."
     for server in _suspects(registry, name):
         if server.state != "ready":
             return f'Server "{server.id}" has listed no tools: its state is {server.state}.'
-    names = near(name, (tool.name for tool in view.tools()))
+    names = similar_names(name, (tool.name for tool in view.tools()))
     return f"Did you mean {' or '.join(names)}?" if names else "`skillrack list` shows what there is."

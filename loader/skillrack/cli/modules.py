@@ -13,7 +13,7 @@ from typing import Any
 from skillrack.cli import output
 from skillrack.cli.logs import near_path
 from skillrack.cli.status import Misuse
-from skillrack.sources.decorator import declaration, tool_name
+from skillrack.sources.functions.decorator import declaration, tool_name
 
 Function = Callable[..., Any]
 

@@ -10,12 +10,12 @@ import typer
 
 from skillrack.cli import modules, output
 from skillrack.cli.status import Misuse
-from skillrack.core.view import View
-from skillrack.model.context import Context
-from skillrack.model.policy import Policy, Tier
-from skillrack.model.source import Invoker
 from skillrack.registry import Registry
-from skillrack.sources.decorator import DeclarationError
+from skillrack.sources.functions.decorator import DeclarationError
+from skillrack.types.binding import Invoker
+from skillrack.types.context import Context
+from skillrack.types.policy import Policy, Tier
+from skillrack.view import View
 
 SKILLS = "skills"
 CONFIG = "mcp_config.json"

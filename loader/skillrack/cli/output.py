@@ -14,7 +14,7 @@ from typing import Any, Literal, TextIO
 import typer
 
 from skillrack.cli.status import PIPE_CLOSED, Failure
-from skillrack.model.text import printable
+from skillrack.types.text import printable
 
 Style = Literal["", "bold", "dim", "red", "green", "yellow", "blue", "magenta", "cyan"]
 Span = str | tuple[str, Style]

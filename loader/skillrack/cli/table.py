@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from skillrack.cli.output import Line, Span, Style, parts
-from skillrack.model.text import printable
+from skillrack.types.text import printable
 
 _GAP = 2
 # Less of the last column than this says nothing, so it is left out.

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from skillrack.cli.status import Misuse
-from skillrack.model import jsondata
-from skillrack.model.schema import Checker, referred
-from skillrack.model.text import FLAGS, shorten
+from skillrack.schema.validator import Validator, resolve_ref
+from skillrack.types import jsondata
+from skillrack.types.text import BOOLEAN_WORDS, shorten
 
 Schema = dict[str, Any]
 Pairs = dict[str, list[str]]
@@ -90,7 +90,7 @@ def _typed(text: str, shapes: list[Schema]) -> Any:
     if takes_text:
         return value if is_plain and value is not None and _fits(value, shapes) else text
     if "boolean" in types and not _fits(value, shapes):
-        return FLAGS.get(text.lower(), text)
+        return BOOLEAN_WORDS.get(text.lower(), text)
     if isinstance(value, str) and _NUMBER.fullmatch(text) and math.isfinite(float(text)):
         value = int(text) if text.lstrip("+-").isdigit() else float(text)
     return value if not isinstance(value, str) and (_fits(value, shapes) or "string" not in types) else text
@@ -122,7 +122,7 @@ def _field(shapes: list[Schema], name: str, root: Schema) -> list[Schema]:
 def _matches(pattern: str, name: str) -> bool:
     """As the checkpoint reads a pattern, which is not quite as Python does."""
     try:
-        return bool(Checker({"pattern": pattern}).accepts(name))
+        return bool(Validator({"pattern": pattern}).is_valid(name))
     except ValueError:
         return False
 
@@ -137,7 +137,7 @@ def _shapes(schema: Any, root: Schema) -> Iterator[Schema]:
             seen.add(id(each))
             yield each
             choices = [*each.get("anyOf", ()), *each.get("oneOf", ()), *each.get("allOf", ())]
-            waiting += [referred(root, each.get("$ref")), *reversed(choices)]
+            waiting += [resolve_ref(root, each.get("$ref")), *reversed(choices)]
 
 
 def summary(schema: Any, root: Schema) -> str:

@@ -8,9 +8,9 @@ from skillrack.config.load import Config
 from skillrack.config.schema import Annotations
 from skillrack.config.secrets import SECRET_NAME
 from skillrack.config.spec import ServerSpec
-from skillrack.model import jsondata
-from skillrack.model.policy import TIERS, Policy
-from skillrack.model.text import MASK
+from skillrack.types import jsondata
+from skillrack.types.policy import TIERS, Policy
+from skillrack.types.text import MASK
 
 _CONFINING = ("sandbox", "user_headers")
 _LOOSENS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "requires_approval": False}
@@ -25,7 +25,7 @@ def grants(old: Config, new: Config, *, in_full: bool) -> list[str]:
     for server in new.servers.values():
         if server.usable:
             lines += _server(old.servers.get(server.id), server, in_full)
-    for before, after in zip(old.rulebook, new.rulebook, strict=True):
+    for before, after in zip(old.policy, new.policy, strict=True):
         lines += [
             f'run "{name}" of server "{id}" unasked' for id, name in sorted(after.auto_approve - before.auto_approve)
         ]

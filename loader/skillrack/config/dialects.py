@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skillrack.config.document import Document, repeated
-from skillrack.model.diagnostic import Diagnostic
-from skillrack.model.errors import ConfigError
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.errors import ConfigError
 
 CONTAINERS = ("servers", "mcpServers", "mcp.servers", "mcp_servers", "context_servers")
 _ADDRESSES = ("command", "url", "serverUrl", "httpUrl", "baseUrl")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skillrack.model import jsondata, limits
-from skillrack.model.errors import ConfigError
 from skillrack.runtime.files import read_bounded
+from skillrack.types import jsondata, limits
+from skillrack.types.errors import ConfigError
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _COMMENTS = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)

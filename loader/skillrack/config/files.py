@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from skillrack.config.load import Config, File, Origin, join, load
-from skillrack.model.errors import ConfigError
-from skillrack.model.source import Sink
-from skillrack.watch import stamps
+from skillrack.runtime.watcher import stamps
+from skillrack.types.binding import CatalogWriter
+from skillrack.types.errors import ConfigError
 
 
 class ConfigFiles:
     """A subject for the watcher."""
 
-    def __init__(self, origins: Sequence[Origin], sink: Sink, edited: Callable[[], None]) -> None:
+    def __init__(self, origins: Sequence[Origin], writer: CatalogWriter, edited: Callable[[], None]) -> None:
         """Raises ConfigError."""
-        self._origins, self._sink, self._edited = origins, sink, edited
+        self._origins, self._writer, self._edited = origins, writer, edited
         self._lock = threading.Lock()
         self._stamps: dict[str, stamps.Stamp] = {}
         self._files: dict[int, File] = {}
@@ -64,10 +64,10 @@ class ConfigFiles:
                 if strict:
                     raise
                 error.message += " The last good version stays in use."
-                self._sink.report((self, number), [error.diagnostic()])
+                self._writer.report((self, number), [error.diagnostic()])
                 broken.append(number)
                 continue
-            self._sink.report((self, number))
+            self._writer.report((self, number))
             # Views may still use a profile that the file has dropped, and must not lose its restrictions.
             kept = self.accepted[number].profiles if self.accepted else {}
             self._files[number] = replace(file, profiles=kept | file.profiles)

@@ -12,12 +12,12 @@ from skillrack.config.secrets import secrets
 from skillrack.config.spec import ServerSpec
 from skillrack.config.translate import forwarded_variables, is_disabled, translate
 from skillrack.config.variables import Variables, read_env_file
-from skillrack.model import jsondata
-from skillrack.model.diagnostic import Diagnostic, Problem
-from skillrack.model.errors import ConfigError
-from skillrack.model.names import bare
-from skillrack.model.policy import FilePolicy, Policy, Rulebook
-from skillrack.model.text import Masker, did_you_mean
+from skillrack.types import jsondata
+from skillrack.types.diagnostic import Diagnostic, DiagnosticError
+from skillrack.types.errors import ConfigError
+from skillrack.types.names import strip_server_prefix
+from skillrack.types.policy import ConfigPolicy, FilePolicy, Policy
+from skillrack.types.text import Masker, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class File:
 @dataclass(frozen=True)
 class Config:
     servers: dict[str, ServerSpec]
-    rulebook: Rulebook
+    policy: ConfigPolicy
     diagnostics: tuple[Diagnostic, ...]
     files: tuple[File, ...] = field(compare=False)
 
@@ -66,18 +66,20 @@ def load(origin: Origin) -> File:
 def join(files: Sequence[File]) -> Config:
     """Of two servers with one id, the earlier wins. Policies do not compete: all apply."""
     servers: dict[str, ServerSpec] = {}
-    rulebook, notes = [], []
+    policies, notes = [], []
     for file in files:
         won = [server for server in file.servers.values() if servers.setdefault(server.id, server) is server]
-        approved = frozenset((each.id, bare(each.id, name)) for each in won for name in each.entry.auto_approve)
-        rulebook.append(FilePolicy(file.policy, file.profiles, approved))
+        approved = frozenset(
+            (each.id, strip_server_prefix(each.id, name)) for each in won for name in each.entry.auto_approve
+        )
+        policies.append(FilePolicy(file.policy, file.profiles, approved))
         lost = [server for server in file.servers.values() if servers[server.id] is not server]
         silenced = tuple(f'server "{server.id}"' for server in lost)
         notes += [note for note in file.diagnostics if not note.message.startswith(silenced)]
         for server in lost:
             message = f"is overridden by the one in {servers[server.id].source}."
             notes.append(server.diagnostic("info", "server_overridden", message, "Rename it to use both."))
-    return Config(servers, tuple(rulebook), tuple(notes), tuple(files))
+    return Config(servers, tuple(policies), tuple(notes), tuple(files))
 
 
 def _file(read: Document) -> File:
@@ -106,7 +108,7 @@ def _file(read: Document) -> File:
 def _dotenv(path: Path, notes: list[Diagnostic]) -> dict[str, str]:
     try:
         return read_env_file(path) if path.is_file() else {}
-    except Problem as problem:
+    except DiagnosticError as problem:
         notes.append(Diagnostic("warning", problem.code, str(path), problem.message, problem.hint))
         return {}
 
@@ -123,11 +125,11 @@ def _server(found: dialects.Found, read: Document, variables: Variables, notes: 
 
     try:
         if not found.id.strip():
-            raise Problem("server_invalid", "its name is empty.", "Give it a name.")
+            raise DiagnosticError("server_invalid", "its name is empty.", "Give it a name.")
         translated = translate(found.entry, found.container, warn)
         template = spec.check(translated)
         entry = spec.resolve(template, forwarded_variables(found.entry), variables, found.folder)
-    except Problem as problem:
+    except DiagnosticError as problem:
         notes.append(server.diagnostic("error", problem.code, f"was not started: {problem.message}", problem.hint))
         return replace(server, problem=problem.message)
     if entry.id not in (None, found.id):

@@ -6,9 +6,9 @@ from typing import Any
 
 from skillrack.config.dialects import CONTAINERS, is_entry, restrictions
 from skillrack.config.document import Document, repeated
-from skillrack.model.errors import ConfigError
-from skillrack.model.policy import Policy
-from skillrack.model.text import is_slip
+from skillrack.types.errors import ConfigError
+from skillrack.types.policy import Policy
+from skillrack.types.text import is_typo
 
 _SECTIONS = ("policy", "profiles")
 _POLICY_KEYS = frozenset(each.name for each in fields(Policy))
@@ -45,7 +45,7 @@ def _refuse_strays(whole: Mapping[str, Any], data: Mapping[str, Any]) -> None:
         if key in _POLICY_KEYS:
             raise ConfigError(f'"{key}" has no effect at the top of the file.', 'Put it inside "policy".', key)
         for section in _SECTIONS:
-            if is_slip(str(key).lower().replace("policies", "policy"), [section]):
+            if is_typo(str(key).lower().replace("policies", "policy"), [section]):
                 raise ConfigError(f'the key "{key}" is not known.', f'Did you mean "{section}"?', key)
         if key in (*CONTAINERS, "mcp") and isinstance(value, Mapping):
             for section in _SECTIONS:

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
-from skillrack.model import limits
-from skillrack.model.policy import Tier
+from skillrack.types import limits
+from skillrack.types.policy import Tier
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from skillrack.config.schema import LAUNCH_FIELDS, ClientCredentials, ServerEntry
 from skillrack.config.variables import Variables, home, read_env_file
-from skillrack.model import jsondata
-from skillrack.model.diagnostic import Diagnostic, Problem, Severity
-from skillrack.model.text import Masker
+from skillrack.types import jsondata
+from skillrack.types.diagnostic import Diagnostic, DiagnosticError, Severity
+from skillrack.types.text import Masker
 
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\x00-\x1f\\]")
@@ -56,7 +56,7 @@ def check(translated: Mapping[str, Any]) -> ServerEntry:
         entry = ServerEntry.model_validate(translated)
     except ValidationError as error:
         faults = [f'"{".".join(map(str, fault["loc"]))}": {fault["msg"]}' for fault in error.errors()]
-        raise Problem("server_invalid", f"{'; '.join(faults[:5])}.", "Mend the entry.") from None
+        raise DiagnosticError("server_invalid", f"{'; '.join(faults[:5])}.", "Mend the entry.") from None
     _refuse_control_characters(entry)
     return entry
 
@@ -71,7 +71,7 @@ def resolve(entry: ServerEntry, forwarded: list[str], variables: Variables, fold
         jsondata.copy(resolved.model_dump())
     except jsondata.NotJsonError as error:
         message = f'"{".".join(error.path)}" is not valid Unicode.'
-        raise Problem("server_invalid", message, "Write the value, and any variable in it, as UTF-8.") from None
+        raise DiagnosticError("server_invalid", message, "Write the value, and any variable in it, as UTF-8.") from None
     return resolved
 
 
@@ -103,14 +103,18 @@ def _remote(entry: ServerEntry, variables: Variables, folder: Path) -> dict[str,
     except ValueError:
         valid = False
     if not valid:
-        raise Problem("server_invalid", 'its "url" is not an http or https address.', "Write https://host/path.")
+        raise DiagnosticError(
+            "server_invalid", 'its "url" is not an http or https address.', "Write https://host/path."
+        )
     auth = entry.auth
     if isinstance(auth, ClientCredentials):
         auth = auth.model_copy(update={key: variables.expand(value) for key, value in auth if isinstance(value, str)})
     headers = {name: variables.expand(value).strip() for name, value in entry.headers.items()}
     for name, value in headers.items():
         if _CONTROL.search(name + value):
-            raise Problem("server_invalid", f"the header {name!r} holds a line break.", "Remove it from the value.")
+            raise DiagnosticError(
+                "server_invalid", f"the header {name!r} holds a line break.", "Remove it from the value."
+            )
     user_headers = {name: variables.expand_user_header(value) for name, value in entry.user_headers.items()}
     return {"url": url, "auth": auth, "headers": headers, "user_headers": user_headers}
 
@@ -127,4 +131,6 @@ def _refuse_control_characters(entry: ServerEntry) -> None:
     for key, path in paths:
         if path and (found := _CONTROL.search(path)):
             message = f'a path in "{key}" holds the control character {found[0]!r}.'
-            raise Problem("server_invalid", message, r"Write each backslash twice (C:\\tools), or use forward slashes.")
+            raise DiagnosticError(
+                "server_invalid", message, r"Write each backslash twice (C:\\tools), or use forward slashes."
+            )

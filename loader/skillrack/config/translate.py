@@ -6,9 +6,9 @@ from typing import Any
 
 from skillrack.config.document import repeated
 from skillrack.config.schema import ServerEntry
-from skillrack.model.diagnostic import Problem
-from skillrack.model.policy import is_exact
-from skillrack.model.text import did_you_mean, is_slip
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.policy import is_exact
+from skillrack.types.text import did_you_mean, is_typo
 
 Warn = Callable[[str, str, str | None], None]
 """Takes a code, a message and a hint."""
@@ -126,13 +126,13 @@ def translate(raw: Any, container: str, warn: Warn) -> dict[str, Any]:
 def _unknown(key: str, warn: Warn) -> None:
     message, hint = f'the key "{key}" is not known.', did_you_mean(key, _KNOWN) or "Remove it."
     # Starting without a restriction that was only misspelt would let through what it was meant to stop.
-    if is_slip(key, _RESTRICTIONS):
+    if is_typo(key, _RESTRICTIONS):
         raise _invalid(message, hint)
     warn("config_unknown_key", message, hint)
 
 
-def _invalid(message: str, hint: str) -> Problem:
-    return Problem("server_invalid", message, hint)
+def _invalid(message: str, hint: str) -> DiagnosticError:
+    return DiagnosticError("server_invalid", message, hint)
 
 
 def _list(given: Mapping[str, Any], key: str) -> list[str]:

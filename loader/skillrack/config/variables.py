@@ -7,9 +7,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from skillrack.model import limits
-from skillrack.model.diagnostic import Problem
 from skillrack.runtime.files import read_bounded
+from skillrack.types import limits
+from skillrack.types.diagnostic import DiagnosticError
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _VARIABLE = re.compile(
@@ -34,11 +34,11 @@ def _read(path: Path) -> str:
     try:
         return read_bounded(path, limits.CONFIG_BYTES)[0].decode("utf-8-sig")
     except OSError as error:
-        raise Problem(
+        raise DiagnosticError(
             "server_file_unreadable", f"{path} cannot be read: {error.strerror}.", "Check the path."
         ) from None
     except ValueError:
-        raise Problem("server_file_unreadable", f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+        raise DiagnosticError("server_file_unreadable", f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
 class Variables:
@@ -93,13 +93,15 @@ class Variables:
             hint = "Use ${NAME}, and set NAME in the environment or in .env beside the config."
             if match["scheme"] == "context":
                 hint = 'Only "user_headers" can use it, with token, user_id, agent_id, thread_id or metadata.KEY.'
-            raise Problem("server_variable_unset", f"{match[0]} is not a variable that can be filled in here.", hint)
+            raise DiagnosticError(
+                "server_variable_unset", f"{match[0]} is not a variable that can be filled in here.", hint
+            )
         return self._require(name or match["plain"] or match["bearer"])
 
     def _require(self, name: str) -> str:
         value = self.get(name)
         if value is None:
-            raise Problem(
+            raise DiagnosticError(
                 "server_variable_unset", f"{name} is not set.", "Export it, or put it in .env beside the config."
             )
         self.used[name] = value

@@ -7,7 +7,7 @@ from skillrack.hosts import repairs
 from skillrack.hosts.dialect import COMMON_REPAIRS, IMAGES, PDF, Definition, Dialect
 from skillrack.hosts.output import Media
 from skillrack.hosts.provider import CUT_OFF, Answers, Json, Provider, ToolCall, expect_reply, read
-from skillrack.model import limits
+from skillrack.types import limits
 
 __all__ = ["run", "run_sync", "tools"]
 

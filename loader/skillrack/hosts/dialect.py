@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from skillrack.core import compact
-from skillrack.core.view import View
 from skillrack.hosts import repairs
 from skillrack.hosts.repairs import Repair, Schema
-from skillrack.model import jsondata, limits
-from skillrack.model.schema import Checker
-from skillrack.model.text import printable, shorten, whole
-from skillrack.model.tool import Tool
+from skillrack.schema.validator import Validator
+from skillrack.search import compact
+from skillrack.types import jsondata, limits
+from skillrack.types.text import printable, replace_surrogates, shorten
+from skillrack.types.tool import Tool
+from skillrack.view import View
 
 log = logging.getLogger("skillrack")
 
@@ -89,7 +89,9 @@ class Dialect:
         found = {}
         for tool, (name, schema, _, _) in zip(tools, self._memory.translations(tools, self.translate), strict=True):
             if schema is not None:
-                found[name] = Definition(tool, name, whole(tool.description or tool.title), marshal.loads(schema))
+                found[name] = Definition(
+                    tool, name, replace_surrogates(tool.description or tool.title), marshal.loads(schema)
+                )
         return list(found.values())
 
     def route(self, view: View, name: str) -> tuple[View, str]:
@@ -108,7 +110,7 @@ class Dialect:
             faults = {repair: fault for repair in self.repairs if (fault := repair(schema))}
             if faults:
                 # A reference may have pointed into a part that has moved.
-                Checker(schema)
+                Validator(schema)
         # A schema is valid with anything at all under keywords that its own draft does not know.
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             why = printable(shorten(str(error), 300))

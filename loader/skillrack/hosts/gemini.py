@@ -8,7 +8,7 @@ from skillrack.hosts import repairs
 from skillrack.hosts.dialect import COMMON_REPAIRS, IMAGES, PDF, Definition, Dialect
 from skillrack.hosts.output import Output
 from skillrack.hosts.provider import Answers, Json, Provider, ToolCall, expect_reply, read
-from skillrack.model import jsondata, names
+from skillrack.types import jsondata, names
 
 __all__ = ["run", "run_sync", "tools"]
 
@@ -19,7 +19,11 @@ _NEEDS_ALIAS = re.compile(r"_*[0-9-]")
 def _alias(name: str) -> str:
     if not _NEEDS_ALIAS.match(name):
         return name
-    return f"_{name}" if len(name) < names.LONGEST else f"_{name[: names.LONGEST - 10]}_{jsondata.digest(name)[:8]}"
+    return (
+        f"_{name}"
+        if len(name) < names.MAX_NAME_LENGTH
+        else f"_{name[: names.MAX_NAME_LENGTH - 10]}_{jsondata.digest(name)[:8]}"
+    )
 
 
 def _declare(definitions: list[Definition]) -> list[Json]:

@@ -21,12 +21,12 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.types import Command, interrupt
 
-from skillrack.core import arguments
-from skillrack.core.view import View, run_sync
+from skillrack.checkpoint import arguments
 from skillrack.hosts.dialect import ANY_PROVIDER
 from skillrack.hosts.openai_chat import declaration
 from skillrack.hosts.output import MAX_CHARS, Media, Output
 from skillrack.hosts.provider import answer
+from skillrack.view import View, run_sync
 
 __all__ = ["middleware"]
 
@@ -115,7 +115,7 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
             if call["name"] not in taken and (asked := await self._view.check(call["name"], call["args"])):
                 # The model's arguments: the final ones hold fixed values, and the state is saved and traced.
                 sent = call["args"] if asked.tool.name == call["name"] else call["args"].get("arguments")
-                action = {"name": asked.tool.name, "args": arguments.read(sent), "description": asked.reason}
+                action = {"name": asked.tool.name, "args": arguments.parse_arguments(sent), "description": asked.reason}
                 pending[str(call["id"])] = {"action": action, "digest": asked.digest}
         return ExtendedModelResponse(response, Command(update={"skillrack_pending": pending}))
 

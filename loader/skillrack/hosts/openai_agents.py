@@ -8,12 +8,12 @@ from agents import RunContextWrapper, ToolApprovalItem, UserError
 from agents.mcp import MCPServer, MCPToolMetaContext
 from agents.tool_context import ToolContext
 
-from skillrack.core.view import View
 from skillrack.hosts.dialect import ANY_PROVIDER
 from skillrack.hosts.output import MAX_CHARS, Media
 from skillrack.hosts.provider import answer
-from skillrack.model import jsondata
-from skillrack.model.call import ApprovalRequest
+from skillrack.types import jsondata
+from skillrack.types.call import ApprovalRequest
+from skillrack.view import View
 
 __all__ = ["server"]
 

@@ -6,10 +6,10 @@ import binascii
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from skillrack.model import jsondata
-from skillrack.model.result import Result, describe, media, parts
-from skillrack.model.text import whole
-from skillrack.model.tool import Tool
+from skillrack.types import jsondata
+from skillrack.types.result import Result, block_text, media_blocks, raw_content
+from skillrack.types.text import replace_surrogates
+from skillrack.types.tool import Tool
 
 if TYPE_CHECKING:
     from mcp_types import ContentBlock
@@ -61,16 +61,16 @@ def render(result: Result, tool: Tool | None, accepted: Mapping[str, int], max_c
 
 def _pieces(result: Result, accepted: Mapping[str, int]) -> Iterator[str | Media]:
     # As they are held: `content` would import the blocks' types, and stall the loop, for mere text.
-    held = parts(result)
+    held = raw_content(result)
     if result.is_error:
         # Anthropic and Pydantic AI take text alone for a failure.
         yield (text := result.text)
-        yield from (name for name in map(describe, media(result)) if name not in text)
+        yield from (name for name in map(block_text, media_blocks(result)) if name not in text)
         return
-    if result.structured is not None and not any(_kind(part) == "text" and describe(part) for part in held):
+    if result.structured is not None and not any(_kind(part) == "text" and block_text(part) for part in held):
         yield jsondata.readable(result.structured)
     for part in held:
-        yield part if isinstance(part, str) else _media(part, accepted) or describe(part)
+        yield part if isinstance(part, str) else _media(part, accepted) or block_text(part)
 
 
 def _kind(part: ContentBlock | str) -> str:
@@ -103,7 +103,7 @@ def _joined(parts: Iterator[str | Media]) -> Iterator[str | Media]:
             continue
         text, texts = "\n".join(texts), []
         if text and not text.isspace():
-            yield whole(text)
+            yield replace_surrogates(text)
         if part:
             yield part
 

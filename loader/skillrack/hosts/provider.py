@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from skillrack.core.arguments import Arguments
-from skillrack.core.view import View, run_sync, target
+from skillrack.checkpoint.arguments import Arguments
 from skillrack.hosts.dialect import Definition, Dialect
 from skillrack.hosts.output import MAX_CHARS, Output, render
+from skillrack.view import View, run_sync, target_tool
 
 # Not dict[str, Any]: these go into lists that each SDK types with TypedDicts of its own.
 Json = Any
@@ -46,7 +46,7 @@ class Provider:
         outputs: list[Output] = []
         reads: list[ToolCall] = []
         for call in calls:
-            tool = target(*self.dialect.route(view, call.name), call.arguments)
+            tool = target_tool(*self.dialect.route(view, call.name), call.arguments)
             if tool is None or tool.read_only:
                 reads.append(call)
                 continue
@@ -76,7 +76,7 @@ async def answer(
     dialect: Dialect, view: View, name: str, arguments: Arguments, max_chars: int | None, approved: str | None = None
 ) -> Output:
     view, name = dialect.route(view, name)
-    tool = target(view, name, arguments)
+    tool = target_tool(view, name, arguments)
     return render(await view.call(name, arguments, approved=approved), tool, dialect.media, max_chars)
 
 

@@ -9,12 +9,12 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-from skillrack.core import arguments
-from skillrack.core.view import View
+from skillrack.checkpoint import arguments
 from skillrack.hosts.dialect import ANY_PROVIDER, Definition
 from skillrack.hosts.output import MAX_CHARS
 from skillrack.hosts.provider import answer
-from skillrack.model.errors import ToolError
+from skillrack.types.errors import ToolError
+from skillrack.view import View
 
 __all__ = ["toolset"]
 
@@ -31,7 +31,7 @@ class _AnyObject:
 
     def validate_python(self, input: Any, **options: Any) -> dict[str, Any]:
         try:
-            return arguments.read(input)
+            return arguments.parse_arguments(input)
         except ToolError as error:
             raise ToolFailed(str(error)) from None
 

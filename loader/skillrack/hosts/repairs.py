@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from skillrack.model import jsondata
-from skillrack.model.schema import referred, subschemas, usable
+from skillrack.schema.validator import repair_schema, resolve_ref, subschemas
+from skillrack.types import jsondata
 
 Schema = dict[str, Any]
 Repair = Callable[[Schema], str | None]
@@ -66,7 +66,7 @@ class _Fields:
     def _referent(self, reference: str | None) -> Any:
         if reference is None:
             return None
-        if (found := referred(self._root, reference)) is None:
+        if (found := resolve_ref(self._root, reference)) is None:
             raise ValueError("a reference at its root is not a pointer into the schema")
         return found
 
@@ -94,7 +94,7 @@ def old_draft(schema: Schema) -> str | None:
     for part in tuples:
         part["prefixItems"], part["items"] = part["items"], part.pop("additionalItems", {})
     schema.pop("$schema", None)
-    mended = dict(usable(schema))
+    mended = dict(repair_schema(schema))
     schema.clear()
     schema.update(mended)
     return "its schema uses keywords of an older draft"

@@ -6,10 +6,10 @@ import os
 from datetime import UTC, datetime
 from time import perf_counter
 
-from skillrack.model.call import Call, Proceed
-from skillrack.model.errors import ToolError
-from skillrack.model.result import Result
-from skillrack.model.text import shorten
+from skillrack.types.call import Call, Proceed
+from skillrack.types.errors import ToolError
+from skillrack.types.result import Result
+from skillrack.types.text import shorten
 
 log = logging.getLogger("skillrack")
 
@@ -29,6 +29,8 @@ class AuditLog:
         self._append(b"")
 
     async def __call__(self, call: Call, proceed: Proceed) -> Result:
+        if call.dry_run:
+            return await proceed(call)
         try:
             self._append(b"")
         except OSError as error:

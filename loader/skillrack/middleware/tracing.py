@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from skillrack.model import jsondata
-from skillrack.model.call import Call, Proceed
-from skillrack.model.result import Result
-from skillrack.model.text import shorten
-from skillrack.model.version import __version__
+from skillrack.types import jsondata
+from skillrack.types.call import Call, Proceed
+from skillrack.types.result import Result
+from skillrack.types.text import shorten
+from skillrack.types.version import __version__
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -23,6 +23,8 @@ class OpenTelemetry:
         self._content = content
 
     async def __call__(self, call: Call, proceed: Proceed) -> Result:
+        if call.dry_run:
+            return await proceed(call)
         tool, context = call.tool, call.context
         attributes = {
             "gen_ai.operation.name": "execute_tool",

@@ -6,8 +6,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from skillrack.model import limits
 from skillrack.runtime import system
+from skillrack.types import limits
 
 
 def read_bounded(path: str | Path, limit: int) -> tuple[bytes, os.stat_result]:
@@ -18,7 +18,7 @@ def read_bounded(path: str | Path, limit: int) -> tuple[bytes, os.stat_result]:
         if not stat.S_ISREG(state.st_mode):
             raise OSError(errno.EINVAL, "it is not a regular file")
         if state.st_size > limit:
-            raise OSError(errno.EFBIG, f"it is larger than the limit of {limits.size(limit)}")
+            raise OSError(errno.EFBIG, f"it is larger than the limit of {limits.format_size(limit)}")
         data = os.read(fd, state.st_size)
         while len(data) < state.st_size and (more := os.read(fd, state.st_size - len(data))):
             data += more

@@ -9,7 +9,7 @@ from subprocess import PIPE
 from typing import Any, cast
 
 from skillrack.runtime import system
-from skillrack.runtime.threads import settle
+from skillrack.runtime.threads import resolve_future
 
 # A server gets this long to leave by itself once its stdin closes, and as long again after SIGTERM.
 _GRACE_SECONDS = 1.0
@@ -46,7 +46,7 @@ class _Shortcut(asyncio.Protocol):
         self._usual.connection_lost(exc)
 
 
-class Child(asyncio.SubprocessProtocol):
+class ChildProcess(asyncio.SubprocessProtocol):
     """Subclasses read the output in `pipe_data_received`. Whoever calls `spawn` must call `stop`."""
 
     stdin: asyncio.WriteTransport
@@ -58,7 +58,7 @@ class Child(asyncio.SubprocessProtocol):
         self.drained: asyncio.Future[None] = self.loop.create_future()
         """Done when the process has exited and its output has been read."""
         self._transport: asyncio.SubprocessTransport | None = None
-        self._family: system.Family | None = None
+        self._group: system.ProcessGroup | None = None
 
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str], cwd: str | None = None) -> None:
         spawning = self.loop.create_task(
@@ -81,18 +81,18 @@ class Child(asyncio.SubprocessProtocol):
         pipes: list[Any] = [self._transport.get_pipe_transport(fd) for fd in (0, 1, 2)]
         # uvloop's pipes are sockets.
         ends = [each.get_extra_info("pipe") or each.get_extra_info("socket") for each in pipes if not each.is_closing()]
-        self._family = system.Family(self.pid, [end.fileno() for end in ends])
+        self._group = system.ProcessGroup(self.pid, [end.fileno() for end in ends])
         if not (stdout := pipes[1]).is_closing():
             stdout.set_protocol(_Shortcut(self, stdout.get_protocol()))
             with suppress(AttributeError):  # Only asyncio's own transport has it.
                 stdout.max_size = _READ_BYTES
 
     def process_exited(self) -> None:
-        settle(self.exited, None)
-        self.loop.call_later(_DRAIN_SECONDS, settle, self.drained, None)
+        resolve_future(self.exited, None)
+        self.loop.call_later(_DRAIN_SECONDS, resolve_future, self.drained, None)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        settle(self.drained, None)
+        resolve_future(self.drained, None)
 
     @property
     def status(self) -> int | None:
@@ -108,19 +108,19 @@ class Child(asyncio.SubprocessProtocol):
 
     async def stop(self, *, gently: bool = True) -> None:
         """End the process and all that it started. If this is cancelled they are killed at once."""
-        transport, family = self._transport, self._family
+        transport, group = self._transport, self._group
         if transport is None:
             return
         try:
-            if gently and family and not self.exited.done():
+            if gently and group and not self.exited.done():
                 self._close_stdin()
                 await asyncio.wait([self.exited], timeout=_GRACE_SECONDS)
                 if not self.exited.done():
-                    family.terminate()
+                    group.terminate()
                     await asyncio.wait([self.exited], timeout=_GRACE_SECONDS)
         finally:
-            if family:
-                family.kill()
+            if group:
+                group.kill()
             self._close_stdin()
             try:
                 await asyncio.wait([self.drained], timeout=_GRACE_SECONDS)

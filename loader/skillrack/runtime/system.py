@@ -16,7 +16,7 @@ if sys.platform == "win32":
     SPAWN_OPTIONS: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
     OPEN_FLAGS = os.O_RDONLY | os.O_BINARY
 
-    class Family:
+    class ProcessGroup:
         """A child and its descendants. Windows has no guard: a killed host closes the child's stdin, no more."""
 
         def __init__(self, pid: int, pipes: Iterable[int]) -> None:
@@ -34,9 +34,9 @@ else:
     OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
     _GUARD = 'read _; kill -s TERM -- "-$0" && sleep 1; kill -s KILL -- "-$0"'
-    _families: set["Family"] = set()
+    _groups: set["ProcessGroup"] = set()
 
-    class Family:
+    class ProcessGroup:
         """A child and its descendants. `pipes` are the host's ends of the child's pipes."""
 
         def __init__(self, pid: int, pipes: Iterable[int]) -> None:
@@ -52,36 +52,36 @@ else:
             )
             assert self._guard.stdin
             self._pipes = {fd: os.fstat(fd) for fd in (*pipes, self._guard.stdin.fileno())}
-            _families.add(self)
+            _groups.add(self)
 
         def terminate(self) -> None:
             self._signal(signal.SIGTERM)
 
         def kill(self) -> None:
             self._signal(signal.SIGKILL)
-            if self in _families:
-                _families.discard(self)
+            if self in _groups:
+                _groups.discard(self)
                 with self._guard:
                     self._guard.kill()
 
         def _signal(self, number: int) -> None:
-            if self in _families:
+            if self in _groups:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._pid, number)
 
     def _disown() -> None:
         """A forked copy of the host must neither stop the host's children nor hold their pipes open."""
-        if not _families:
+        if not _groups:
             return
         null = os.open(os.devnull, os.O_RDWR)
-        for family in _families:
-            for fd, pipe in family._pipes.items():
+        for group in _groups:
+            for fd, pipe in group._pipes.items():
                 # The number may have been closed and used again since.
                 with suppress(OSError):
                     if os.path.samestat(os.fstat(fd), pipe):
                         os.dup2(null, fd, inheritable=False)
         os.close(null)
-        _families.clear()
+        _groups.clear()
 
     os.register_at_fork(after_in_child=_disown)
 

@@ -21,7 +21,7 @@ _Outcome = tuple[Any, BaseException | None]
 _Job = tuple["asyncio.Future[_Outcome]", contextvars.Context, Callable[..., Any], tuple[Any, ...]]
 
 
-class Workers:
+class ThreadPool:
     """A pool with no ceiling: a job never waits for another."""
 
     def __init__(self) -> None:
@@ -83,11 +83,11 @@ class Workers:
             if stay:
                 self._idle[threading.current_thread()] = inbox
         with suppress(RuntimeError):  # The caller's loop has closed.
-            future.get_loop().call_soon_threadsafe(settle, future, outcome)
+            future.get_loop().call_soon_threadsafe(resolve_future, future, outcome)
         return stay
 
 
-class Pace:
+class GilYielder:
     """Lets the host's loop run during a thread's long row of system calls.
 
     A thread that gives the GIL up for each call takes it back before a waiting one has woken, and Python then sees no
@@ -103,6 +103,6 @@ class Pace:
             self._due = time.monotonic() + _TURN_SECONDS
 
 
-def settle(future: "asyncio.Future[T]", value: T) -> None:
+def resolve_future(future: "asyncio.Future[T]", value: T) -> None:
     if not future.done():
         future.set_result(value)

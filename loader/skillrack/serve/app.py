@@ -11,14 +11,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from skillrack.core.view import View, expect
-from skillrack.model.context import Context
 from skillrack.serve import plain, wire
 from skillrack.serve.gateway import Gateway
 from skillrack.serve.guard import Authenticate, Guard, RefusedError
 from skillrack.serve.listings import Listings
 from skillrack.serve.reply import send_json
 from skillrack.serve.streamable import Streamable
+from skillrack.types.context import Context
+from skillrack.types.errors import require_type
+from skillrack.view import View
 
 _Handler = Callable[[Request, View, Context, Send], Awaitable[None]]
 
@@ -36,7 +37,7 @@ def create_app(
     `authenticate(request)`, sync or async, gives the caller's Context, or None to refuse. `allowed_hosts` are the names
     that clients use besides localhost. Replicas that share `secret` honour the approvals that one another asked for.
     """
-    expect("view", view, View)
+    require_type("view", view, View)
     guard = Guard(authenticate, allowed_hosts, allowed_origins)
     mcp = Streamable(Gateway(secret))
     routes = [

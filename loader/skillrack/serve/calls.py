@@ -9,15 +9,15 @@ from typing import Any
 
 from mcp_types import ElicitResult
 
-from skillrack.core.view import View, target
-from skillrack.model.call import OnProgress
-from skillrack.model.errors import ToolError
-from skillrack.model.result import Result, amended
 from skillrack.serve import pausing, questions
 from skillrack.serve.exchange import ASKER, Exchange
 from skillrack.serve.pausing import Pausable, Paused
 from skillrack.serve.tickets import Tickets
 from skillrack.serve.wire import Json
+from skillrack.types.call import OnProgress
+from skillrack.types.errors import ToolError
+from skillrack.types.result import Result, replace_result
+from skillrack.view import View, target_tool
 
 _WAYS_FORWARD = (
     "Tell the user. They can use an MCP client that supports elicitation, or whoever runs the gateway can list the "
@@ -111,7 +111,7 @@ def _refused_plainly(result: Result) -> Result:
     """The checkpoint's hint is for a host in Python, and its digest would let a client guess at fixed arguments."""
     if result.error is None or result.error.code != "approval_required":
         return result
-    return amended(result, error=ToolError(result.error.code, result.error.message, hint=_WAYS_FORWARD))
+    return replace_result(result, error=ToolError(result.error.code, result.error.message, hint=_WAYS_FORWARD))
 
 
 def _declined(name: str) -> Result:
@@ -120,7 +120,7 @@ def _declined(name: str) -> Result:
 
 
 def _refuse_repeat(view: View, name: str, arguments: Any) -> Result | None:
-    tool = target(view, name, arguments)
+    tool = target_tool(view, name, arguments)
     if tool is None or tool.read_only:
         return None
     message = f"The connection to the gateway broke during the call of {tool.name}. The outcome is unknown."

@@ -8,12 +8,12 @@ from mcp.shared.exceptions import MCPError
 from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
 from mcp_types import INVALID_PARAMS
 
-from skillrack.core.view import View, subscribe
-from skillrack.model.events import CatalogChanged, Event
-from skillrack.model.tool import Tool
 from skillrack.serve import prompts, wire
 from skillrack.serve.exchange import Exchange
 from skillrack.serve.wire import Json
+from skillrack.types.events import CatalogChanged, Event
+from skillrack.types.tool import Tool
+from skillrack.view import View, scope_of
 
 LISTEN = "subscriptions/listen"
 _LISTS = ("tools", "prompts", "resources")
@@ -48,7 +48,7 @@ async def notices(
             with suppress(RuntimeError):
                 loop.call_soon_threadsafe(note, event)
 
-    unsubscribe = subscribe(view, hear)
+    unsubscribe = scope_of(view).state.subscribers.add(hear)
     try:
         known = {each: _listed(view, each) for each in lists}
         if first:

@@ -13,12 +13,12 @@ from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
 from mcp_types import DEFAULT_NEGOTIATED_VERSION, INVALID_PARAMS, PROTOCOL_VERSION_META_KEY, RequestId
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from skillrack.core.view import View
-from skillrack.model.call import Question
-from skillrack.model.context import Context
-from skillrack.runtime.threads import settle
+from skillrack.runtime.threads import resolve_future
 from skillrack.serve import wire
 from skillrack.serve.wire import Json
+from skillrack.types.call import Question
+from skillrack.types.context import Context
+from skillrack.view import View
 
 Send = Callable[[Json], Awaitable[None]]
 ASKER: ContextVar[Callable[[Question], Awaitable[Any]]] = ContextVar("skillrack_asker")
@@ -85,7 +85,7 @@ class Peer:
                 if exchange := self.running.get(id):
                     exchange.cancel()
             case {"id": str(id)} if id in self._awaited:
-                settle(self._awaited[id], message.get("result"))
+                resolve_future(self._awaited[id], message.get("result"))
 
     async def request(self, exchange: "Exchange", method: str, params: Json) -> Any:
         """The client's result, or None if it answers with an error."""

@@ -9,14 +9,14 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, SERVER_INFO_META_KEY
 from pydantic import ValidationError
 
-from skillrack.model.result import Result
-from skillrack.model.tool import Tool
 from skillrack.serve import changes, tools, wire
 from skillrack.serve.calls import Calls
 from skillrack.serve.exchange import Exchange, Terms
 from skillrack.serve.listings import Listings
 from skillrack.serve.sdk import Sdk
 from skillrack.serve.wire import Json
+from skillrack.types.result import Result
+from skillrack.types.tool import Tool
 
 log = logging.getLogger("skillrack")
 

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from starlette.requests import ClientDisconnect, Request
 
-from skillrack.model import limits
-from skillrack.model.context import Context
-from skillrack.model.text import shorten, strings
-from skillrack.runtime.threads import Workers
+from skillrack.runtime.threads import ThreadPool
+from skillrack.types import limits
+from skillrack.types.context import Context
+from skillrack.types.text import as_tuple, shorten
 
 Authenticate = Callable[[Request], Context | Awaitable[Context | None] | None]
 
@@ -33,9 +33,9 @@ class Guard:
         if not callable(authenticate):
             raise TypeError("authenticate must be a function that gives a request's Context. For one token: bearer().")
         self._authenticate = authenticate
-        self._hosts = _LOOPBACK | {host.lower() for host in strings(hosts)}
-        self._origins = {origin.lower().rstrip("/") for origin in strings(origins)}
-        self._workers = Workers()
+        self._hosts = _LOOPBACK | {host.lower() for host in as_tuple(hosts)}
+        self._origins = {origin.lower().rstrip("/") for origin in as_tuple(origins)}
+        self._threads = ThreadPool()
 
     async def admit(self, request: Request) -> Context:
         """The caller. Raises RefusedError."""
@@ -47,7 +47,7 @@ class Guard:
         if origin is not None and not self._is_trusted(origin.lower(), host):
             hint = "Allow it with --allow-origin, or allowed_origins=."
             raise RefusedError(403, f"Pages from {shorten(origin)!r} may not call this gateway. {hint}")
-        context = await self._workers.call(self._authenticate, request)
+        context = await self._threads.call(self._authenticate, request)
         if context is None:
             message = "The request is not authenticated. Send the header Authorization: Bearer <token>."
             raise RefusedError(401, message, {"WWW-Authenticate": "Bearer"})
@@ -92,4 +92,4 @@ async def body(request: Request) -> bytes:
 
 def _require_room(size: int) -> None:
     if size > limits.MESSAGE_BYTES:
-        raise RefusedError(413, f"The body is larger than the limit of {limits.size(limits.MESSAGE_BYTES)}.")
+        raise RefusedError(413, f"The body is larger than the limit of {limits.format_size(limits.MESSAGE_BYTES)}.")

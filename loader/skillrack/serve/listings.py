@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from skillrack.core.view import View
-from skillrack.model.tool import Tool
 from skillrack.serve import wire
+from skillrack.types.tool import Tool
+from skillrack.view import View
 
 # One for each set of roles and protocol era in use.
 _MOST_KEPT = 32

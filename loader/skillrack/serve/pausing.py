@@ -7,12 +7,12 @@ from typing import Any
 
 from mcp_types import ElicitResult
 
-from skillrack.model.errors import ToolError
-from skillrack.model.result import Result
-from skillrack.runtime.threads import settle
+from skillrack.runtime.threads import resolve_future
 from skillrack.serve import questions
 from skillrack.serve.exchange import Exchange
 from skillrack.serve.wire import Json
+from skillrack.types.errors import ToolError
+from skillrack.types.result import Result
 
 PREFIX = "paused."
 _MOST_PAUSED = 10_000
@@ -40,7 +40,7 @@ class Pausable:
     def end(self) -> None:
         """An older server's question waits in a task of the connection's, which cancelling the call does not reach."""
         self.task.cancel()
-        settle(self._ended, _CANCELLED)
+        resolve_future(self._ended, _CANCELLED)
 
     async def progress(self, progress: float, total: float | None, message: str | None) -> None:
         await self.exchange.progress(progress, total, message)
@@ -54,7 +54,7 @@ class Paused:
         """The call's result, or its next question."""
         try:
             while (asked := await call.turns.get()) and len(self._calls) >= _MOST_PAUSED:
-                settle(asked[1], _CANCELLED)
+                resolve_future(asked[1], _CANCELLED)
         except asyncio.CancelledError:
             call.end()
             raise
@@ -76,7 +76,7 @@ class Paused:
         call, answer, expiry = found
         expiry.cancel()
         call.exchange = exchange
-        settle(answer, questions.answer_in(exchange))
+        resolve_future(answer, questions.answer_in(exchange))
         return await self.follow(call)
 
     def _abandon(self, key: tuple[Any, ...]) -> None:

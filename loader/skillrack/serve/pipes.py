@@ -14,8 +14,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from skillrack.model import limits
-from skillrack.runtime.threads import settle
+from skillrack.runtime.threads import resolve_future
+from skillrack.types import limits
 
 # Past this many unsent bytes, senders wait for the client to read.
 _UNSENT_BYTES = limits.MIB
@@ -83,7 +83,7 @@ class Pipes:
                 self._post(self._deliver, line if whole else None)
                 while not whole and line and not line.endswith(b"\n"):
                     line = self._input.readline(io.DEFAULT_BUFFER_SIZE)
-        self._post(settle, self.ended, None)
+        self._post(resolve_future, self.ended, None)
 
     def _write(self) -> None:
         while True:
@@ -93,7 +93,7 @@ class Pipes:
                 while rest:
                     rest = rest[os.write(self._output, rest) :]
             except OSError:
-                self._post(settle, self.ended, None)
+                self._post(resolve_future, self.ended, None)
             self._written += len(line)
             if written:
-                self._post(settle, written, None)
+                self._post(resolve_future, written, None)

@@ -3,14 +3,14 @@
 from starlette.requests import Request
 from starlette.types import Send
 
-from skillrack.core.view import View
-from skillrack.model.context import Context
-from skillrack.model.tool import Tool
 from skillrack.serve import calls, guard, wire
 from skillrack.serve.guard import RefusedError
 from skillrack.serve.listings import Listings
 from skillrack.serve.reply import send_json
 from skillrack.serve.wire import Json
+from skillrack.types.context import Context
+from skillrack.types.tool import Tool
+from skillrack.view import View
 
 _SHAPE = 'Send {"toolIdentifier": "<name>", "input": {...}}.'
 

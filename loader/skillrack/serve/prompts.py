@@ -17,15 +17,15 @@ from mcp_types import (
     PromptArgument,
 )
 
-from skillrack.core.view import View
-from skillrack.model import jsondata
-from skillrack.model.result import Result
-from skillrack.model.text import did_you_mean, shorten
-from skillrack.model.tool import Tool
 from skillrack.serve import tools, wire
 from skillrack.serve.calls import Calls
 from skillrack.serve.exchange import Exchange
 from skillrack.serve.wire import Json
+from skillrack.types import jsondata
+from skillrack.types.result import Result
+from skillrack.types.text import did_you_mean, shorten
+from skillrack.types.tool import Tool
+from skillrack.view import View
 
 # The protocol's limit.
 _MOST_COMPLETIONS = 100

@@ -9,10 +9,10 @@ from typing import Any
 from mcp_types import ElicitResult
 from pydantic import ValidationError
 
-from skillrack.model.call import Question
-from skillrack.model.text import printable
 from skillrack.serve.exchange import Exchange, Terms
 from skillrack.serve.wire import Json
+from skillrack.types.call import Question
+from skillrack.types.text import printable
 
 # Long enough for a person who has stepped away; a question that nobody will answer must not hold its call for ever.
 ANSWER_SECONDS = 600

@@ -19,11 +19,11 @@ from mcp_types import (
 )
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from skillrack.model.version import __version__
 from skillrack.serve import prompts, skills
 from skillrack.serve.calls import Calls
 from skillrack.serve.exchange import Exchange
 from skillrack.serve.wire import Json
+from skillrack.types.version import __version__
 
 
 class Sdk:

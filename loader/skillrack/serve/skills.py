@@ -33,14 +33,14 @@ from mcp_types import (
     TextResourceContents,
 )
 
-from skillrack.core.view import View, skill_files
-from skillrack.model import limits
-from skillrack.model.text import shorten
-from skillrack.model.tool import Tool
 from skillrack.runtime.files import read_bounded
+from skillrack.runtime.watcher import stamps
 from skillrack.serve import prompts
 from skillrack.serve.exchange import Exchange
-from skillrack.watch import stamps
+from skillrack.types import limits
+from skillrack.types.text import shorten
+from skillrack.types.tool import Tool
+from skillrack.view import View, scope_of
 
 log = logging.getLogger("skillrack")
 
@@ -85,6 +85,17 @@ async def resources(context: ServerRequestContext[Exchange], _: object) -> ListR
 
 async def read(context: ServerRequestContext[Exchange], params: ReadResourceRequestParams) -> ReadResourceResult:
     return ReadResourceResult(contents=[await asyncio.to_thread(_read, context.lifespan_context.view, params.uri)])
+
+
+def skill_files(view: View, name: str) -> dict[str, str]:
+    """The files of a skill that this view may read unasked: each one's path in the skill, and on disk. Blocks."""
+    skill, reader = scope_of(view).find(name), scope_of(view).find("read_skill_file")
+    if skill is None or skill.approval_reason or skill.entry.binding.list_files is None:
+        return {}
+    files = skill.entry.binding.list_files()
+    # Reading them this way passes no checkpoint, so any rule on the reader keeps them back.
+    is_free = reader and reader.tool.kind == "builtin" and not reader.approval_reason and not reader.overrides
+    return files if is_free else {"SKILL.md": files["SKILL.md"]}
 
 
 def _skills(view: View) -> list[Tool]:
@@ -149,5 +160,5 @@ def _manifest(name: str, files: dict[str, str]) -> Skill:
     for path, real in files.items():
         raw = contents[f"{name}/{path}"] = read_bounded(real, limits.BUNDLED_FILE_BYTES)[0]
         if (size := size + len(raw)) > MAX_TOTAL_SIZE:
-            raise ValueError(f"it is larger than the limit of {limits.size(MAX_TOTAL_SIZE)}")
+            raise ValueError(f"it is larger than the limit of {limits.format_size(MAX_TOTAL_SIZE)}")
     return SkillCatalog(contents).skills[f"{_SCHEME}{name}/{_SKILL_FILE}"]

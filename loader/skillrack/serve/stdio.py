@@ -8,13 +8,13 @@ from typing import Any
 from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
 
-from skillrack.core.view import View
-from skillrack.model import limits
 from skillrack.serve import changes, wire
 from skillrack.serve.exchange import Exchange, Peer, Terms, has_envelope
 from skillrack.serve.gateway import Gateway
 from skillrack.serve.pipes import Pipes
 from skillrack.serve.wire import Json
+from skillrack.types import limits
+from skillrack.view import View
 
 
 class StdioServer:
@@ -56,7 +56,7 @@ class StdioServer:
         message: Json = {}
         try:
             if line is None:
-                limit = limits.size(limits.MESSAGE_BYTES)
+                limit = limits.format_size(limits.MESSAGE_BYTES)
                 raise MCPError(INVALID_REQUEST, f"The message is larger than the limit of {limit}.")
             if line.isspace():
                 return

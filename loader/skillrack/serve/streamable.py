@@ -26,15 +26,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from skillrack.core.view import View
-from skillrack.model.context import Context
-from skillrack.model.tool import Tool
 from skillrack.serve import changes, guard, reply, wire
 from skillrack.serve.exchange import MODES, Exchange, Peer, Terms, has_envelope
 from skillrack.serve.gateway import Gateway
 from skillrack.serve.guard import RefusedError
 from skillrack.serve.reply import Reply
 from skillrack.serve.wire import Json
+from skillrack.types.context import Context
+from skillrack.types.tool import Tool
+from skillrack.view import View
 
 _SESSION_HEADER = "mcp-session-id"
 _SESSION = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(HANDSHAKE_PROTOCOL_VERSIONS)})((?:\.(?:{'|'.join(MODES)})){{0,2}})")

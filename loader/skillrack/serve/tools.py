@@ -4,12 +4,12 @@ from typing import Any
 
 from mcp_types import ContentBlock
 
-from skillrack.model import jsondata
-from skillrack.model.result import Result, describe, media, parts
-from skillrack.model.schema import subschemas
-from skillrack.model.tool import Tool
+from skillrack.schema.validator import subschemas
 from skillrack.serve.exchange import Terms
 from skillrack.serve.wire import Json
+from skillrack.types import jsondata
+from skillrack.types.result import Result, block_text, media_blocks, raw_content
+from skillrack.types.tool import Tool
 
 # Up to 2025, structured data must be an object. The SDKs put any other value under this key.
 _WRAPPER = "result"
@@ -57,16 +57,16 @@ def _carried(details: Any) -> Any:
 
 
 def blocks(result: Result, terms: Terms) -> list[Any]:
-    content = parts(result)
+    content = raw_content(result)
     if result.error is None and (content or result.structured is None):
         return [_block(block, terms) for block in content]
-    return [_text(result.text), *(_block(block, terms) for block in media(result))]
+    return [_text(result.text), *(_block(block, terms) for block in media_blocks(result))]
 
 
 def _block(block: ContentBlock | str, terms: Terms) -> Any:
     if isinstance(block, str):
         return _text(block)
-    return block if terms.version >= _FIRST_KNOWN_IN.get(block.type, "") else _text(describe(block))
+    return block if terms.version >= _FIRST_KNOWN_IN.get(block.type, "") else _text(block_text(block))
 
 
 def _text(text: str) -> Json:

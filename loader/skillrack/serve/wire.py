@@ -8,7 +8,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR, RequestId
 from pydantic import BaseModel
 
-from skillrack.model import jsondata
+from skillrack.types import jsondata
 
 log = logging.getLogger("skillrack")
 

@@ -1,1 +1,1 @@
-"""Where tools come from. Each source hands offers to a sink, and knows nothing of the core."""
+"""Where tools come from. Each source hands offers to a writer, and knows nothing of the core."""

@@ -6,10 +6,10 @@ from typing import Any, cast, get_args
 
 from skillrack.cli.cases import document
 from skillrack.cli.cases.document import CODE, Node
-from skillrack.model.context import Context
-from skillrack.model.diagnostic import Problem
-from skillrack.model.source import Invoker
-from skillrack.model.text import FLAGS, did_you_mean, shorten
+from skillrack.types.binding import Invoker
+from skillrack.types.context import Context
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.text import BOOLEAN_WORDS, did_you_mean, shorten
 
 _CASE_KEYS = ("name", "tool", "arguments", "context", "invoker", "approve", "timeout", "expect")
 _CONTEXT_TEXTS = ("user_id", "token", "agent_id", "thread_id")
@@ -35,10 +35,14 @@ def load(path: str) -> list[Case]:
     """Raises Problem."""
     root = document.read(path)
     if not isinstance(root.value, dict):
-        raise Problem(CODE, 'the file does not start with "cases:".', "Put that line above the list.", root.line)
+        raise DiagnosticError(
+            CODE, 'the file does not start with "cases:".', "Put that line above the list.", root.line
+        )
     cases = _fields(root, "the file", ("cases",)).get("cases", root)
     if not isinstance(cases.value, list) or not cases.value:
-        raise Problem(CODE, "the file has no list of cases.", 'Under "cases:", start each with "- tool:".', cases.line)
+        raise DiagnosticError(
+            CODE, "the file has no list of cases.", 'Under "cases:", start each with "- tool:".', cases.line
+        )
     return [_case(path, node) for node in cases.value]
 
 
@@ -46,7 +50,7 @@ def _case(path: str, node: Node) -> Case:
     fields = _fields(node, "a case", _CASE_KEYS)
     for key, hint in (("tool", "Add tool: with a name from `skillrack list`."), ("expect", _what_to_expect())):
         if key not in fields:
-            raise Problem(CODE, f'a case has no "{key}".', hint, node.line)
+            raise DiagnosticError(CODE, f'a case has no "{key}".', hint, node.line)
     tool = _text(fields["tool"], "tool")
     return Case(
         file=path,
@@ -56,7 +60,7 @@ def _case(path: str, node: Node) -> Case:
         arguments=_object(fields.get("arguments"), "arguments"),
         context=_context(fields["context"]) if "context" in fields else Context(),
         invoker=cast(Invoker, _choice(fields.get("invoker"), "invoker", get_args(Invoker), "model")),
-        approve=FLAGS[_choice(fields.get("approve"), "approve", FLAGS, "false")],
+        approve=BOOLEAN_WORDS[_choice(fields.get("approve"), "approve", BOOLEAN_WORDS, "false")],
         timeout=_seconds(fields["timeout"]) if "timeout" in fields else None,
         expect=_expect(fields["expect"]),
     )
@@ -65,7 +69,7 @@ def _case(path: str, node: Node) -> Case:
 def _expect(node: Node) -> dict[str, Any]:
     fields = _fields(node, '"expect"', _EXPECT_KEYS)
     if not fields:
-        raise Problem(CODE, '"expect" is empty, so the case would check nothing.', _what_to_expect(), node.line)
+        raise DiagnosticError(CODE, '"expect" is empty, so the case would check nothing.', _what_to_expect(), node.line)
     expect: dict[str, Any] = {}
     for key, field in fields.items():
         if key in ("text", "error"):
@@ -75,7 +79,7 @@ def _expect(node: Node) -> dict[str, Any]:
         else:
             expect[key] = field.data()
         if _is_blank(field) or (key in ("contains", "includes") and expect[key] in ([], {})):
-            raise Problem(CODE, f'"{key}" is empty, so it would check nothing.', "Give it a value.", field.line)
+            raise DiagnosticError(CODE, f'"{key}" is empty, so it would check nothing.', "Give it a value.", field.line)
     return expect
 
 
@@ -97,13 +101,13 @@ def _fields(node: Node, label: str, keys: Collection[str]) -> dict[str, Node]:
         return {}
     if not isinstance(node.value, dict):
         hint = f"Write key: value, with a space after the colon. Its keys are {', '.join(keys)}."
-        raise Problem(CODE, f"{label} is not a mapping.", hint, node.line)
+        raise DiagnosticError(CODE, f"{label} is not a mapping.", hint, node.line)
     for key, field in node.value.items():
         if key not in keys:
             hint = did_you_mean(key, keys) or f"Its keys are {', '.join(keys)}. Check the indentation."
             if "\xa0" in key:
                 hint = document.NO_BREAK_SPACE
-            raise Problem(CODE, f'{label} has no key "{shorten(key.partition(":")[0], 40)}".', hint, field.line)
+            raise DiagnosticError(CODE, f'{label} has no key "{shorten(key.partition(":")[0], 40)}".', hint, field.line)
     return node.value
 
 
@@ -114,16 +118,18 @@ def _is_blank(node: Node) -> bool:
 def _object(node: Node | None, key: str) -> dict[str, Any]:
     data = node.data() if node else None
     if node and data is not None and not isinstance(data, dict):
-        raise Problem(CODE, f'"{key}" is not a mapping.', f"Write {key}: {{name: value}}.", node.line)
+        raise DiagnosticError(CODE, f'"{key}" is not a mapping.', f"Write {key}: {{name: value}}.", node.line)
     return data or {}
 
 
 def _text(node: Node, key: str, *, may_be_empty: bool = False) -> str:
     """As it is written, so that `text: 1.10` expects just that."""
     if not isinstance(node.value, str):
-        raise Problem(CODE, f'"{key}" is not text.', "Put it in quotes.", node.line)
+        raise DiagnosticError(CODE, f'"{key}" is not text.', "Put it in quotes.", node.line)
     if not node.value.strip() and not may_be_empty:
-        raise Problem(CODE, f'"{key}" is empty.', "Give it a value. Put text that starts with # in quotes.", node.line)
+        raise DiagnosticError(
+            CODE, f'"{key}" is empty.', "Give it a value. Put text that starts with # in quotes.", node.line
+        )
     return node.value
 
 
@@ -135,12 +141,12 @@ def _choice(node: Node | None, key: str, choices: Collection[str], default: str)
     word = _text(node, key).lower() if node else default
     if node and word not in choices:
         hint = "Use true or false." if "true" in choices else f"Use {' or '.join(choices)}."
-        raise Problem(CODE, f'"{key}" is "{shorten(word, 40)}".', hint, node.line)
+        raise DiagnosticError(CODE, f'"{key}" is "{shorten(word, 40)}".', hint, node.line)
     return word
 
 
 def _seconds(node: Node) -> float:
     seconds = replace(node, is_quoted=False).data()
     if type(seconds) not in (int, float) or seconds <= 0:
-        raise Problem(CODE, '"timeout" is not a number above 0.', "Give seconds, such as 2.5.", node.line)
+        raise DiagnosticError(CODE, '"timeout" is not a number above 0.', "Give seconds, such as 2.5.", node.line)
     return float(seconds)

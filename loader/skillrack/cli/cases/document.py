@@ -12,10 +12,10 @@ from typing import Any
 import yaml
 from frontmatter.default_handlers import SafeLoader
 
-from skillrack.model import jsondata, limits
-from skillrack.model.diagnostic import Problem
-from skillrack.model.text import shorten
 from skillrack.runtime.files import read_bounded
+from skillrack.types import jsondata, limits
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.text import shorten
 
 CODE = "tests_invalid"
 
@@ -53,19 +53,19 @@ def read(path: str) -> Node:
         text = raw.decode("utf-8-sig")
     except OSError as error:
         hint = "Check the path. `skillrack init` writes a first one."
-        raise Problem(CODE, f"the test file cannot be read: {error.strerror}.", hint) from None
+        raise DiagnosticError(CODE, f"the test file cannot be read: {error.strerror}.", hint) from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise Problem(CODE, "the test file is not UTF-8 text.", "Save it as UTF-8.", line) from None
+        raise DiagnosticError(CODE, "the test file is not UTF-8 text.", "Save it as UTF-8.", line) from None
     if "\0" in text:
-        raise Problem(CODE, "the test file is not UTF-8 text; it may be UTF-16.", "Save it as UTF-8.")
+        raise DiagnosticError(CODE, "the test file is not UTF-8 text; it may be UTF-16.", "Save it as UTF-8.")
     try:
         return _Reader(text).document()
     except yaml.YAMLError as error:
         raise _not_yaml(error, text) from None
 
 
-def _not_yaml(error: yaml.YAMLError, text: str) -> Problem:
+def _not_yaml(error: yaml.YAMLError, text: str) -> DiagnosticError:
     mark = getattr(error, "problem_mark", None)
     # The parser often stumbles a line after the slip.
     near = "\n".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
@@ -74,11 +74,11 @@ def _not_yaml(error: yaml.YAMLError, text: str) -> Problem:
     reason = getattr(error, "problem", None) or getattr(error, "reason", "")
     if "nesting depth" in str(reason):  # The parser looks ahead, and may meet its own limit before ours.
         return _too_deep(mark.line + 1 if mark else None)
-    return Problem(CODE, f"the test file is not valid YAML: {reason}.", hint, mark.line + 1 if mark else None)
+    return DiagnosticError(CODE, f"the test file is not valid YAML: {reason}.", hint, mark.line + 1 if mark else None)
 
 
-def _too_deep(line: int | None) -> Problem:
-    return Problem(CODE, f"the test file {jsondata.TOO_DEEP}.", "Flatten it.", line)
+def _too_deep(line: int | None) -> DiagnosticError:
+    return DiagnosticError(CODE, f"the test file {jsondata.TOO_DEEP}.", "Flatten it.", line)
 
 
 class _Reader:
@@ -92,17 +92,19 @@ class _Reader:
         roots = [self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)]
         roots = [root for root in roots if root.value != ""]
         if len(roots) > 1:
-            raise Problem(CODE, "a second document starts here.", "Remove the line of ---.", roots[1].line)
+            raise DiagnosticError(CODE, "a second document starts here.", "Remove the line of ---.", roots[1].line)
         return roots[0] if roots else Node(1, {})
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Problem(CODE, f"*{event.anchor} names no anchor.", "Put text that starts with * in quotes.", line)
+                raise DiagnosticError(
+                    CODE, f"*{event.anchor} names no anchor.", "Put text that starts with * in quotes.", line
+                )
             return self._anchors[event.anchor]
         if event.tag not in (None, "tag:yaml.org,2002:str"):
-            raise Problem(CODE, "a value starts with !, as a YAML tag does.", "Put it in double quotes.", line)
+            raise DiagnosticError(CODE, "a value starts with !, as a YAML tag does.", "Put it in double quotes.", line)
         if isinstance(event, yaml.ScalarEvent):
             node = Node(line, event.value, bool(event.style or event.tag), len(event.value) + 1)
         else:
@@ -113,10 +115,8 @@ class _Reader:
             if depth + height > limits.DATA_DEPTH:
                 raise _too_deep(line)
             if size > limits.CONFIG_BYTES:
-                message = (
-                    f"with its aliases expanded, the file is past the limit of {limits.size(limits.CONFIG_BYTES)}."
-                )
-                raise Problem(CODE, message, "Split it.", line)
+                message = f"with its aliases expanded, the file is past the limit of {limits.format_size(limits.CONFIG_BYTES)}."
+                raise DiagnosticError(CODE, message, "Split it.", line)
             node = Node(
                 line, items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items), False, size, height
             )
@@ -129,15 +129,17 @@ def _mapping(items: list[Node]) -> dict[str, Node]:
     mapping: dict[str, Node] = {}
     for key, value in zip(items[::2], items[1::2], strict=True):
         if not isinstance(key.value, str):
-            raise Problem(CODE, "a key is not text.", "Put text that starts with { or [ in double quotes.", key.line)
+            raise DiagnosticError(
+                CODE, "a key is not text.", "Put text that starts with { or [ in double quotes.", key.line
+            )
         if key.value in mapping:
             hint = "Write it once. Each case starts with a dash, and contains: takes a list."
-            raise Problem(CODE, f'the key "{shorten(key.value)}" stands twice.', hint, key.line)
+            raise DiagnosticError(CODE, f'the key "{shorten(key.value)}" stands twice.', hint, key.line)
         # A message about a field points at its key, wherever its value begins.
         mapping[key.value] = Node(key.line, value.value, value.is_quoted, value.size, value.height)
     if merged := mapping.pop("<<", None):
         for other in merged.value if isinstance(merged.value, list) else [merged]:
             if not isinstance(other.value, dict):
-                raise Problem(CODE, "<< is not given a mapping.", "Write <<: *anchor.", merged.line)
+                raise DiagnosticError(CODE, "<< is not given a mapping.", "Write <<: *anchor.", merged.line)
             mapping = other.value | mapping
     return mapping

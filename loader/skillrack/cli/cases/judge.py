@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Any
 
 from skillrack.cli.cases.case import Case
-from skillrack.core.view import View
-from skillrack.model import jsondata
-from skillrack.model.result import Result
-from skillrack.model.text import shorten
+from skillrack.types import jsondata
+from skillrack.types.result import Result
+from skillrack.types.text import shorten
+from skillrack.view import View
 
 _SHOWN_LINES = 40
 _SHOWN_CHARACTERS = 300

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from skillrack.cli.cases.judge import Outcome
 from skillrack.cli.output import Line, Span, Style
 from skillrack.cli.table import table
-from skillrack.model.text import printable
+from skillrack.types.text import printable
 
 _DIFF_STYLES: dict[str, Style] = {"-": "red", "+": "green"}
 

@@ -5,16 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
+from skillrack.checkpoint import arguments as given_arguments
 from skillrack.cli import internals, lookup, output, values
 from skillrack.cli.options import Caller, Json, Setup
 from skillrack.cli.status import Failure, Misuse
-from skillrack.core import approval
-from skillrack.core import arguments as given_arguments
-from skillrack.model import limits
-from skillrack.model.errors import ToolError
-from skillrack.model.result import Result
+from skillrack.policy import approval
 from skillrack.registry import Registry
 from skillrack.terminal import ask_in_terminal
+from skillrack.types import limits
+from skillrack.types.errors import ToolError
+from skillrack.types.result import Result
 
 
 async def command(
@@ -69,7 +69,7 @@ def _failure(error: ToolError, name: str, registry: Registry) -> Failure:
         hint = "Add --yes to approve it. You are asked only where stdin is a terminal."
     elif error.code == "invalid_arguments":
         hint = f"`skillrack show {name}` says what it takes."
-    elif error.hint == approval.DO_NOT_REPEAT:
+    elif error.hint == approval.DO_NOT_RETRY:
         hint = None
     elif any(server.error and server.error in message for server in registry.servers().values()):
         message, hint = f"{name} was not called: its server failed, as shown above.", None
@@ -81,7 +81,7 @@ def _read(args: str | None) -> dict[str, Any]:
     try:
         if args == "-":
             args = sys.stdin.buffer.read(limits.MESSAGE_BYTES + 1).decode("utf-8-sig")
-        return given_arguments.read(args)
+        return given_arguments.parse_arguments(args)
     except UnicodeDecodeError:
         raise Misuse("--args: the input is not UTF-8 text.", "Save it as UTF-8.") from None
     except ToolError as error:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from skillrack.cli import internals, listing, output
 from skillrack.cli.options import START_HERE, Caller, Json, Setup
-from skillrack.core.view import View
 from skillrack.registry import Registry
+from skillrack.view import View
 
 
 async def command(setup: Setup, caller: Caller, as_json: Json = False) -> None:

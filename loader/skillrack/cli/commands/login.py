@@ -7,10 +7,10 @@ import typer
 from skillrack.cli import output
 from skillrack.cli.options import CONFIG, Configs, Setup
 from skillrack.cli.status import Failure, Misuse
-from skillrack.model.diagnostic import Problem
-from skillrack.model.errors import ToolError
-from skillrack.model.text import did_you_mean
-from skillrack.runtime.threads import Workers
+from skillrack.runtime.threads import ThreadPool
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.errors import ToolError
+from skillrack.types.text import did_you_mean
 
 if TYPE_CHECKING:
     from skillrack.config.spec import ServerSpec
@@ -35,14 +35,14 @@ async def command(
     """
     spec = _find(server, Setup(config=config).config_files)
 
-    from skillrack.sources.servers.remote import oauth
+    from skillrack.sources.mcp.remote import oauth
 
     try:
         if forget:
-            await oauth.logout(spec, Workers())
+            await oauth.logout(spec, ThreadPool())
         else:
-            await oauth.login(spec, Workers(), " ".join(scope or ()).split())
-    except Problem as problem:
+            await oauth.login(spec, ThreadPool(), " ".join(scope or ()).split())
+    except DiagnosticError as problem:
         raise Misuse(spec.masker.text(f'server "{server}": {problem.message}'), problem.hint) from None
     except ToolError as error:
         raise Failure(spec.masker.text(f'server "{server}": {error.message}'), error.hint) from None

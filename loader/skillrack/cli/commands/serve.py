@@ -13,8 +13,8 @@ import typer
 from skillrack.cli import output
 from skillrack.cli.options import Setup
 from skillrack.cli.status import Failure, Misuse
-from skillrack.core.view import View
-from skillrack.runtime.threads import settle
+from skillrack.runtime.threads import resolve_future
+from skillrack.view import View
 
 _TOKEN, _SECRET = "SKILLRACK_TOKEN", "SKILLRACK_SECRET"
 # After SIGTERM: as long as a call may take by default.
@@ -65,7 +65,7 @@ async def _viewing(setup: Setup, compact: bool, lazy: bool) -> AsyncIterator[Vie
 def _refuse_itself(setup: Setup) -> None:
     """Before anything starts: a gateway that went on without its own entry would run every other server twice."""
     from skillrack.config.load import Origin, join, load
-    from skillrack.sources.servers.launch import CHAIN, led_here
+    from skillrack.sources.mcp.launch import CHAIN, led_here
 
     if CHAIN not in os.environ:
         return
@@ -159,5 +159,5 @@ def _announce(host: str, listening: socket.socket, fresh_token: str | None) -> N
 def _stop_signal() -> asyncio.Future[None]:
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[None] = loop.create_future()
-    loop.add_signal_handler(signal.SIGTERM, settle, stop, None)
+    loop.add_signal_handler(signal.SIGTERM, resolve_future, stop, None)
     return stop

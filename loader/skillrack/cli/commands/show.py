@@ -10,10 +10,10 @@ from skillrack.cli.logs import near_path
 from skillrack.cli.options import Caller, Json, Setup
 from skillrack.cli.output import Line, Span
 from skillrack.cli.table import table
-from skillrack.core.view import View
-from skillrack.model import jsondata
-from skillrack.model.tool import Tool
 from skillrack.registry import Registry
+from skillrack.types import jsondata
+from skillrack.types.tool import Tool
+from skillrack.view import View
 
 
 async def command(

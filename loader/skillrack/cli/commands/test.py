@@ -8,9 +8,9 @@ import typer
 from skillrack.cli import internals, logs, lookup, output
 from skillrack.cli.options import TESTS, Json, Setup
 from skillrack.cli.status import MISUSED, Failure, Misuse
-from skillrack.core.view import View
-from skillrack.model.diagnostic import Diagnostic, Problem
-from skillrack.model.text import did_you_mean, shorten
+from skillrack.types.diagnostic import Diagnostic, DiagnosticError
+from skillrack.types.text import did_you_mean, shorten
+from skillrack.view import View
 
 if TYPE_CHECKING:
     from skillrack.cli.cases.case import Case
@@ -69,7 +69,7 @@ def _load(file: str) -> list["Case"]:
 
     try:
         return load(file)
-    except Problem as problem:
+    except DiagnosticError as problem:
         logs.tell(Diagnostic("error", problem.code, file, problem.message, problem.hint, problem.line))
         raise Failure(status=MISUSED) from None
 

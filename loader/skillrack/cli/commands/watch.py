@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from skillrack.cli import logs, output
 from skillrack.cli.options import SKILLS, Json, Setup
-from skillrack.core.view import View
-from skillrack.model.errors import ConfigError
 from skillrack.registry import Registry
+from skillrack.types.errors import ConfigError
+from skillrack.view import View
 
 # Below what the eye notices after a save.
 _BETWEEN_LOOKS = 0.1

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from skillrack.model.text import shorten
+from skillrack.types.text import shorten
 
 _MOST_NAMED = 8
 

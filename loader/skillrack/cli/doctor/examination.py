@@ -11,11 +11,11 @@ from skillrack.cli.doctor import policy, servers, skill_bodies, skill_spec, tool
 from skillrack.cli.doctor.skill_file import SkillFile
 from skillrack.cli.options import Setup
 from skillrack.config.load import Origin, join, load
-from skillrack.model.diagnostic import Diagnostic, Severity
-from skillrack.model.errors import ConfigError
-from skillrack.model.events import ServerStatus
-from skillrack.model.tool import Tool
 from skillrack.registry import Registry
+from skillrack.types.diagnostic import Diagnostic, Severity
+from skillrack.types.errors import ConfigError
+from skillrack.types.events import ServerStatus
+from skillrack.types.tool import Tool
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from functools import cache, partial
 from itertools import count
 from typing import Any
 
+from skillrack.catalog.snapshot import Entry
 from skillrack.config.load import File
 from skillrack.config.spec import ServerSpec
-from skillrack.core.catalog import Entry
-from skillrack.core.concealment import Concealment
-from skillrack.core.patterns import Globs, matcher
-from skillrack.model import limits
-from skillrack.model.diagnostic import Diagnostic
-from skillrack.model.names import sanitise
-from skillrack.model.policy import Policy, is_exact
-from skillrack.model.text import did_you_mean, shorten
+from skillrack.policy.overrides import hide_fields
+from skillrack.policy.patterns import Globs, matcher
 from skillrack.runtime.files import read_bounded
+from skillrack.types import limits
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.names import sanitize
+from skillrack.types.policy import Policy, is_exact
+from skillrack.types.text import did_you_mean, shorten
 
 # These come and go with the host's code and the skills, so a rule for one is never a slip.
 _BUILT_IN = ("read_skill_file", "run_skill_script")
@@ -30,17 +30,17 @@ class Catalog:
 
     def __init__(self, entries: Sequence[Entry], servers: Mapping[str, ServerSpec], unlisted: list[str]) -> None:
         self._entries, self._servers = entries, servers
-        self._prefixes = [f"{spelling}__" for id in unlisted for spelling in (id, sanitise(id))]
+        self._prefixes = [f"{spelling}__" for id in unlisted for spelling in (id, sanitize(id))]
         self._guesses = count()
         self._by_spelling: dict[str, list[Entry]] = {}
         for entry in entries:
-            for spelling in entry.spellings:
+            for spelling in entry.aliases:
                 self._by_spelling.setdefault(spelling, []).append(entry)
 
     def matches(self, pattern: str, *, restricts: bool) -> Iterator[Entry]:
         among = self._by_spelling.get(pattern, ()) if is_exact(pattern) else self._entries
         rule = matcher((pattern,))
-        return filter(rule.catches if restricts else rule.admits, among)
+        return filter(rule.matches_any_name if restricts else rule.matches_final_name, among)
 
     def may_match_later(self, pattern: str) -> bool:
         if pattern.startswith("kind:"):
@@ -103,5 +103,5 @@ def _faults(layer: Policy, catalog: Catalog) -> Iterator[tuple[str, str, str]]:
 
 def _takes(schema: dict[str, Any], path: str) -> bool:
     """Asked of the checkpoint's own code: whether hiding the field makes a difference to the schema."""
-    hidden, shown = (Concealment(schema, fields, []).schema(schema) for fields in ([tuple(path.split("."))], []))
+    hidden, shown = (hide_fields(schema, fields) for fields in ([tuple(path.split("."))], []))
     return hidden != shown

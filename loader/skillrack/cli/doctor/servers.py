@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from skillrack.config.spec import ServerSpec
-from skillrack.model.diagnostic import Diagnostic, Problem
-from skillrack.model.events import ServerStatus
-from skillrack.model.names import bare
-from skillrack.model.text import did_you_mean, shorten
-from skillrack.sources.servers import cache, launch
+from skillrack.sources.mcp import cache, launch
+from skillrack.types.diagnostic import Diagnostic, DiagnosticError
+from skillrack.types.events import ServerStatus
+from skillrack.types.names import strip_server_prefix
+from skillrack.types.text import did_you_mean, shorten
 
 _INTERPRETER = re.compile(r"(python|node|bun|ruby|bash|sh)[\d.]*")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
@@ -34,7 +34,7 @@ def _program(spec: ServerSpec) -> Iterator[Diagnostic]:
     entry = spec.entry
     try:
         program = launch.program(entry)
-    except Problem as problem:
+    except DiagnosticError as problem:
         yield spec.diagnostic("error", problem.code, f"would not start: {problem.message}", problem.hint)
         return
     script = entry.args[0] if entry.args and _INTERPRETER.fullmatch(os.path.basename(program)) else ""
@@ -48,7 +48,7 @@ def _names(spec: ServerSpec) -> Iterator[Diagnostic]:
     definitions = cache.read(spec.launch)
     if definitions is None:
         return
-    own = {spelling for each in definitions for spelling in (each["name"], bare(spec.id, each["name"]))}
+    own = {spelling for each in definitions for spelling in (each["name"], strip_server_prefix(spec.id, each["name"]))}
     entry = spec.entry
     exact = {"auto_approve": entry.auto_approve, "annotations": tuple(entry.annotations)}
     unmatched = [(key, name) for key, names in exact.items() for name in names if name not in own]

@@ -10,10 +10,10 @@ from markdown_it import MarkdownIt
 
 from skillrack.cli.doctor import some
 from skillrack.cli.doctor.skill_file import SkillFile
-from skillrack.model.diagnostic import Diagnostic
-from skillrack.model.text import did_you_mean, shorten
 from skillrack.sources.skills import body
 from skillrack.sources.skills.jinja import ENVIRONMENT
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.text import did_you_mean, shorten
 
 _JINJA_GIVES = frozenset({"loop", "caller", "varargs", "kwargs", "self", *ENVIRONMENT.globals})
 _SPACED = re.compile(r"\{\{ *([a-z][a-z0-9_]*) *\}\}")

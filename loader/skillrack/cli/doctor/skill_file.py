@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from skillrack.model import limits
-from skillrack.model.diagnostic import Diagnostic, Severity
 from skillrack.runtime.files import read_bounded
 from skillrack.sources.skills.skill import Skill
+from skillrack.types import limits
+from skillrack.types.diagnostic import Diagnostic, Severity
 
 
 @dataclass(frozen=True)

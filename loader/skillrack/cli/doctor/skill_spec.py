@@ -11,8 +11,8 @@ from frontmatter.default_handlers import SafeLoader
 
 from skillrack.cli.doctor import some
 from skillrack.cli.doctor.skill_file import SkillFile
-from skillrack.model.diagnostic import Diagnostic
-from skillrack.model.text import shorten
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.text import shorten
 
 _IN_THE_SPECIFICATION = ("name", "description", "license", "compatibility", "metadata", "allowed-tools")
 _OURS = ("arguments", "argument-hint", "template", "disable-model-invocation", "user-invocable", "title", "version")

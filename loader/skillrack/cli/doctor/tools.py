@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from skillrack.catalog.snapshot import Entry
 from skillrack.cli import internals
 from skillrack.cli.doctor import some
 from skillrack.cli.output import plural
 from skillrack.config.spec import ServerSpec
-from skillrack.core.catalog import Entry
-from skillrack.core.view import View
 from skillrack.hosts import objections
-from skillrack.model import jsondata
-from skillrack.model.diagnostic import Diagnostic, Severity
-from skillrack.model.names import bare
-from skillrack.model.tool import Tool
 from skillrack.registry import Registry
+from skillrack.types import jsondata
+from skillrack.types.diagnostic import Diagnostic, Severity
+from skillrack.types.names import strip_server_prefix
+from skillrack.types.tool import Tool
+from skillrack.view import View
 
 # A rule of thumb for English and JSON. Each provider counts in its own way.
 _CHARACTERS_A_TOKEN = 4
@@ -73,7 +73,7 @@ def shares(permitted: Sequence[Entry], view: View, sources: Sources) -> list[Sha
     counts: Counter[Source] = Counter()
     sizes: Counter[Source] = Counter()
     for entry in permitted:
-        if "model" not in entry.offer.closed_to:
+        if "model" not in entry.binding.hidden_from:
             tool, source = view.get(entry.name) or entry.tool, sources.of(entry.tool)
             counts[source] += 1
             sizes[source] += len(jsondata.compact([tool.name, tool.description, tool.input_schema]))
@@ -99,12 +99,12 @@ def check(entries: Sequence[Entry], sources: Sources) -> Iterator[Diagnostic]:
 
 def _name(entry: Entry, sources: Sources) -> Iterator[Diagnostic]:
     identity = entry.identity
-    if entry.name != identity.wanted:
-        message = f'"{identity.spelt}" is listed as {entry.name}, as another tool would be named {identity.wanted} too.'
+    if entry.name != identity.preferred_name:
+        message = f'"{identity.qualified_name}" is listed as {entry.name}, as another tool would be named {identity.preferred_name} too.'
         hint = "Rename one of the two, or their server. Until then a model must choose by the descriptions."
         yield sources.finding(entry.tool, "warning", "tool_name_collision", message, hint)
-    elif entry.name != identity.joined:
-        message = f"{some([identity.joined])} is listed as {entry.name}: providers allow 64 letters, digits, _ and -."
+    elif entry.name != identity.unsanitized_name:
+        message = f"{some([identity.unsanitized_name])} is listed as {entry.name}: providers allow 64 letters, digits, _ and -."
         yield sources.finding(entry.tool, "info", "tool_renamed", message, "Use the listed name in calls and policies.")
 
 
@@ -126,7 +126,7 @@ def _undeclared(tools: list[Tool], sources: Sources) -> Iterator[Diagnostic]:
     message = f'the tier "ask" asks before each call of {some(tool.name for tool in tools)}, as nothing is declared.'
     hint = "Declare what is true, such as @tool(read_only=True)."
     if server := tools[0].server:
-        names = [bare(server, tool.original_name) for tool in tools]
+        names = [strip_server_prefix(server, tool.original_name) for tool in tools]
         rows = ",\n".join(f"  {jsondata.readable(name)}: {jsondata.readable(_guess(server, name))}" for name in names)
         hint = f'These are guesses from the names alone. Check each, then paste into the entry of "{server}":\n'
         hint += f'"annotations": {{\n{rows}\n}}'

@@ -8,8 +8,8 @@ from typing import Any
 from skillrack.config.schema import ServerEntry
 from skillrack.config.secrets import SECRET_NAME, secrets
 from skillrack.config.spec import ServerSpec
-from skillrack.model import limits
-from skillrack.model.diagnostic import Diagnostic
+from skillrack.types import limits
+from skillrack.types.diagnostic import Diagnostic
 
 # Masking may err towards hiding. A warning that is often wrong gets ignored, so these narrow what counts.
 _ABOUT_A_SECRET = re.compile(r"(file|path|dir|url|uri|endpoint|var|vars|id|name|mode|type|method|timeout)$", re.I)

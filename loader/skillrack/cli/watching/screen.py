@@ -14,9 +14,9 @@ from rich.text import Text
 from skillrack.cli import listing, logs, output
 from skillrack.cli.output import Line, plural
 from skillrack.cli.watching.journal import Happening
-from skillrack.core.view import View
-from skillrack.model.diagnostic import Diagnostic
 from skillrack.registry import Registry
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.view import View
 
 _RECENT = 5
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from skillrack.model import jsondata, limits
-from skillrack.model.errors import ToolError
+from skillrack.types import jsondata, limits
+from skillrack.types.errors import ToolError
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -102,6 +102,6 @@ def fill(text: str, slots: Collection[Slot], values: Mapping[str, Any], limit: i
             done = end
     parts.append(text[done:])
     if sum(map(len, parts)) > limit:
-        message = f"With its arguments filled in, the skill is past the limit of {limits.size(limit)}."
+        message = f"With its arguments filled in, the skill is past the limit of {limits.format_size(limit)}."
         raise ToolError("invalid_output", message, hint="Send shorter arguments.")
     return "".join(parts)

@@ -5,17 +5,17 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from skillrack.model import limits
-from skillrack.model.errors import ToolError
-from skillrack.model.names import Identity
-from skillrack.model.result import Result
-from skillrack.model.source import Invocation, Offer
-from skillrack.model.text import shorten
-from skillrack.model.tool import builtin
 from skillrack.runtime.files import read_bounded
-from skillrack.sources.sandbox import Sandbox
+from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.skills.skill import Skill
 from skillrack.sources.skills.tree import is_inside
+from skillrack.types import limits
+from skillrack.types.binding import Invocation, ToolBinding
+from skillrack.types.errors import ToolError
+from skillrack.types.names import Identity
+from skillrack.types.result import Result
+from skillrack.types.text import shorten
+from skillrack.types.tool import builtin_tool
 
 _SKILL = {"type": "string", "description": "The skill's name."}
 _PATH = {"type": "string", "description": "Relative to the skill's folder."}
@@ -31,18 +31,18 @@ class Skills(Protocol):
     def at(self, folder: str) -> Skill | None: ...
 
 
-def reader(skills: Skills) -> Offer:
+def reader(skills: Skills) -> ToolBinding:
     async def run(invocation: Invocation) -> Result:
         return await invocation.in_thread(lambda: _read(_locate(skills, invocation)[1]))
 
     description = "Read a file that comes with a skill, such as a reference or a template."
-    tool = builtin(
+    tool = builtin_tool(
         "read_skill_file", description, {"skill": _SKILL, "path": _PATH}, ["skill", "path"], readOnlyHint=True
     )
-    return Offer(tool, run, conduit=True)
+    return ToolBinding(tool, run, is_meta_tool=True)
 
 
-def script_runner(skills: Skills, sandbox: Sandbox) -> Offer:
+def script_runner(skills: Skills, sandbox: Sandbox) -> ToolBinding:
     async def run(invocation: Invocation) -> Result:
         folder, script = await invocation.in_thread(_locate, skills, invocation)
         interpreter = _INTERPRETERS.get(Path(script).suffix)
@@ -51,7 +51,9 @@ def script_runner(skills: Skills, sandbox: Sandbox) -> Offer:
 
     description = "Run a script that comes with a skill, in a sandbox whose workspace is the working folder."
     parameters = {"skill": _SKILL, "path": _PATH, "args": {"type": "array", "items": {"type": "string"}, "default": []}}
-    return Offer(builtin("run_skill_script", description, parameters, ["skill", "path"], destructiveHint=True), run)
+    return ToolBinding(
+        builtin_tool("run_skill_script", description, parameters, ["skill", "path"], destructiveHint=True), run
+    )
 
 
 def is_readable(skill: Skill, path: str) -> bool:
@@ -90,13 +92,13 @@ def _locate(skills: Skills, invocation: Invocation) -> tuple[str, str]:
     for owner in (skill, *filter(None, inner)):
         if not _is_seen(owner, invocation):
             raise missing
-        if real == os.path.realpath(owner.path) and not _is_seen(owner, invocation, unasked=True):
+        if real == os.path.realpath(owner.path) and not _is_seen(owner, invocation, without_approval=True):
             raise ToolError("denied", "These instructions need approval.", hint="Call the skill itself.")
     return folder, real
 
 
-def _is_seen(skill: Skill, invocation: Invocation, *, unasked: bool = False) -> bool:
-    return invocation.sees(Identity("skill", "", skill.tool.original_name), unasked=unasked)
+def _is_seen(skill: Skill, invocation: Invocation, *, without_approval: bool = False) -> bool:
+    return invocation.view.has(Identity("skill", "", skill.tool.original_name), without_approval=without_approval)
 
 
 def _read(path: str) -> Result:

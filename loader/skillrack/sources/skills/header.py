@@ -12,8 +12,8 @@ import frontmatter
 import yaml
 from frontmatter.default_handlers import SafeLoader, YAMLHandler
 
-from skillrack.model import limits
-from skillrack.model.diagnostic import Problem
+from skillrack.types import limits
+from skillrack.types.diagnostic import DiagnosticError
 
 _CLOSING = re.compile(r"\n---+(?:[ \t\xa0]*$|(?=# ))", re.MULTILINE)
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
@@ -34,10 +34,10 @@ def split(text: str) -> tuple[dict[str, Any], str]:
     """The frontmatter and the body."""
     if not _HANDLER.detect(text):
         hint = "Start the file with a line of ---, then name: and description:, then another line of ---."
-        raise Problem("skill_no_header", "the skill has no frontmatter header.", hint, 1)
+        raise DiagnosticError("skill_no_header", "the skill has no frontmatter header.", hint, 1)
     end = _CLOSING.search(text)
     if end is None:
-        raise Problem("skill_no_header", "the frontmatter is never closed.", "End it with a line of ---.", 1)
+        raise DiagnosticError("skill_no_header", "the frontmatter is never closed.", "End it with a line of ---.", 1)
     # Through parse(), as loads() fails on the keys "content", "handler" and "on". Given the body, it copies it thrice.
     return frontmatter.parse(text[: end.end()], handler=_HANDLER)[0], text[end.end() :].strip()
 
@@ -62,9 +62,9 @@ class _Handler(YAMLHandler):
                 f"the frontmatter is not valid YAML: {getattr(error, 'problem', None) or getattr(error, 'reason', '')}."
             )
             hint = "Put the value in double quotes, and check the indentation."
-            raise Problem("skill_bad_header", message, hint, mark.line + 1 if mark else None) from None
+            raise DiagnosticError("skill_bad_header", message, hint, mark.line + 1 if mark else None) from None
         if data is not None and not isinstance(data, dict):
-            raise Problem(
+            raise DiagnosticError(
                 "skill_bad_header", "the frontmatter is not a list of keys.", "Write one key: value a line.", 2
             )
         return data or {}
@@ -84,11 +84,9 @@ def _is_misread(header: str, data: dict[str, Any]) -> bool:
     return (" #" in header or " !" in header) and _PROSE_SWALLOWED.search(header) is not None
 
 
-def _too_large() -> Problem:
-    message = (
-        f"the frontmatter, with its aliases expanded, is past the limit of {limits.size(limits.FRONTMATTER_BYTES)}."
-    )
-    return Problem("skill_limit", message, "Move long text into the body.")
+def _too_large() -> DiagnosticError:
+    message = f"the frontmatter, with its aliases expanded, is past the limit of {limits.format_size(limits.FRONTMATTER_BYTES)}."
+    return DiagnosticError("skill_limit", message, "Move long text into the body.")
 
 
 def _parse(text: str) -> Any:
@@ -151,7 +149,7 @@ class _Builder:
             self._deepest = depth
             if depth > limits.FRONTMATTER_DEPTH:
                 message = f"the frontmatter is nested past the limit of {limits.FRONTMATTER_DEPTH} levels."
-                raise Problem("skill_limit", message, "Flatten it.")
+                raise DiagnosticError("skill_limit", message, "Flatten it.")
 
 
 def _scalar(text: str) -> Any:

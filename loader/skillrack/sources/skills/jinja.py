@@ -13,10 +13,10 @@ import jinja2
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from skillrack.model import limits
-from skillrack.model.diagnostic import Problem
-from skillrack.model.text import shorten, whole
 from skillrack.runtime import system
+from skillrack.types import limits
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.text import replace_surrogates, shorten
 
 ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 
@@ -32,9 +32,9 @@ def check(source: str, lines_before: int) -> set[str]:
         return {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
     except jinja2.TemplateSyntaxError as error:
         message = f"the Jinja template is not valid: {(error.message or '').rstrip('.')}."
-        raise Problem("skill_bad_template", message, hint, lines_before + error.lineno) from None
+        raise DiagnosticError("skill_bad_template", message, hint, lines_before + error.lineno) from None
     except (RecursionError, ValueError):
-        raise Problem("skill_bad_template", "the Jinja template is too complex to read.", hint) from None
+        raise DiagnosticError("skill_bad_template", "the Jinja template is too complex to read.", hint) from None
 
 
 def _render(source: str, values: dict[str, Any], absent: list[str]) -> dict[str, str]:
@@ -45,13 +45,13 @@ def _render(source: str, values: dict[str, Any], absent: list[str]) -> dict[str,
         for part in _compile(source).generate(values):
             size += len(part) if part.isascii() else len(part.encode(errors="replace"))
             if size > limits.RENDER_BYTES:
-                return {"error": f"its text is past the limit of {limits.size(limits.RENDER_BYTES)}"}
+                return {"error": f"its text is past the limit of {limits.format_size(limits.RENDER_BYTES)}"}
             parts.append(part)
     except MemoryError:
-        return {"error": f"it needs more than the limit of {limits.size(limits.RENDER_MEMORY)} of memory"}
+        return {"error": f"it needs more than the limit of {limits.format_size(limits.RENDER_MEMORY)} of memory"}
     except Exception as error:
         return {"error": shorten(f"{type(error).__name__}: {error}", 300)}
-    return {"text": whole("".join(parts))}
+    return {"text": replace_surrogates("".join(parts))}
 
 
 @lru_cache(maxsize=64)

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from skillrack.model.diagnostic import Problem
-from skillrack.model.schema import Checker
-from skillrack.model.text import FLAGS, did_you_mean
+from skillrack.schema.validator import Validator
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.text import BOOLEAN_WORDS, did_you_mean
 
 _NAME = re.compile(r"[^\W\d][\w-]*")
 _TYPES = {"string": "string", "integer": "integer", "number": "number", "boolean": "boolean", "array": "array"}
@@ -18,9 +18,9 @@ _TYPE_OF = {bool: "boolean", int: "integer", float: "number", list: "array", dic
 def flag(value: Any, key: str, default: bool) -> bool:
     if value is None:
         return default
-    answer = FLAGS.get(str(value).lower())
+    answer = BOOLEAN_WORDS.get(str(value).lower())
     if answer is None:
-        raise Problem("skill_bad_header", f'"{key}" is {value!r}.', "Use true or false.")
+        raise DiagnosticError("skill_bad_header", f'"{key}" is {value!r}.', "Use true or false.")
     return answer
 
 
@@ -30,7 +30,7 @@ def names_in(text: str) -> list[str]:
     return words if all(map(_NAME.fullmatch, words)) else []
 
 
-def declared(arguments: Any, warnings: list[Problem]) -> tuple[dict[str, Any], list[str]]:
+def declared(arguments: Any, warnings: list[DiagnosticError]) -> tuple[dict[str, Any], list[str]]:
     """Each argument's schema, and the names of those that are required."""
     if isinstance(arguments, list):
         # An item may also be an object with a name, as the arguments of an MCP prompt are.
@@ -54,7 +54,7 @@ def declared(arguments: Any, warnings: list[Problem]) -> tuple[dict[str, Any], l
     return properties, required
 
 
-def _schema(name: str, spec: dict[str, Any], warnings: list[Problem]) -> dict[str, Any]:
+def _schema(name: str, spec: dict[str, Any], warnings: list[DiagnosticError]) -> dict[str, Any]:
     unknown = spec.keys() - {*_KEYS, *_SCHEMA_KEYS}
     for key in sorted(unknown):
         hint = did_you_mean(key, _KEYS) or f"Use {', '.join(_KEYS)}."
@@ -73,10 +73,10 @@ def _schema(name: str, spec: dict[str, Any], warnings: list[Problem]) -> dict[st
     if isinstance(schema.get("enum"), list):
         schema["enum"] = [_typed(option, kind) for option in schema["enum"]]
     try:
-        checker = Checker(schema)
+        checker = Validator(schema)
     except ValueError as error:
         raise _bad(name, f"is not valid: {error}", "Mend its keys.") from None
-    if "default" in schema and not checker.accepts(schema["default"]):
+    if "default" in schema and not checker.is_valid(schema["default"]):
         raise _bad(name, "has a default that does not fit its type or enum", "Make them agree.")
     return schema
 
@@ -86,11 +86,11 @@ def _typed(value: Any, kind: str) -> Any:
     if kind == "string" and isinstance(value, bool | int | float):
         return str(value).lower()
     if kind == "boolean":
-        return FLAGS.get(str(value).lower(), value)
+        return BOOLEAN_WORDS.get(str(value).lower(), value)
     if kind == "number" and isinstance(value, str) and re.fullmatch(r"-?\d{0,18}\.\d+", value):
         return float(value)
     return value
 
 
-def _bad(name: Any, what: str, hint: str) -> Problem:
-    return Problem("skill_bad_arguments", f'the argument "{name}" {what}.', hint)
+def _bad(name: Any, what: str, hint: str) -> DiagnosticError:
+    return DiagnosticError("skill_bad_arguments", f'the argument "{name}" {what}.', hint)

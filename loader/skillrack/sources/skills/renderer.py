@@ -6,9 +6,9 @@ import os
 import sys
 from typing import Any
 
-from skillrack.model import limits
-from skillrack.runtime.process import Child, minimal_environment
-from skillrack.runtime.threads import settle
+from skillrack.runtime.process import ChildProcess, minimal_environment
+from skillrack.runtime.threads import resolve_future
+from skillrack.types import limits
 
 # A runaway template takes one of them for two seconds, and the others go on.
 _PROCESSES = 4
@@ -20,7 +20,7 @@ class RenderError(Exception):
     pass
 
 
-class _Process(Child):
+class _Process(ChildProcess):
     def __init__(self) -> None:
         super().__init__()
         self._buffer = bytearray()
@@ -30,7 +30,7 @@ class _Process(Child):
         if fd == 1 and isinstance(data, bytes):
             self._buffer += data
             if data.endswith(b"\n"):
-                settle(self.answer, None)
+                resolve_future(self.answer, None)
 
     async def read(self, seconds: float) -> Any:
         await asyncio.wait([self.answer, self.exited], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

@@ -4,15 +4,15 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
-from skillrack.model import limits
-from skillrack.model.diagnostic import Diagnostic, Problem, Severity
-from skillrack.model.source import Sink
 from skillrack.runtime.files import read_bounded
+from skillrack.runtime.watcher import stamps
+from skillrack.runtime.watcher.watcher import NEW_QUIET_SECONDS
 from skillrack.sources.skills import skill
 from skillrack.sources.skills.skill import Skill
 from skillrack.sources.skills.tree import SKILL_FILE, Folder, Tree
-from skillrack.watch import stamps
-from skillrack.watch.watcher import NEW_QUIET_SECONDS
+from skillrack.types import limits
+from skillrack.types.binding import CatalogWriter
+from skillrack.types.diagnostic import Diagnostic, DiagnosticError, Severity
 
 Changes = list[tuple[Skill | None, Skill | None]]
 """Each skill before and after."""
@@ -21,11 +21,13 @@ Changes = list[tuple[Skill | None, Skill | None]]
 class Root:
     """A subject for the watcher."""
 
-    def __init__(self, path: str, sink: Sink, lock: threading.Lock, changed: Callable[["Root", Changes], None]) -> None:
+    def __init__(
+        self, path: str, writer: CatalogWriter, lock: threading.Lock, changed: Callable[["Root", Changes], None]
+    ) -> None:
         self.tree = Tree(path)
         self.skills: dict[str, Skill] = {}
         """By folder."""
-        self._sink = sink
+        self._writer = writer
         self._lock = lock
         self._changed = changed
         self._stamps: dict[str, stamps.Stamp] = {}
@@ -98,7 +100,7 @@ class Root:
                 try:
                     new = self._parse(path, folder.skill_file)
                     problems += [_noted("warning", new.path, warning) for warning in new.warnings]
-                except Problem as problem:
+                except DiagnosticError as problem:
                     # The next save may have begun just after the close that was heard.
                     if patient and stamps.is_younger(stamps.current(folder.skill_file), NEW_QUIET_SECONDS):
                         self._stamps[path], put_off[path] = stamps.UNSURE, NEW_QUIET_SECONDS
@@ -124,7 +126,7 @@ class Root:
         except OSError as error:
             self._stamps[folder] = stamps.current(path)
             hint = "Check the file. Long text belongs in files beside it."
-            raise Problem("skill_unreadable", f"the skill cannot be read: {error.strerror}.", hint) from None
+            raise DiagnosticError("skill_unreadable", f"the skill cannot be read: {error.strerror}.", hint) from None
         self._stamps[folder] = stamps.to_keep(stamps.stamp(state))
         old = self.skills.get(folder)
         return old if old and (old.path, old.file_hash) == (path, hash(raw)) else skill.read(raw, path)
@@ -132,8 +134,8 @@ class Root:
     def _report(self, folder: str, problems: list[Diagnostic]) -> None:
         if problems or folder in self._troubled:
             (self._troubled.add if problems else self._troubled.discard)(folder)
-            self._sink.report((self, folder), problems)
+            self._writer.report((self, folder), problems)
 
 
-def _noted(severity: Severity, path: str, problem: Problem) -> Diagnostic:
+def _noted(severity: Severity, path: str, problem: DiagnosticError) -> Diagnostic:
     return Diagnostic(severity, problem.code, path, problem.message, problem.hint, problem.line)

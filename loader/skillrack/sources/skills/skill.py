@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from skillrack.model import jsondata
-from skillrack.model.diagnostic import Problem
-from skillrack.model.names import Identity
-from skillrack.model.source import Invoker
-from skillrack.model.text import whole
-from skillrack.model.tool import Tool, object_schema
 from skillrack.sources.skills import body, header, parameters
+from skillrack.types import jsondata
+from skillrack.types.binding import Invoker
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.names import Identity
+from skillrack.types.text import replace_surrogates
+from skillrack.types.tool import Tool, object_schema
 
 _READ_ONLY = {"readOnlyHint": True}
 # A name, with its brackets if it has any: "Bash(git add:*, git push)" is one tool.
@@ -29,8 +29,8 @@ class Skill:
     is_jinja: bool
     appends_free_text: bool
     """It takes free text, and the body has no place for it."""
-    closed_to: frozenset[Invoker]
-    warnings: tuple[Problem, ...] = field(compare=False)
+    hidden_from: frozenset[Invoker]
+    warnings: tuple[DiagnosticError, ...] = field(compare=False)
     file_hash: int = field(compare=False)
 
     @property
@@ -44,20 +44,20 @@ def read(raw: bytes, path: str) -> Skill:
     text = file_text.lstrip()
     try:
         meta, instructions = header.split(text)
-    except Problem as problem:
+    except DiagnosticError as problem:
         if problem.line:
             problem.line += file_text.count("\n", 0, len(file_text) - len(text))
         raise
     folder = os.path.dirname(path)
-    name = _text(meta, "name") or whole(os.path.basename(folder))
+    name = _text(meta, "name") or replace_surrogates(os.path.basename(folder))
     description = _text(meta, "description")
     if not description:
         hint = "Add description: with what the skill does and when to use it; a model chooses by that."
-        raise Problem("skill_no_description", "the skill has no description.", hint)
+        raise DiagnosticError("skill_no_description", "the skill has no description.", hint)
     if "allowed-tools" in meta:
         meta["allowed-tools"] = _allowed_tools(meta["allowed-tools"])
     is_jinja = str(meta.get("template")).lower() in ("jinja", "jinja2")
-    warnings: list[Problem] = []
+    warnings: list[DiagnosticError] = []
     arguments, hint = _arguments(meta, instructions, is_jinja)
     properties, required = ({}, []) if arguments is None else parameters.declared(arguments, warnings)
     if is_jinja:
@@ -79,7 +79,7 @@ def read(raw: bytes, path: str) -> Skill:
         )
     metadata = meta.get("metadata")
     tool = Tool(
-        name=Identity("skill", "", name).wanted,
+        name=Identity("skill", "", name).preferred_name,
         title=meta["title"] if isinstance(meta.get("title"), str) else name,
         kind="skill",
         description=description,
@@ -92,10 +92,12 @@ def read(raw: bytes, path: str) -> Skill:
         meta=meta,
         annotations=_READ_ONLY,
     )
-    closed_to = _closed_to(meta)
-    if len(closed_to) == 2:
+    hidden_from = _closed_to(meta)
+    if len(hidden_from) == 2:
         message = "neither a model nor a user can call the skill."
-        warnings.append(Problem("skill_bad_header", message, "Remove disable-model-invocation or user-invocable."))
+        warnings.append(
+            DiagnosticError("skill_bad_header", message, "Remove disable-model-invocation or user-invocable.")
+        )
     return Skill(
         path=path,
         folder=folder,
@@ -104,7 +106,7 @@ def read(raw: bytes, path: str) -> Skill:
         slots=tuple(sorted(slots)),
         is_jinja=is_jinja,
         appends_free_text=takes_free_text and not has_place,
-        closed_to=closed_to,
+        hidden_from=hidden_from,
         warnings=tuple(warnings),
         file_hash=hash(raw),
     )
@@ -125,9 +127,11 @@ def _decode(raw: bytes) -> str:
         text = raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise Problem("skill_not_utf8", "the skill is not UTF-8 text.", "Save it as UTF-8.", line) from None
+        raise DiagnosticError("skill_not_utf8", "the skill is not UTF-8 text.", "Save it as UTF-8.", line) from None
     if "\0" in text[:8]:
-        raise Problem("skill_not_utf8", "the skill is not UTF-8 text; it may be UTF-16.", "Save it as UTF-8.", 1)
+        raise DiagnosticError(
+            "skill_not_utf8", "the skill is not UTF-8 text; it may be UTF-16.", "Save it as UTF-8.", 1
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
@@ -136,7 +140,7 @@ def _text(meta: dict[str, Any], key: str) -> str:
     if isinstance(value, list) and key != "name" and all(isinstance(item, str) for item in value):
         value = " ".join(value)
     if isinstance(value, list | dict):
-        raise Problem("skill_bad_header", f'"{key}" is not text.', "Put it on one line, in double quotes.")
+        raise DiagnosticError("skill_bad_header", f'"{key}" is not text.', "Put it on one line, in double quotes.")
     return value.strip() if isinstance(value, str) else "" if value is None else jsondata.readable(value)
 
 

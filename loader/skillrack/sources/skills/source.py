@@ -7,43 +7,47 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
 
-from skillrack.model import limits
-from skillrack.model.diagnostic import Diagnostic
-from skillrack.model.errors import ToolError
-from skillrack.model.names import Identity
-from skillrack.model.result import Result
-from skillrack.model.source import Invocation, Offer, Sink
-from skillrack.runtime.home import Home, run_on
-from skillrack.sources.sandbox import Sandbox
+from skillrack.runtime.loop import run_on
+from skillrack.sandbox.sandbox import Sandbox
+from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.skills import body, bundled
 from skillrack.sources.skills.renderer import Renderer, RenderError
 from skillrack.sources.skills.root import Changes, Root
 from skillrack.sources.skills.skill import Skill
+from skillrack.types import limits
+from skillrack.types.binding import Invocation, ToolBinding
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.errors import ToolError
+from skillrack.types.names import Identity
+from skillrack.types.result import Result
 
 _LISTED_FILES = 100
 # Stands in for a slot while Jinja renders. No argument can hold it, as none can know it.
 _MARK = f"slot{os.urandom(12).hex()}"
 
 
-class SkillSource:
-    def __init__(self, paths: Sequence[str], sink: Sink, home: Home, sandbox: Sandbox | None) -> None:
+class SkillSource(Source):
+    def __init__(self, paths: Sequence[str], context: SourceContext, sandbox: Sandbox | None) -> None:
         lock = threading.Lock()
-        self.roots = [Root(path, sink, lock, self._changed) for path in paths]
-        self._sink = sink
-        self._home = home
+        writer = context.writer
+        self.roots = [Root(path, writer, lock, self._changed) for path in paths]
+        self._writer = writer
+        self._runner = context.runner
+        self._watch = context.watch
         self._renderer = Renderer()
         self._claims: dict[str, dict[tuple[int, int, tuple[str, ...]], Skill]] = {}
         self._winners: dict[str, tuple[Root, Skill]] = {}
         self._reader = bundled.reader(self)
         self._reader_is_listed = False
         if sandbox:
-            sink.update([bundled.script_runner(self, sandbox)])
+            writer.update([bundled.script_runner(self, sandbox)])
 
-    def load(self) -> None:
+    async def load(self) -> None:
         for root in self.roots:
-            root.load()
+            await self._runner.threads.run(root.load)
+            self._watch(root)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._renderer.close()
 
     def named(self, name: str) -> Skill | None:
@@ -74,27 +78,27 @@ class SkillSource:
         elif self._reader_is_listed and not needed:
             withdrawn.append(self._reader.identity)
         self._reader_is_listed = needed
-        self._sink.update(offers, withdrawn)
+        self._writer.update(offers, withdrawn)
 
     def _rank(self, root: Root, skill: Skill) -> tuple[int, int, tuple[str, ...]]:
         """The earlier root first; within one, the folder that is nearer to it, then by name."""
         parts = tuple(skill.path.split(os.sep)[:-1])
         return self.roots.index(root), len(parts), parts
 
-    def _settle(self, name: str) -> Offer | None:
+    def _settle(self, name: str) -> ToolBinding | None:
         claims = sorted(self._claims[name].items())
         if not claims:
             del self._claims[name]
             self._winners.pop(name, None)
-            self._sink.report((self, name))
+            self._writer.report((self, name))
             return None
         (rank, skill), *losers = claims
         root = self.roots[rank[0]]
         if losers or name in self._winners:
-            self._sink.report((self, name), _overridden(skill, (loser for _, loser in losers)))
+            self._writer.report((self, name), _overridden(skill, (loser for _, loser in losers)))
         self._winners[name] = root, skill
         run, files = partial(self._run, root, skill), partial(self._all_files, root, skill)
-        return Offer(skill.tool, run, (skill.path, skill.utf8), files=files, closed_to=skill.closed_to)
+        return ToolBinding(skill.tool, run, skill.path, skill.utf8, list_files=files, hidden_from=skill.hidden_from)
 
     def _all_files(self, root: Root, skill: Skill) -> dict[str, str]:
         paths = {path: os.path.realpath(os.path.join(skill.folder, path)) for path in self._files(root, skill, None)}
@@ -128,7 +132,7 @@ class SkillSource:
         source = body.fill(skill.text, skill.slots, {body.FOLDER: f"{_MARK}0", body.FREE_TEXT: f"{_MARK}1"})
         absent = [name for name in skill.tool.input_schema["properties"] if name not in values]
         try:
-            text = await run_on(self._home.loop, self._renderer.render(source, values, absent))
+            text = await run_on(self._runner.loop, self._renderer.render(source, values, absent))
         except RenderError as error:
             message = f"The template of {skill.tool.name} could not be rendered: {error}."
             raise ToolError("execution", message, hint=f"Its author must mend {skill.path}.") from None

@@ -6,10 +6,10 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from skillrack.model import limits
-from skillrack.model.diagnostic import Problem
-from skillrack.runtime.threads import Pace
-from skillrack.watch import stamps
+from skillrack.runtime.threads import GilYielder
+from skillrack.runtime.watcher import stamps
+from skillrack.types import limits
+from skillrack.types.diagnostic import DiagnosticError
 
 SKILL_FILE = "skill.md"
 
@@ -42,7 +42,7 @@ class Folder:
     children: dict[str, "Folder"] = field(default_factory=dict)
     dangling: tuple[str, ...] = ()
     """Symlinks to nothing, whose targets may yet appear."""
-    problem: Problem | None = None
+    problem: DiagnosticError | None = None
 
     def walk(self) -> Iterator["Folder"]:
         yield self
@@ -59,7 +59,7 @@ class Tree:
     def __init__(self, root: str) -> None:
         self.root = Folder(root, None, 0, 0, hidden=False)
         self.folders = {root: self.root}
-        self.pace = Pace()
+        self.pace = GilYielder()
         self._inodes: dict[str, tuple[int, int]] | None = None
 
     def inodes(self) -> dict[str, tuple[int, int]]:
@@ -118,10 +118,12 @@ class Tree:
         except OSError as error:
             if folder is self.root and isinstance(error, FileNotFoundError):
                 hint = "Create it, or check the path. Skills go live as soon as it is there."
-                folder.problem = Problem("skills_folder_missing", "the skills folder does not exist.", hint)
+                folder.problem = DiagnosticError("skills_folder_missing", "the skills folder does not exist.", hint)
             elif folder is self.root or not isinstance(error, FileNotFoundError | NotADirectoryError):
                 message = f"the folder cannot be read: {error.strerror}."
-                folder.problem = Problem("skills_folder_unreadable", message, "Check the path and its permissions.")
+                folder.problem = DiagnosticError(
+                    "skills_folder_unreadable", message, "Check the path and its permissions."
+                )
             return []
         # A virtual environment, under any name.
         return [] if folder is not self.root and any(entry.name == "pyvenv.cfg" for entry in entries) else entries
@@ -146,7 +148,9 @@ class Tree:
             deep = parent.depth >= limits.FOLDER_DEPTH
             limit = f"{limits.FOLDER_DEPTH} levels below" if deep else f"{limits.FOLDERS_PER_ROOT:,} folders under"
             message = f"the folders in it are past the limit of {limit} the skills root, and are not read."
-            parent.problem = Problem("skills_folder_limit", message, "Give a root that is closer to the skills.")
+            parent.problem = DiagnosticError(
+                "skills_folder_limit", message, "Give a root that is closer to the skills."
+            )
             return None
         hidden = (name[0] == "." and name not in _NOT_HIDDEN) or (parent.hidden and name != "skills")
         child = self.folders[entry.path] = Folder(entry.path, parent, parent.depth + 1, links, hidden)

@@ -1,0 +1,117 @@
+"""All tools by name, and the sources' diagnostics. An update replaces the snapshot and emits one event."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterable
+
+from skillrack.catalog.naming import resolve_collisions
+from skillrack.catalog.snapshot import Entry, Snapshot
+from skillrack.types.binding import ToolBinding
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.events import CatalogChanged, Event
+from skillrack.types.names import Identity
+
+log = logging.getLogger("skillrack")
+
+_LOG_LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "info": logging.INFO}
+
+_Assignments = dict[Identity, tuple[str, ToolBinding] | None]
+"""The new name and binding of each affected tool; None for one that is removed."""
+
+
+class Catalog:
+    """The CatalogWriter that sources are given. Safe to use from any thread."""
+
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self.snapshot = Snapshot({})
+        self._emit = emit
+        self._lock = threading.Lock()
+        self._by_preferred_name: dict[str, dict[Identity, ToolBinding]] = {}
+        self._colliding_names: set[str] = set()
+        self._names: dict[Identity, str] = {}
+        self._diagnostics: dict[Hashable, tuple[Diagnostic, ...]] = {}
+        self._diagnostics_lock = threading.Lock()
+
+    def find(self, identity: Identity) -> Entry | None:
+        entry = self.snapshot.entries.get(self._names.get(identity, ""))
+        return entry if entry and entry.identity == identity else None
+
+    def update(self, bindings: Iterable[ToolBinding] = (), removed: Iterable[Identity] = ()) -> None:
+        changes: dict[Identity, ToolBinding | None] = dict.fromkeys(removed)
+        changes.update((binding.identity, binding) for binding in bindings)
+        if not changes:
+            return
+        with self._lock:
+            event = self._replace_snapshot(self._assign_names(changes))
+            # Under the lock, so that events keep the order of the changes.
+            if event.added or event.changed or event.removed:
+                self._emit(event)
+
+    def emit(self, event: Event) -> None:
+        self._emit(event)
+
+    def report(self, owner: Hashable, diagnostics: Iterable[Diagnostic] = ()) -> None:
+        current = tuple(diagnostics)
+        with self._diagnostics_lock:
+            already_logged = set(self._diagnostics.pop(owner, ()))
+            if current:
+                self._diagnostics[owner] = current
+        for diagnostic in current:
+            if diagnostic not in already_logged:
+                log.log(_LOG_LEVELS[diagnostic.severity], "%s", diagnostic)
+
+    def diagnostics(self) -> list[Diagnostic]:
+        """The most severe first."""
+        with self._diagnostics_lock:
+            found = [diagnostic for group in self._diagnostics.values() for diagnostic in group]
+        return sorted(found, key=lambda each: (-_LOG_LEVELS[each.severity], each.source, each.line or 0, each.message))
+
+    def _assign_names(self, changes: dict[Identity, ToolBinding | None]) -> _Assignments:
+        assignments: _Assignments = dict.fromkeys(changes)
+        # A hashed name must avoid every preferred name, so any change can move one.
+        affected = set(self._colliding_names)
+        for identity, binding in changes.items():
+            name = identity.preferred_name
+            affected.add(name)
+            if binding:
+                self._by_preferred_name.setdefault(name, {})[identity] = binding
+            else:
+                self._by_preferred_name.get(name, {}).pop(identity, None)
+        self._colliding_names.clear()
+        for name in affected:
+            candidates = self._by_preferred_name.get(name)
+            if not candidates:
+                self._by_preferred_name.pop(name, None)
+            elif len(candidates) > 1:
+                self._colliding_names.add(name)
+            else:
+                ((identity, binding),) = candidates.items()
+                assignments[identity] = name, binding
+        collisions = [(name, list(self._by_preferred_name[name])) for name in self._colliding_names]
+        for identity, name in resolve_collisions(collisions, self._by_preferred_name):
+            assignments[identity] = name, self._by_preferred_name[identity.preferred_name][identity]
+        return assignments
+
+    def _replace_snapshot(self, assignments: _Assignments) -> CatalogChanged:
+        before = self.snapshot.entries
+        after = dict(before)
+        affected = {self._names[identity] for identity in assignments if identity in self._names}
+        for name in affected:
+            del after[name]
+        for identity, assignment in assignments.items():
+            if assignment is None:
+                self._names.pop(identity, None)
+                continue
+            name, binding = assignment
+            old = before.get(name)
+            after[name] = old if old and old.binding is binding else Entry(name, identity, binding)
+            self._names[identity] = name
+            affected.add(name)
+        self.snapshot = Snapshot(after)
+        names = sorted(affected)
+        replaced = (name for name in names if name in before and name in after and before[name] is not after[name])
+        return CatalogChanged(
+            added=tuple(name for name in names if name not in before),
+            changed=tuple(name for name in replaced if not before[name].binding.behaves_like(after[name].binding)),
+            removed=tuple(name for name in names if name not in after),
+        )

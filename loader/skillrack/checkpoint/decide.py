@@ -1,0 +1,33 @@
+"""Step 2: decide whether a prepared call may run, and get approval if it needs that."""
+
+from skillrack.checkpoint.request import PreparedCall
+from skillrack.policy.approval import ApprovalRequiredError, ask_approver, build_request
+from skillrack.types.errors import ToolError
+from skillrack.types.result import Decision
+
+
+async def decide(call: PreparedCall) -> Decision:
+    """Return "allowed" or "approved". Raises `approval_required` or `denied`."""
+    request = call.request
+    name = call.policy.entry.name
+    reason = call.policy.approval_reason
+    if reason is None and request.approved is None:
+        return "allowed"
+
+    # A digest is checked even if the call no longer needs approval, so that what runs is what was approved.
+    why = reason or "the approval that was given is for another call"
+    approval = build_request(call.policy, call.arguments, request.context, f"{name} needs approval: {why}.")
+    if request.approved is not None:
+        if request.approved != approval.digest:
+            raise ApprovalRequiredError(approval, outdated=True)
+        return "approved" if reason else "allowed"
+
+    scope = request.scope
+    if scope.approve is None or request.dry_run:
+        raise ApprovalRequiredError(approval)
+    await ask_approver(scope.approve, approval, scope.state.runner.threads)
+    # A person may take minutes to answer, and the tool or the policy may have changed meanwhile.
+    current = None if scope.state.closed else request.find(name)
+    if current is None or not current.runs_same_call_as(call.policy):
+        raise ToolError("denied", f"{name} was not run: the tool or the policy changed while approval was pending.")
+    return "approved"

@@ -1,0 +1,131 @@
+"""The one path of every call, from the library, the command line, the gateway and every adapter.
+
+    middleware → prepare → decide → execute → CallFinished
+
+A dry run takes the same path, and stops before anyone is asked and before the tool runs.
+"""
+
+from time import perf_counter
+from typing import Any
+
+from skillrack.checkpoint.arguments import Arguments, parse_arguments
+from skillrack.checkpoint.decide import decide
+from skillrack.checkpoint.execute import Execution
+from skillrack.checkpoint.prepare import fixed_value_masker, prepare
+from skillrack.checkpoint.request import CallRequest
+from skillrack.policy.approval import ApprovalRequiredError
+from skillrack.policy.compiled import ToolPolicy
+from skillrack.scope import Scope
+from skillrack.search import compact
+from skillrack.types.call import ApprovalRequest, Call, OnProgress
+from skillrack.types.errors import ToolError, unexpected_error
+from skillrack.types.events import CallFinished
+from skillrack.types.result import Decision, Result, mask_failure, replace_result
+
+_REFUSALS: dict[str, Decision] = {"denied": "denied", "approval_required": "approval_required"}
+
+
+class CallPipeline:
+    """One call. The arguments are those of `View.call` and the fields of CallRequest."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        name: str,
+        arguments: Arguments,
+        *,
+        timeout: float | None = None,
+        on_progress: OnProgress | None = None,
+        approved: str | None = None,
+        dry_run: bool = False,
+        unlisted: ToolPolicy | None = None,
+    ) -> None:
+        self._state = scope.state
+        self._state.require_loop()
+        context = self._state.execution_ids.assign(scope.context)
+        self._request = CallRequest(scope, context, timeout, on_progress, approved, dry_run, unlisted)
+        self.approval_request: ApprovalRequest | None = None
+        """Set if the checkpoint stopped the call because it needs approval."""
+        self.name = name if isinstance(name, str) else repr(name)
+        """The tool that the call is for: the inner one for `call_tool`, and afterwards the one that middleware chose."""
+        try:
+            self._arguments = parse_arguments(arguments)
+            # From here on only the inner call exists, so every rule, approval and event applies to that.
+            if name == compact.CALL_TOOL.name and scope.find(name):
+                self.name, inner_arguments = compact.inner_call(self._arguments)
+                self._arguments = parse_arguments(inner_arguments)
+        except ToolError as error:
+            self._request.parse_error = error
+            self._arguments = {}
+
+    async def run(self) -> Result:
+        request = self._request
+        if self._state.middleware:
+            tool = request.unlisted.tool if request.unlisted else request.scope.get(self.name)
+            result = await self._middleware(0, Call(self.name, self._arguments, request.context, tool, request.dry_run))
+        else:
+            result = await self._checkpoint(self.name, self._arguments)
+        if self._state.subscribers.callbacks and not request.dry_run:
+            event = CallFinished(self.name, request.context, result.decision, result.error, result.duration)
+            self._state.subscribers.deliver(event)
+        return result
+
+    async def _checkpoint(self, name: str, arguments: dict[str, Any]) -> Result:
+        started = perf_counter()
+        call = None
+        decision = None
+        try:
+            call = await prepare(self._request, name, arguments)
+            decision = await decide(call)
+            if self._request.dry_run:
+                # An error rather than an empty result, so that middleware which caches successes does not keep it.
+                raise ToolError("dry_run", f"{name} was not run: this was a dry run, which middleware must not cache.")
+            result = await Execution(call).run()
+        except ToolError as error:
+            result = Result(error=error)
+            if decision is None:
+                decision = _REFUSALS.get(error.code, "refused")
+                if isinstance(error, ApprovalRequiredError):
+                    self.approval_request = error.request
+        if result.error and call and call.fixed_values and decision != "approval_required":
+            result = mask_failure(result, fixed_value_masker(call.fixed_values))
+        return replace_result(result, duration=perf_counter() - started, decision=decision)
+
+    async def _middleware(self, index: int, call: Call) -> Result:
+        """Middleware runs outside the checkpoint, so whatever it passes on is checked, as the view's own caller."""
+        started = perf_counter()
+        inner: Result | None = None
+
+        async def proceed(changed: Call | None = None, /) -> Result:
+            nonlocal inner
+            onward = changed or call
+            if index + 1 < len(self._state.middleware):
+                # Built anew, because a Call that middleware made itself would have lost `dry_run`.
+                onward = Call(onward.name, onward.arguments, onward.context, onward.tool, call.dry_run)
+                inner = await self._middleware(index + 1, onward)
+            else:
+                self.name = onward.name
+                self.approval_request = None
+                inner = await self._checkpoint(onward.name, parse_arguments(onward.arguments))
+            return inner
+
+        try:
+            result = await self._state.middleware[index](call, proceed)
+            if not isinstance(result, Result):
+                raise TypeError(f"Middleware must return a Result, not {type(result).__name__}.")
+        except ToolError as error:
+            result = Result(error=error)
+        except Exception as error:
+            result = Result(error=unexpected_error("The host's middleware", error))
+        if result is inner:
+            return result
+        return replace_result(result, duration=perf_counter() - started, decision=_decision_for(result, inner))
+
+
+def _decision_for(result: Result, inner: Result | None) -> Decision:
+    """The decision to record for a result that middleware made. If the tool has run, the record must say so."""
+    if inner and inner.decision in ("allowed", "approved"):
+        return inner.decision
+    if result.error is None:
+        return inner.decision if inner and inner.decision in _REFUSALS else "allowed"
+    return _REFUSALS.get(result.error.code) or (inner.decision if inner else "refused")

@@ -1,0 +1,49 @@
+"""The layers of policy that apply to a view: the host's code, the config files, and each view's profile and policy."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from skillrack.catalog.snapshot import Entry
+from skillrack.types.errors import ConfigError
+from skillrack.types.names import strip_server_prefix
+from skillrack.types.policy import ConfigPolicy, Policy
+from skillrack.types.text import did_you_mean
+
+BUILT_IN_PROFILES: Mapping[str, Policy] = {"observe": Policy(read_only=True)}
+
+ViewPolicies = tuple[Policy | str, ...]
+"""The registry's policy, then the profile names and policies of the nested views, outermost first."""
+
+
+class Layer(NamedTuple):
+    policy: Policy
+    server_auto_approve: frozenset[tuple[str, str]] = frozenset()
+    """Server id and tool name, from `auto_approve` in the servers' entries."""
+
+    def auto_approves(self, entry: Entry) -> bool:
+        _, server, name = entry.identity
+        if entry.name in self.policy.auto_approve:
+            return True
+        return (server, strip_server_prefix(server, name)) in self.server_auto_approve
+
+
+def layers(policies: ViewPolicies, config: ConfigPolicy) -> Iterator[Layer]:
+    """Outermost first. The config files come directly after the registry's own policy."""
+    for index, policy in enumerate(policies):
+        if isinstance(policy, Policy):
+            yield Layer(policy)
+        else:
+            yield from (Layer(profiles[policy]) for profiles in _profile_tables(config) if policy in profiles)
+        if index == 0:
+            yield from (Layer(file.policy, file.auto_approve) for file in config)
+
+
+def require_profile(name: str, configs: tuple[ConfigPolicy, ...]) -> None:
+    known = {profile for config in configs for profiles in _profile_tables(config) for profile in profiles}
+    if name not in known:
+        hint = did_you_mean(name, known) or 'Define it under "profiles" in the config.'
+        raise ConfigError(f'there is no profile "{name}".', f"{hint} The profiles are: {', '.join(sorted(known))}.")
+
+
+def _profile_tables(config: ConfigPolicy) -> tuple[Mapping[str, Policy], ...]:
+    return BUILT_IN_PROFILES, *(file.profiles for file in config)

@@ -1,0 +1,57 @@
+"""Matching a policy's patterns against tools."""
+
+import re
+from fnmatch import translate
+from functools import lru_cache
+
+from skillrack.catalog.snapshot import Entry
+from skillrack.types.names import sanitize
+from skillrack.types.policy import is_exact, is_selector
+
+
+class Globs:
+    """Most patterns are a name or a prefix, and those need no regular expression."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._exact = frozenset(patterns)
+        wild = [pattern for pattern in patterns if not is_exact(pattern)]
+        self._prefixes = tuple(pattern[:-1] for pattern in wild if pattern[-1] == "*" and is_exact(pattern[:-1]))
+        rest = [pattern for pattern in wild if pattern[:-1] not in self._prefixes or pattern[-1] != "*"]
+        self._regex = re.compile("|".join(map(translate, rest))) if rest else None
+        # One search for the patterns' literal parts rules most names out, at a tenth of the cost of trying each.
+        literals = sorted({max(re.split(r"[*?]|\[.*", pattern), key=len) for pattern in rest})
+        self._might_match = re.compile("|".join(map(re.escape, literals))).search
+
+    def match(self, name: str) -> bool:
+        if name in self._exact or name.startswith(self._prefixes):
+            return True
+        return bool(self._regex and self._might_match(name) and self._regex.match(name))
+
+
+class Matcher:
+    def __init__(self, patterns: tuple[str, ...]) -> None:
+        self._names = Globs([pattern for pattern in patterns if not is_selector(pattern)])
+        self._kinds = {pattern.removeprefix("kind:") for pattern in patterns if pattern.startswith("kind:")}
+        servers = [pattern.removeprefix("server:") for pattern in patterns if pattern.startswith("server:")]
+        self._servers = Globs(servers) if servers else None
+
+    def matches_final_name(self, entry: Entry) -> bool:
+        """For `allow`, so that a tool with a similar name is not allowed along with the intended one."""
+        kind, server, _ = entry.identity
+        if kind in self._kinds or self._names.match(entry.name):
+            return True
+        return bool(server and self._servers and self._servers.match(server))
+
+    def matches_any_name(self, entry: Entry) -> bool:
+        """For every restriction: also by the name before it was sanitized, cut or hashed."""
+        if self.matches_final_name(entry):
+            return True
+        server = entry.identity.server
+        if server and self._servers and self._servers.match(sanitize(server)):
+            return True
+        return any(map(self._names.match, entry.aliases[1:]))
+
+
+@lru_cache(maxsize=4096)
+def matcher(patterns: tuple[str, ...]) -> Matcher:
+    return Matcher(patterns)

@@ -1,0 +1,1 @@
+"""Running commands in isolation, under bubblewrap."""

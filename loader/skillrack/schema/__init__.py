@@ -1,0 +1,1 @@
+"""Working with JSON Schemas. Nothing here does I/O."""

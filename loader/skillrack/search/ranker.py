@@ -1,0 +1,19 @@
+"""What a view needs of a way to rank tools."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from skillrack.types.tool import Tool
+
+
+class Ranking(Protocol):
+    def best_first(self, mask: bytes | None = None) -> Iterator[int]:
+        """The position of each tool that matches. `mask` has a byte for each tool: 0 if it may be skipped, else 255."""
+
+
+class Ranker(Protocol):
+    def rank(self, tools: tuple[Tool, ...], query: str) -> Ranking:
+        """Rank `tools`, which are sorted by name. Safe to call from any thread.
+
+        The tuple is the same object until a tool changes, as is each unchanged tool, so an index can follow cheaply.
+        """

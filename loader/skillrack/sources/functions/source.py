@@ -1,0 +1,71 @@
+"""The functions of a registry. Unlike other sources it outlives an opening, as functions can be added at any time."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from skillrack.sandbox.sandbox import Sandbox
+from skillrack.sources.base import Source, SourceContext
+from skillrack.sources.functions.decorator import tool_name
+from skillrack.types.names import Identity
+from skillrack.types.text import did_you_mean
+
+Function = Callable[..., Any]
+
+
+class FunctionSource(Source):
+    def __init__(self, functions: Iterable[Function], sandbox: Sandbox | None) -> None:
+        self._sandbox = sandbox
+        self._context: SourceContext | None = None
+        self._published = False
+        self._lock = threading.Lock()
+        self._functions: dict[str, Function] = {}
+        for function in functions:
+            name = _name(function)
+            if self._functions.setdefault(name, function) != function:
+                raise ValueError(f'Two tools are named "{name}". Give one another name with @tool(name=...).')
+
+    def attach(self, context: SourceContext) -> "FunctionSource":
+        """Publish to a newly opened registry from now on."""
+        self._context = context
+        self._published = False
+        return self
+
+    async def load(self) -> None:
+        if self._context and not self._published:
+            self._published = True
+            await self._context.runner.threads.run(self._publish_all)
+
+    async def aclose(self) -> None:
+        self._context = None
+
+    def add(self, function: Function) -> None:
+        name = _name(function)
+        with self._lock:
+            self._publish([function])
+            self._functions[name] = function
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            if name not in self._functions:
+                raise KeyError(f"There is no Python tool {name!r}. {did_you_mean(name, self._functions) or ''}".strip())
+            del self._functions[name]
+            if context := self._context:
+                context.writer.update(removed=[Identity("python", "", name)])
+
+    def _publish_all(self) -> None:
+        with self._lock:
+            self._publish(list(self._functions.values()))
+
+    def _publish(self, functions: list[Function]) -> None:
+        if functions and (context := self._context):
+            # Imported here because it imports pydantic, which a host without functions need not wait for.
+            from skillrack.sources.functions.binding import bind
+
+            context.writer.update([bind(function, self._sandbox, context.runner.threads) for function in functions])
+
+
+def _name(function: Function) -> str:
+    if not callable(function):
+        raise TypeError(f"A tool is a function, not {type(function).__name__}. Decorate one with @tool.")
+    return tool_name(function)

@@ -1,0 +1,54 @@
+"""Servers' tool definitions on disk, so that a registry can list them without starting anything.
+
+A file is named by a hash of its server's entry and holds definitions only. Anything amiss with it is a miss. What it
+holds was checked before it was written, by this very version, and so is not checked again.
+"""
+
+import json
+import time
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from skillrack.runtime.files import read_bounded, write_private
+from skillrack.sources.mcp.connection import Json
+from skillrack.types import jsondata, limits
+from skillrack.types.version import __version__
+
+_FRESH_SECONDS = 24 * 3600
+
+
+def _path(key: str) -> Path:
+    return user_cache_path("skillrack", appauthor=False) / "tools" / f"{key}.json"
+
+
+def _opening(rest: bytes) -> str:
+    """What goes before `rest` in a file that is intact."""
+    return f'{{"version":"{__version__}","digest":"{sha256(rest).hexdigest()}","tools":'
+
+
+def read(key: str) -> list[Json] | None:
+    try:
+        raw, state = read_bounded(_path(key), limits.MESSAGE_BYTES)
+    except OSError:
+        return None
+    start = len(_opening(b""))
+    if abs(time.time() - state.st_mtime) > _FRESH_SECONDS or raw[:start] != _opening(raw[start:]).encode():
+        return None
+    tools: list[Json] = json.loads(raw)["tools"]
+    return tools
+
+
+def write(key: str, tools: list[Json]) -> None:
+    # A home folder that cannot be written to only costs the next start its head start.
+    with suppress(OSError):
+        path = _path(key)
+        is_new = not path.exists()
+        rest = jsondata.compact(tools) + "}"
+        write_private(path, _opening(rest.encode()) + rest)
+        # Every edit to an entry leaves a file behind.
+        for other in path.parent.iterdir() if is_new else ():
+            if time.time() - other.stat().st_mtime > _FRESH_SECONDS:
+                other.unlink()

@@ -1,0 +1,61 @@
+"""Messages on their way to a server's stdin. While the server does not read they wait here, and can be taken back."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Hashable
+
+from skillrack.sources.mcp.connection import request_too_large
+from skillrack.types import limits
+from skillrack.types.errors import ToolError
+
+# A request of this size may not fit into the pipe, so its ending is held back until the rest has gone.
+_LARGE = 16 * limits.KIB
+# Turns a request that is half written into a notification that no server knows, and so every server ignores.
+_HARMLESS_ENDING = b',"method":"notifications/withdrawn"}\n'
+
+
+class Outbox:
+    def __init__(self, pipe: asyncio.WriteTransport) -> None:
+        self._pipe = pipe
+        # Pause at the first byte that the pipe does not take: what the transport holds cannot be taken back.
+        pipe.set_write_buffer_limits(high=0)
+        self._waiting: OrderedDict[Hashable, tuple[bytes, bytes]] = OrderedDict()
+        self._size = 0
+        self._half_written: tuple[Hashable, bytes] | None = None
+        self.paused = False
+
+    def put(self, key: Hashable, body: bytes, ending: bytes) -> None:
+        """Send a message now or later. Its `ending` holds the id and the method."""
+        if not self.paused and len(body) < _LARGE:
+            self._pipe.write(body + ending)
+            return
+        if len(body) > limits.MESSAGE_BYTES:
+            raise request_too_large()
+        if self._size + len(body) > limits.UNSENT_BYTES:
+            message = f"The server is not reading, and the limit of {limits.format_size(limits.UNSENT_BYTES)} unsent is reached."
+            raise ToolError("unavailable", message, hint="The call was not sent. Try again later.")
+        self._waiting[key] = body, ending
+        self._size += len(body)
+        self.flush()
+
+    def take_back(self, key: Hashable) -> bool:
+        """True if the server will never see this message."""
+        if self._half_written and self._half_written[0] == key:
+            self._half_written = None, _HARMLESS_ENDING
+            return True
+        if key not in self._waiting:
+            return False
+        self._size -= len(self._waiting.pop(key)[0])
+        return True
+
+    def flush(self) -> None:
+        while not self.paused and not self._pipe.is_closing():
+            if self._half_written:
+                data, self._half_written = self._half_written[1], None
+            elif self._waiting:
+                key, (data, ending) = self._waiting.popitem(last=False)
+                self._size -= len(data)
+                self._half_written = key, ending
+            else:
+                return
+            self._pipe.write(data)

@@ -1,0 +1,82 @@
+"""What all views of one registry share. It exists before the registry opens, so views can be made at any time."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, TypeVar
+
+from skillrack.catalog.catalog import Catalog
+from skillrack.policy.compiled import PolicyStack
+from skillrack.policy.layers import ViewPolicies
+from skillrack.runtime.loop import LOOP_STOPPED, LoopRunner
+from skillrack.runtime.subscribers import Subscribers
+from skillrack.search.ranker import Ranker
+from skillrack.types.call import Middleware
+from skillrack.types.context import ExecutionIds
+from skillrack.types.events import CatalogChanged
+from skillrack.types.policy import ConfigPolicy
+
+if TYPE_CHECKING:
+    from skillrack.sources.base import Source
+
+S = TypeVar("S")
+
+# Views for single requests come and go. This many distinct stacks of policies stay compiled for the next one.
+_MAX_POLICY_STACKS = 256
+
+
+class RegistryState:
+    # Each opening sets these anew.
+    runner: LoopRunner
+    catalog: Catalog
+    execution_ids: ExecutionIds
+
+    def __init__(self, middleware: Sequence[Middleware]) -> None:
+        self.middleware = middleware
+        self.subscribers = Subscribers()
+        self.policy_stack: Callable[[ViewPolicies], PolicyStack] = lru_cache(_MAX_POLICY_STACKS)(PolicyStack)
+        self.config_policies: tuple[ConfigPolicy, ...] = ((),)
+        """The accepted config's policy, and after it that of an edit which waits for approval."""
+        self.sources: list[Source] = []
+        self.was_opened = False
+        self.closed = False
+        self._ranker: Ranker | None = None
+
+    def open(self, runner: LoopRunner) -> None:
+        self.runner = runner
+        self.catalog = Catalog(partial(self.subscribers.deliver_soon, runner))
+        self.execution_ids = ExecutionIds()
+        self.config_policies = ((),)
+        self.sources = []
+        self.was_opened = True
+        self.closed = False
+
+    def require_opened(self) -> None:
+        if not self.was_opened:
+            raise RuntimeError("The registry is not open. Use `async with Registry(...)` or `with Registry(...)`.")
+
+    def require_loop(self) -> None:
+        """Raise RuntimeError unless calls can be made from this process now."""
+        self.require_opened()
+        if self.runner.forked:
+            raise RuntimeError("This registry belongs to the parent process. Open one in each worker, after the fork.")
+        # Without its loop the registry would not notice a policy that has become stricter.
+        if not self.closed and self.runner.loop.is_closed():
+            raise RuntimeError(LOOP_STOPPED)
+
+    def source(self, kind: type[S]) -> S | None:
+        return next((source for source in self.sources if isinstance(source, kind)), None)
+
+    def set_config_policies(self, policies: tuple[ConfigPolicy, ...], *, notify: bool = True) -> None:
+        if policies != self.config_policies:
+            self.config_policies = policies
+            if notify:
+                self.catalog.emit(CatalogChanged())
+
+    @property
+    def ranker(self) -> Ranker:
+        if self._ranker is None:
+            # Imported here because most hosts never search.
+            from skillrack.search.bm25 import Bm25Ranker
+
+            self._ranker = Bm25Ranker()
+        return self._ranker

@@ -1,0 +1,96 @@
+"""The contract between the sources of tools and the core, which do not import each other."""
+
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+from skillrack.types import limits
+from skillrack.types.call import Question
+from skillrack.types.context import Context
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.events import Event
+from skillrack.types.names import Identity
+from skillrack.types.result import Result
+from skillrack.types.tool import Tool
+
+T = TypeVar("T")
+Invoker = Literal["model", "user"]
+
+
+class ToolLookup(Protocol):
+    """The tools of the view that a call came through."""
+
+    def get(self, name: str) -> Tool | None: ...
+
+    def search(self, query: str, limit: int) -> list[Tool]: ...
+
+    def has(self, identity: Identity, *, without_approval: bool = False) -> bool:
+        """Whether the tool exists for this caller and, with `without_approval`, would also run without approval."""
+
+
+class Invocation(Protocol):
+    """One call that has passed the checkpoint. Its methods work from any thread or loop."""
+
+    arguments: dict[str, Any]
+    context: Context
+
+    @property
+    def view(self) -> ToolLookup: ...
+
+    def progress(self, progress: float, total: float | None, message: str | None) -> None:
+        """Report progress to the caller, and restart the timeout."""
+
+    async def ask(self, question: Question) -> Any:
+        """Return the answer of the caller's `elicit`. The timeout is suspended meanwhile."""
+
+    async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
+        """Run blocking code in a daemon thread, with the call's context variables."""
+
+    def same_caller(self, other: "Invocation") -> bool:
+        """Whether a question about one of the two calls may be shown to the caller of the other."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ToolBinding:
+    """A tool's definition and the code that runs it. The catalog renames the tool if its name is taken."""
+
+    tool: Tool
+    run: Callable[[Invocation], Awaitable[Result]]
+    """May raise ToolError."""
+    revision: object = None
+    """Changes when the code behind an unchanged definition is replaced. It has no meaning in another process."""
+    content: bytes | None = None
+    """Text that decides what a call does, such as a skill's body. It is part of the tool's fingerprint."""
+    timeout: float = limits.DEFAULT_TIMEOUT_SECONDS
+    ensure_ready: Callable[[], Awaitable[None] | None] | None = None
+    """Returns None if the definition is current. Otherwise the call awaits the result and looks the tool up again."""
+    authorize: Callable[[Context], None] | None = None
+    """Raises ToolError for a caller who sees the tool but cannot use it."""
+    convert_arguments: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]] | None = None
+    """Checks what a schema cannot, before any approval, and returns the arguments in the form that `run` takes."""
+    list_files: Callable[[], dict[str, str]] | None = None
+    """Maps each file of a skill, SKILL.md first, from its path in the skill to its path on disk. Blocks."""
+    roles: frozenset[str] = frozenset()
+    """If there are any, the caller needs one of them."""
+    hidden_from: frozenset[Invoker] = frozenset()
+    is_meta_tool: bool = False
+    """It only gives access to other tools, so `allow` and `read_only` apply to those instead."""
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.tool.kind, self.tool.server or "", self.tool.original_name)
+
+    def behaves_like(self, other: "ToolBinding") -> bool:
+        return self.tool == other.tool and self.revision == other.revision and self.content == other.content
+
+
+class CatalogWriter(Protocol):
+    """Where a source publishes its tools, diagnostics and events, from any thread."""
+
+    def update(self, bindings: Iterable[ToolBinding] = (), removed: Iterable[Identity] = ()) -> None:
+        """Add, replace and remove tools, as one change."""
+
+    def report(self, owner: Hashable, diagnostics: Iterable[Diagnostic] = ()) -> None:
+        """Replace all diagnostics that `owner` has reported before."""
+
+    def emit(self, event: Event) -> None: ...

@@ -1,0 +1,75 @@
+"""Who is calling."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from skillrack.types.text import as_tuple
+
+CURRENT_CONTEXT: ContextVar["Context | None"] = ContextVar("skillrack_context", default=None)
+
+
+@dataclass(frozen=True, kw_only=True, init=False)
+class Context:
+    """The caller, as the host states it. It never comes from a model's arguments and never appears in a schema."""
+
+    user_id: str | None
+    roles: frozenset[str]
+    token: str | None = field(repr=False)
+    agent_id: str | None
+    thread_id: str | None
+    metadata: Mapping[str, Any] = field(repr=False, hash=False)
+    execution_id: str | None
+    """Set anew for each call."""
+    parent_execution_id: str | None
+    """The call whose tool made this one."""
+
+    def __init__(
+        self,
+        user_id: str | None = None,
+        roles: str | Iterable[str] | None = None,
+        token: str | None = None,
+        agent_id: str | None = None,
+        thread_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        execution_id: str | None = None,
+        parent_execution_id: str | None = None,
+    ) -> None:
+        self.__dict__.update(
+            user_id=user_id,
+            roles=frozenset(as_tuple(roles or ())),
+            token=token,
+            agent_id=agent_id,
+            thread_id=thread_id,
+            metadata=dict(metadata or {}),
+            execution_id=execution_id,
+            parent_execution_id=parent_execution_id,
+        )
+
+
+def current_context() -> Context | None:
+    """The context of the call that is running, or None outside a call."""
+    return CURRENT_CONTEXT.get()
+
+
+class ExecutionIds:
+    """Ids that are unique across processes. A counter behind a random prefix is ten times cheaper than a UUID."""
+
+    def __init__(self) -> None:
+        self._prefix = os.urandom(10).hex()
+        self._numbers = count(1)
+
+    def assign(self, context: Context) -> Context:
+        """`context` for one new call."""
+        parent = CURRENT_CONTEXT.get() or context
+        stamped = object.__new__(type(context))
+        stamped.__dict__.update(
+            context.__dict__,
+            metadata=dict(context.metadata),
+            execution_id=f"{self._prefix}{next(self._numbers):012x}",
+            parent_execution_id=parent.execution_id or parent.parent_execution_id,
+        )
+        return stamped

@@ -1,0 +1,35 @@
+"""Every limit on input. Each is far above real use, and passing one fails that item alone."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+SKILL_BYTES = 2 * MIB
+FRONTMATTER_BYTES = 64 * KIB
+FRONTMATTER_DEPTH = 20
+BUNDLED_FILE_BYTES = 10 * MIB
+FOLDER_DEPTH = 20
+FOLDERS_PER_ROOT = 200_000
+
+RENDER_SECONDS = 2
+RENDER_BYTES = 4 * MIB
+RENDER_MEMORY = 256 * MIB
+
+CONFIG_BYTES = 16 * MIB
+
+MESSAGE_BYTES = 64 * MIB
+UNSENT_BYTES = 64 * MIB
+# The schema validator recurses on the native stack, so very deep data would crash the process.
+DATA_DEPTH = 100
+
+SERVER_TOOLS = 20_000
+SERVER_PAGES = 1_000
+DEFINITION_BYTES = 1 * MIB
+
+DEFAULT_TIMEOUT_SECONDS = 60.0
+# Progress restarts a call's timeout, but cannot keep the call alive for longer than this.
+MAX_CALL_SECONDS = 3600.0
+
+
+def format_size(count: int) -> str:
+    """A limit in bytes, as messages name it."""
+    return f"{count // MIB} MiB" if count >= MIB else f"{count // KIB} KiB"

@@ -1,0 +1,162 @@
+"""What may run, what must be asked, and what a model may not set. Anything unclear is refused, never ignored."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal, get_args
+
+from skillrack.types import jsondata
+from skillrack.types.errors import ConfigError
+from skillrack.types.text import as_tuple, did_you_mean
+from skillrack.types.tool import Kind
+
+Tier = Literal["ask", "auto", "full"]
+TIERS: tuple[Tier, ...] = get_args(Tier)
+"""Strictest first."""
+
+Patterns = str | Iterable[str]
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Policy:
+    """One layer of rules. A pattern is a glob on names, `kind:skill` or `server:github`."""
+
+    tier: Tier | None
+    read_only: bool
+    allow: tuple[str, ...] | None
+    deny: tuple[str, ...]
+    ask: tuple[str, ...]
+    auto_approve: tuple[str, ...]
+    hidden_arguments: Mapping[str, tuple[str, ...]]
+    fixed_arguments: Mapping[str, Mapping[str, Any]] = field(repr=False)
+
+    def __init__(
+        self,
+        /,
+        tier: Tier | None = None,
+        read_only: bool = False,
+        allow: Patterns | None = None,
+        deny: Patterns = (),
+        ask: Patterns = (),
+        auto_approve: Patterns = (),
+        hidden_arguments: Mapping[str, Patterns] = MappingProxyType({}),
+        fixed_arguments: Mapping[str, Mapping[str, Any]] = MappingProxyType({}),
+        **unknown: Any,
+    ) -> None:
+        for key in unknown:
+            known = [each.name for each in fields(self)]
+            raise ConfigError(f'a policy has no key "{key}".', did_you_mean(key, known) or f"Use {', '.join(known)}.")
+        if tier is not None and tier not in TIERS:
+            raise ConfigError(f"{tier!r} is not a tier.", 'Use "ask", "auto" or "full".')
+        if not isinstance(read_only, bool):
+            raise ConfigError(f"read_only is {read_only!r}.", "Use true or false.")
+        self.__dict__.update(
+            tier=tier,
+            read_only=read_only,
+            allow=None if allow is None else _patterns("allow", allow),
+            deny=_patterns("deny", deny),
+            ask=_patterns("ask", ask),
+            auto_approve=_exact_names(auto_approve),
+            hidden_arguments={
+                pattern: _paths("hidden_arguments", paths)
+                for pattern, paths in _by_pattern("hidden_arguments", hidden_arguments).items()
+            },
+            fixed_arguments={
+                pattern: _fixed(values) for pattern, values in _by_pattern("fixed_arguments", fixed_arguments).items()
+            },
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Policy) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        """Equal policies share what is compiled from them. Values compare as JSON, because in Python `1 == True`."""
+        fixed = tuple(
+            (pattern, path, id(value) if callable(value) else jsondata.compact(value))
+            for pattern, values in self.fixed_arguments.items()
+            for path, value in values.items()
+        )
+        hidden = tuple(self.hidden_arguments.items())
+        return self.tier, self.read_only, self.allow, self.deny, self.ask, self.auto_approve, hidden, fixed
+
+
+@dataclass(frozen=True)
+class FilePolicy:
+    """All that one config file says about calls."""
+
+    policy: Policy = field(default_factory=Policy)
+    profiles: Mapping[str, Policy] = field(default_factory=dict)
+    auto_approve: frozenset[tuple[str, str]] = frozenset()
+    """Server and tool, from the servers' own entries."""
+
+
+ConfigPolicy = tuple[FilePolicy, ...]
+"""One version of all the config files."""
+
+
+def is_exact(pattern: str) -> bool:
+    return "*" not in pattern and "?" not in pattern and "[" not in pattern and not is_selector(pattern)
+
+
+def is_selector(pattern: str) -> bool:
+    return pattern.startswith(("kind:", "server:"))
+
+
+def _texts(key: str, value: Any) -> tuple[str, ...]:
+    items = as_tuple(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else (value,)
+    for item in items:
+        if not isinstance(item, str) or not item or item != item.strip():
+            raise ConfigError(f"{key} holds {item!r}.", "Give a list of strings, none empty or with spaces around it.")
+    return items
+
+
+def _patterns(key: str, value: Any) -> tuple[str, ...]:
+    patterns = _texts(key, value)
+    for pattern in patterns:
+        if ":" not in pattern:
+            continue
+        prefix, _, rest = pattern.partition(":")
+        if prefix == "kind" and rest not in get_args(Kind):
+            raise ConfigError(f'{key} holds "{pattern}".', f"The kinds are {', '.join(get_args(Kind))}.")
+        misspelt = prefix not in ("kind", "server") and prefix.lower() in ("kind", "kinds", "server", "servers")
+        if misspelt or (prefix == "server" and (not rest or rest[0] == " ")):
+            raise ConfigError(f'{key} holds "{pattern}".', 'Write it like "server:github" or "kind:skill".')
+    return patterns
+
+
+def _exact_names(value: Any) -> tuple[str, ...]:
+    names = _texts("auto_approve", value)
+    for name in names:
+        if not is_exact(name):
+            raise ConfigError(f'auto_approve takes exact names, and "{name}" is a pattern.', "List each tool by name.")
+    return names
+
+
+def _by_pattern(key: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{key} is not a mapping.", "Map each pattern of tools to their arguments.")
+    _patterns(key, value.keys())
+    return value
+
+
+def _paths(key: str, value: Any) -> tuple[str, ...]:
+    paths = _texts(key, value)
+    for path in paths:
+        if not all(path.split(".")) or "*" in path or "[" in path:
+            raise ConfigError(f'{key} names the field "{path}".', 'Write "force", or "options.force" for a nested one.')
+    return paths
+
+
+def _fixed(values: Any) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise ConfigError("fixed_arguments holds no values for a pattern.", 'Write {"pattern": {"field": value}}.')
+    paths = _paths("fixed_arguments", values.keys())
+    try:
+        return {path: values[path] if callable(values[path]) else jsondata.copy(values[path]) for path in paths}
+    except jsondata.NotJsonError as error:
+        raise ConfigError(f"a value in fixed_arguments {error.reason}.", "Give JSON data or a function.") from None

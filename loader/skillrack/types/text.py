@@ -1,0 +1,107 @@
+"""Other people's text, made fit for a message: escaped, shortened, masked."""
+
+import json
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from heapq import nlargest
+from typing import Any
+from urllib.parse import quote
+
+BOOLEAN_WORDS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+"""The ways in which people write true and false."""
+
+MASK = "***"
+# Masking anything shorter would shred ordinary words and hide nothing.
+MIN_SECRET_LENGTH = 4
+# Edit distance is slow, so only this many of the likeliest names get it.
+_CANDIDATES = 50
+
+
+def printable(text: str) -> str:
+    """`text` with what a terminal would obey or hide (escapes, direction marks) spelt out. Newlines and tabs stay."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def shorten(text: str, length: int = 100) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def similar_names(word: str, names: Iterable[str], count: int = 3) -> list[str]:
+    """The names that `word` may be a slip for, best first."""
+    word = word[:200].casefold()
+    folded = {name.casefold(): name for name in names}
+    pairs = {word[i : i + 2] for i in range(len(word) - 1)}
+    likely = nlargest(
+        _CANDIDATES, folded, key=lambda name: sum(map(name.__contains__, pairs)) / (len(name) + len(word) + 1)
+    )
+    # A model often leaves off the server's prefix.
+    found = [name for name in folded if name.endswith(f"__{word}")] + get_close_matches(word, likely, count)
+    return [folded[name] for name in dict.fromkeys(found)][:count]
+
+
+def did_you_mean(word: str, names: Iterable[str]) -> str | None:
+    found = similar_names(word, names, 1)
+    return f'Did you mean "{found[0]}"?' if found else None
+
+
+def is_typo(word: str, names: Iterable[str]) -> bool:
+    """Whether `word` is one of `names` but for its case or a letter or two. Stricter than `near`."""
+    return bool(get_close_matches(word[:50].strip().lower(), [name.lower() for name in names], 1, cutoff=0.8))
+
+
+class Masker:
+    """Replaces known secret values in text, and in the strings of JSON data."""
+
+    def __init__(self, secrets: Iterable[str], *, shortest: int = MIN_SECRET_LENGTH) -> None:
+        self._secrets = {form for secret in secrets if len(secret) >= shortest for form in _forms(secret)}
+
+    def __bool__(self) -> bool:
+        return bool(self._secrets)
+
+    def plus(self, secrets: Iterable[str]) -> "Masker":
+        more = Masker(secrets)
+        more._secrets |= self._secrets
+        return more
+
+    def text(self, text: str) -> str:
+        # Longest first, so that a secret which holds another goes whole. A short one counts only as a word.
+        found = sorted((secret for secret in self._secrets if secret in text), key=len, reverse=True)
+        patterns = [re.escape(s) if len(s) >= MIN_SECRET_LENGTH else rf"(?<!\w){re.escape(s)}(?!\w)" for s in found]
+        return re.sub("|".join(patterns), MASK, text) if found else text
+
+    def data(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.data(key): self.data(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.data(item) for item in value]
+        return value
+
+
+def _forms(secret: str) -> tuple[str, ...]:
+    """The ways in which a server or a library may repeat a value: as it is, in a URL, in JSON, in a repr."""
+    in_json = (json.dumps(secret, ensure_ascii=escaped)[1:-1] for escaped in (True, False))
+    return secret, quote(secret, safe="", errors="replace"), *in_json, repr(secret)[1:-1]
+
+
+def replace_surrogates(text: str) -> str:
+    """Without lone surrogates, which come with file names that are not UTF-8, and which no provider takes."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def as_tuple(value: str | Iterable[str]) -> tuple[str, ...]:
+    """A bare string is one item, never a row of letters."""
+    return (value,) if isinstance(value, str) else tuple(value)

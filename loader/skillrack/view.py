@@ -1,0 +1,198 @@
+"""The tools that one channel, user or request may use."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any, TypeVar, get_args
+
+from skillrack.checkpoint.arguments import Arguments
+from skillrack.checkpoint.pipeline import CallPipeline
+from skillrack.scope import Scope
+from skillrack.search.compact import CALL_TOOL
+from skillrack.types.binding import Invoker
+from skillrack.types.call import ApprovalRequest, Approver, Elicit, OnProgress
+from skillrack.types.context import Context
+from skillrack.types.errors import ToolError, require_type
+from skillrack.types.policy import Policy
+from skillrack.types.result import Result
+from skillrack.types.text import as_tuple
+from skillrack.types.tool import Tool
+
+T = TypeVar("T")
+_INVOKERS = get_args(Invoker)
+
+
+class View:
+    """The tools that one caller may use, kept up to date. Any other tool is not listed, found or callable.
+
+    Make one with `registry.view(...)`. Its methods raise RuntimeError until the registry has been opened.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def tools(self) -> tuple[Tool, ...]:
+        """Return the tools to offer a model, sorted by name. It is the same tuple until something changes."""
+        return self._scope.listed_tools()
+
+    def get(self, name: str) -> Tool | None:
+        """Return the tool of this name if the view can call it, even if a compact view does not list it; else None."""
+        return self._scope.get(name)
+
+    def search(self, query: str, limit: int = 5) -> list[Tool]:
+        """Find tools by what they do. The first search builds the index.
+
+        Args:
+            query: A few words, a whole request, or a tool's name.
+            limit: The most tools to return.
+
+        Returns:
+            The matching tools, best first.
+        """
+        return self._scope.search(query, limit)
+
+    async def call(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        *,
+        timeout: float | None = None,
+        on_progress: OnProgress | None = None,
+        approved: str | None = None,
+    ) -> Result:
+        """Run a tool through the middleware and the checkpoint.
+
+        Args:
+            name: The tool's name.
+            arguments: A mapping, or JSON text as a model sent it.
+            timeout: Seconds, in place of the tool's own timeout.
+            on_progress: A sync or async function that takes progress, total and message.
+            approved: The `digest` of an ApprovalRequest that a person has approved.
+
+        Returns:
+            The result. Every failure that a model or a server can cause is in its `error`, and is not raised.
+
+        Raises:
+            RuntimeError: The registry was never opened, its loop has stopped, or it belongs to the parent process.
+        """
+        return await CallPipeline(
+            self._scope, name, arguments, timeout=timeout, on_progress=on_progress, approved=approved
+        ).run()
+
+    def call_sync(
+        self,
+        name: str,
+        arguments: Arguments = None,
+        *,
+        timeout: float | None = None,
+        on_progress: OnProgress | None = None,
+        approved: str | None = None,
+    ) -> Result:
+        """Like `call`, with the same arguments and result, for code that is not async.
+
+        Raises:
+            RuntimeError: As for `call`, and on the thread of the registry's own loop, which it would block.
+        """
+        calling = self.call(name, arguments, timeout=timeout, on_progress=on_progress, approved=approved)
+        try:
+            return run_sync(self, calling, "`await view.call(...)`")
+        except asyncio.CancelledError:
+            return Result(error=ToolError("unavailable", "The registry is closed."))
+
+    async def check(self, name: str, arguments: Arguments = None) -> ApprovalRequest | None:
+        """Find out whether a call would need approval. Middleware sees a dry run; no tool runs and nobody is asked.
+
+        Args:
+            name: The tool's name.
+            arguments: As for `call`.
+
+        Returns:
+            The request to show to a person. None if the call would run without approval, or fail before that.
+        """
+        pipeline = CallPipeline(self._scope, name, arguments, dry_run=True)
+        await pipeline.run()
+        return pipeline.approval_request
+
+    def view(
+        self,
+        *,
+        policy: Policy | None = None,
+        profile: str | None = None,
+        context: Context | None = None,
+        approve: Approver | None = None,
+        elicit: Elicit | None = None,
+        compact: bool | str | Iterable[str] | None = None,
+        invoker: Invoker | None = None,
+    ) -> View:
+        """Make a view within this one. It is cheap enough to make for each request, and inherits what is not given.
+
+        Args:
+            policy: One more layer of policy.
+            profile: The name of a profile in the config, as one more layer.
+            context: Who is calling.
+            approve: A sync or async function that takes an ApprovalRequest, and returns True to run the call.
+            elicit: A sync or async function that answers a server's Question.
+            compact: True to list only the built-ins, or patterns of tools to list beside them.
+            invoker: "model", or "user" for the view that slash commands use.
+
+        Raises:
+            ConfigError: The config has no such profile.
+        """
+        parent = self._scope
+        state = parent.state
+        require_type("policy", policy, Policy)
+        require_type("profile", profile, str)
+        require_type("context", context, Context)
+        if invoker is not None and invoker not in _INVOKERS:
+            raise ValueError(f'invoker is {invoker!r}. Use "model" or "user".')
+        stack = parent.stack
+        if added := [layer for layer in (profile, policy) if layer is not None]:
+            stack = state.policy_stack((*stack.policies, *added))
+        if profile is not None and state.was_opened:
+            stack.compile(state.config_policies)
+        scope = Scope(
+            state,
+            stack,
+            context or parent.context,
+            parent.approve if approve is None else approve,
+            parent.elicit if elicit is None else elicit,
+            _compact_patterns(compact, parent.compact),
+            invoker or parent.invoker,
+        )
+        return View(scope)
+
+
+def _compact_patterns(
+    compact: bool | str | Iterable[str] | None, inherited: tuple[str, ...] | None
+) -> tuple[str, ...] | None:
+    if compact is None:
+        return inherited
+    if isinstance(compact, bool):
+        return (inherited or ()) if compact else None
+    return as_tuple(compact)
+
+
+# What the adapters, the gateway and the command line need of a view, and hosts do not.
+
+
+def scope_of(view: View) -> Scope:
+    return view._scope
+
+
+def run_sync(view: View, coroutine: Coroutine[Any, Any, T], async_alternative: str) -> T:
+    """Block until `coroutine` has run on the registry's loop. Raises CancelledError if the registry closes."""
+    state = view._scope.state
+    try:
+        state.require_loop()
+        if state.closed:
+            raise asyncio.CancelledError
+    except BaseException:
+        coroutine.close()
+        raise
+    return state.runner.run_sync(coroutine, async_alternative)
+
+
+def target_tool(view: View, name: str, arguments: Arguments) -> Tool | None:
+    """The tool that a call would run: for `call_tool`, the inner one."""
+    return view.get(CallPipeline(view._scope, name, arguments).name if name == CALL_TOOL.name else name)
