@@ -21,7 +21,7 @@ def test_the_python_blocks_run_in_a_new_project(page, tmp_path):
         (tmp_path / f"skills/{number}/SKILL.md").write_text(skill)
     if page.name == "config.md":
         (tmp_path / "mcp_config.json").write_text(blocks(page, "json")[0])
-    if page.name == "security.md":
+    if page.name == "sandbox.md":
         system_tool("bwrap")
     run_page(page, tmp_path)
 

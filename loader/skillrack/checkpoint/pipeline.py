@@ -47,7 +47,7 @@ class CallPipeline:
         self.approval_request: ApprovalRequest | None = None
         """Set if the checkpoint stopped the call because it needs approval."""
         self.name = name if isinstance(name, str) else repr(name)
-        """The tool that the call is for: the inner one for `call_tool`, and afterwards the one that middleware chose."""
+        """The tool that the call is for: the inner one for `call_tool`, and later the one that middleware chose."""
         try:
             self._arguments = parse_arguments(arguments)
             # From here on only the inner call exists, so every rule, approval and event applies to that.

@@ -43,6 +43,8 @@ class Result:
     usage: Mapping[str, Any] | None = None
     """Tokens, where the tool reports them."""
     decision: Decision = "refused"
+    meta: Mapping[str, Any] | None = None
+    """The `_meta` of a server's result."""
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class Result:
         duration: float = 0.0,
         usage: Mapping[str, Any] | None = None,
         decision: Decision = "refused",
+        meta: Mapping[str, Any] | None = None,
     ) -> None:
         self.__dict__.update(
             _parts=(content,) if isinstance(content, str) else tuple(content),
@@ -60,6 +63,7 @@ class Result:
             duration=duration,
             usage=usage,
             decision=decision,
+            meta=meta,
         )
 
     @property
