@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,10 @@ from support import TOOLS
 
 # Node 22, where .ci/run has had to fetch it.
 os.environ["PATH"] = f"{TOOLS / 'node22/bin'}{os.pathsep}{os.environ['PATH']}"
+
+# A shell starts a background job with SIGINT ignored, and the programs that the tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

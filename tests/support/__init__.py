@@ -1,8 +1,10 @@
 """What many tests share."""
 
 import asyncio
+import functools
 import json
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -47,7 +49,7 @@ def skill_text(name, body="Do it.", header="", description="A skill."):
 
 
 def write_skill(root, name, body="Do it.", header="", description="A skill.", folder=None):
-    """Gives the path of the SKILL.md."""
+    """Return the path of the SKILL.md."""
     path = Path(root) / (folder or name) / "SKILL.md"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(skill_text(name, body, header, description), encoding="utf-8")
@@ -77,9 +79,17 @@ def python_tool(name):
     return _installed(TOOLS / "python" / "bin" / name, "run `make tools`")
 
 
-def node_tool(name):
+@functools.cache
+def node_version():
+    """The major version."""
+    output = subprocess.run([system_tool("node"), "--version"], capture_output=True, text=True, check=True).stdout
+    return int(output.removeprefix("v").partition(".")[0])
+
+
+def node_tool(name, min_version=20):
     """A program from tests/tools/package.json."""
-    system_tool("node")
+    if node_version() < min_version:
+        pytest.skip(f"{name} needs Node {min_version} or later, and this is Node {node_version()}")
     return _installed(TOOLS / "node" / "node_modules" / ".bin" / name, "run `make tools`, with npm installed")
 
 
@@ -87,9 +97,9 @@ def system_tool(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
-def _installed(path, cure):
+def _installed(path, hint):
     if not path.exists():
-        pytest.skip(f"{path.name} is not installed: {cure}")
+        pytest.skip(f"{path.name} is not installed: {hint}")
     return str(path)
 
 
