@@ -2,89 +2,18 @@ import json
 
 import pytest
 
-from skillrack.cli import values
-from skillrack.cli.status import Misuse
 from support import echo_entry, write_config, write_skill
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+STRING = {"type": "string"}
 WIPE = "@tool(destructive=True)\ndef wipe(): return 'wiped'"
 
 
-def typed(field, *words):
-    arguments = {}
-    options = {"type": "object", "properties": {"force": {"type": "boolean"}, "tag": STRING}}
-    values.assign(arguments, values.pairs(words), {"properties": {"x": field, "a.b": INTEGER}, "$defs": {"O": options}})
-    return arguments
-
-
 @pytest.mark.parametrize(
-    ("field", "text", "value"),
-    [
-        (STRING, "007", "007"),
-        (STRING, "true", "true"),
-        (STRING, '{"a": 1}', '{"a": 1}'),
-        (STRING, '"quoted"', '"quoted"'),
-        (STRING, "a=b", "a=b"),
-        (STRING, "", ""),
-        (INTEGER, "-5", -5),
-        (INTEGER, "007", 7),
-        (INTEGER, "-007", -7),
-        (INTEGER, "+5", 5),
-        (INTEGER, "five", "five"),
-        ({"type": "number"}, ".5", 0.5),
-        ({"type": "number"}, "-01.5", -1.5),
-        ({"type": "number"}, "1e999", "1e999"),
-        (STRING, "+5", "+5"),
-        ({"type": "number"}, "1.50", 1.5),
-        ({"type": "number"}, "NaN", "NaN"),
-        ({"type": "boolean"}, "False", False),
-        ({"type": "boolean"}, "1", True),
-        ({"type": "boolean"}, "maybe", "maybe"),
-        ({"type": ["integer", "null"]}, "null", None),
-        ({"anyOf": [STRING, {"type": "null"}]}, "null", "null"),
-        ({"anyOf": [STRING, {"type": "number"}]}, "1.10", "1.10"),
-        ({"anyOf": [{"enum": ["auto"]}, INTEGER]}, "5", 5),
-        ({"enum": ["1", "2"]}, "1", "1"),
-        ({"enum": [1, 2]}, "1", 1),
-        ({"type": "array", "items": STRING}, "5", ["5"]),
-        ({"type": "array", "items": INTEGER}, "[1, 2]", [1, 2]),
-        ({"type": "array", "items": STRING}, "[a, b]", "[a, b]"),
-        ({"$ref": "#/$defs/O"}, '{"force": true}', {"force": True}),
-        ({"$ref": "#/properties/x"}, "5", 5),
-        ({}, "1.10", "1.10"),
-        (True, "[1]", [1]),
-    ],
+    ("words", "message"), [(["n=1", "n=2"], "given 2 times"), (["n"], "not key=value"), (["=1"], "not key=value")]
 )
-def test_a_value_is_typed_by_its_schema(field, text, value):
-    assert json.dumps(typed(field, f"x={text}")) == json.dumps({"x": value})
-
-
-def test_dots_lead_into_objects_unless_they_are_part_of_a_name():
-    got = typed({"anyOf": [{"$ref": "#/$defs/O"}, {"type": "null"}]}, "x.force=yes", "x.tag=1", "a.b=2")
-    assert got == {"x": {"force": True, "tag": "1"}, "a.b": 2}
-
-
-def test_the_key_of_a_map_keeps_its_dots_where_its_values_are_no_objects():
-    labels = {"type": "object", "additionalProperties": STRING}
-    assert typed(labels, "x.app.example.io/tier=1") == {"x": {"app.example.io/tier": "1"}}
-    assert typed({"additionalProperties": labels}, "x.a.b.c=1") == {"x": {"a": {"b.c": "1"}}}
-
-
-def test_a_field_is_typed_by_the_pattern_that_it_matches():
-    field = {"patternProperties": {"^id_": STRING}, "additionalProperties": INTEGER}
-    assert typed(field, "x.id_a=1", "x.other=01") == {"x": {"id_a": "1", "other": 1}}
-
-
-@pytest.mark.parametrize(("first", "rest"), [("prefixItems", "items"), ("items", "additionalItems")])
-def test_each_place_of_a_tuple_has_its_own_type(first, rest):
-    field = {"type": "array", first: [STRING, INTEGER], rest: {"type": "boolean"}}
-    assert json.dumps(typed(field, "x=1", "x=1", "x=1")) == '{"x": ["1", 1, true]}'
-
-
-@pytest.mark.parametrize("words", [["x=1", "x=2"], ["x=1", "x.y=2"], ["x"], ["=1"]])
-def test_words_that_contradict_each_other_or_are_no_pairs_are_refused(words):
-    with pytest.raises(Misuse):
-        typed(INTEGER, *words)
+def test_malformed_or_conflicting_pairs_are_usage_errors(run, module, words, message):
+    options = module("@tool(read_only=True)\ndef count(n: int): return n")
+    assert message in run("call", "count", *words, *options, status=2).err
 
 
 def test_pairs_are_laid_over_args_from_stdin(run, module):

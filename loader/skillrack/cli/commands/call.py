@@ -6,15 +6,17 @@ from typing import Annotated, Any
 import typer
 
 from skillrack.checkpoint import arguments as given_arguments
-from skillrack.cli import internals, lookup, output, values
+from skillrack.cli import internals, lookup, output
 from skillrack.cli.options import Caller, Json, Setup
 from skillrack.cli.status import Failure, Misuse
 from skillrack.policy import approval
 from skillrack.registry import Registry
+from skillrack.schema import text_values
 from skillrack.terminal import ask_in_terminal
 from skillrack.types import limits
 from skillrack.types.errors import ToolError
 from skillrack.types.result import Result
+from skillrack.types.text import shorten
 
 
 async def command(
@@ -45,12 +47,16 @@ async def command(
     """
     if timeout is not None and not 0 < timeout < float("inf"):
         raise Misuse(f"--timeout is {timeout:g}.", "Give a number of seconds above 0.")
-    pairs, arguments = values.pairs(words or ()), _read(args)
+    pairs = _split_pairs(words or [])
+    arguments = _read(args)
     approve = (lambda _: True) if yes else ask_in_terminal if output.can_ask() else None
     async with setup.open(lazy=True) as (registry, view):
         view = caller.within(view).view(approve=approve)
         if tool := await lookup.current(registry, view, name):
-            values.assign(arguments, pairs, tool.input_schema)
+            try:
+                arguments = text_values.parse_pairs(pairs, tool.input_schema, arguments)
+            except text_values.ConflictingArgumentsError as error:
+                raise Misuse(str(error)) from None
         result = await view.call(name, arguments, timeout=timeout, on_progress=_progress)
         if as_json:
             output.out_json(_data(result))
@@ -75,6 +81,17 @@ def _failure(error: ToolError, name: str, registry: Registry) -> Failure:
         message, hint = f"{name} was not called: its server failed, as shown above.", None
     first, newline, rest = message.partition("\n")
     return Failure(f"{first} [{error.code}]{newline}{rest}", hint)
+
+
+def _split_pairs(words: list[str]) -> list[tuple[str, str]]:
+    pairs = []
+    for number, word in enumerate(words, 1):
+        key, equals, text = word.partition("=")
+        if not equals or not key:
+            hint = 'Write key=value, with quotes around a value that has spaces: text="two words".'
+            raise Misuse(f"Argument {number}, {shorten(word, 40)!r}, is not key=value.", hint)
+        pairs.append((key, text))
+    return pairs
 
 
 def _read(args: str | None) -> dict[str, Any]:

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from skillrack.cli import internals, listing, lookup, output, values
+from skillrack.cli import internals, listing, lookup, output
 from skillrack.cli.logs import near_path
 from skillrack.cli.options import Caller, Json, Setup
 from skillrack.cli.output import Line, Span
 from skillrack.cli.table import table
 from skillrack.registry import Registry
+from skillrack.schema.text_values import describe_type
 from skillrack.types import jsondata
 from skillrack.types.tool import Tool
 from skillrack.view import View
@@ -65,7 +66,7 @@ def _arguments(tool: Tool) -> list[Line]:
         need: Span = ("required", "yellow") if name in schema.get("required", ()) else ("optional", "dim")
         if "default" in details:
             need = f"default {jsondata.readable(details['default'])}", "dim"
-        lines.append(["  ", (name, "bold"), "  ", (values.summary(field, schema), "cyan"), "  ", need])
+        lines.append(["  ", (name, "bold"), "  ", (describe_type(field, schema), "cyan"), "  ", need])
         lines += output.wrapped(str(details.get("description", "")), indent=6)
     return [[("Arguments", "dim")], *lines] if lines else [[("No arguments.", "dim")]]
 
