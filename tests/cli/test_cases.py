@@ -162,7 +162,7 @@ REFUSED = {
     "empty subset": (case("expect: {includes: {}}"), 3, "check nothing"),
     "empty text": (case("expect: {contains: ''}"), 3, "is empty"),
     "a comment for a value": (case("expect:\n      text: #1"), 4, "check nothing"),
-    "twice": (case("expect:\n      contains: a\n      contains: b"), 5, "stands twice"),
+    "twice": (case("expect:\n      contains: a\n      contains: b"), 5, "appears twice"),
     "braces": (case("expect:\n      contains: {{url}}"), 4, "double quotes"),
     "unsure approval": (case("approve: maybe\n    expect: {text: a}"), 3, "true or false"),
     "timeout": (case("timeout: 5s\n    expect: {text: a}"), 3, "not a number"),
@@ -175,7 +175,7 @@ REFUSED = {
     "utf-16": (CLEAN.encode("utf-16"), 1, "UTF-8"),
     "deep": ("[" * 200_000, 1, "limit of 100 levels"),
     "deep by aliases": (CHAIN, 100, "limit of 100 levels"),
-    "alias bomb": (BOMB, 9, "limit of 16 MiB"),
+    "alias bomb": (BOMB, 9, "with its aliases expanded"),
 }
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, cast, get_args
 
 from skillrack.cli.cases import document
-from skillrack.cli.cases.document import CODE, Node
+from skillrack.cli.cases.document import CODE
+from skillrack.parsing.yaml import NO_BREAK_SPACE_HINT, Node
 from skillrack.types.binding import Invoker
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import DiagnosticError
@@ -106,7 +107,7 @@ def _fields(node: Node, label: str, keys: Collection[str]) -> dict[str, Node]:
         if key not in keys:
             hint = did_you_mean(key, keys) or f"Its keys are {', '.join(keys)}. Check the indentation."
             if "\xa0" in key:
-                hint = document.NO_BREAK_SPACE
+                hint = NO_BREAK_SPACE_HINT
             raise DiagnosticError(CODE, f'{label} has no key "{shorten(key.partition(":")[0], 40)}".', hint, field.line)
     return node.value
 

@@ -1,22 +1,18 @@
-"""A SKILL.md's frontmatter, read as its author meant it, and always fit for JSON.
-
-YAML's own types would turn `version: 1.10` into 1.1, `no` into false and dates into objects. So a value is built
-straight from the parser's events, which also lets the limits hold before an alias or a nest can grow.
-"""
+"""A SKILL.md's frontmatter, read as its author meant it, as JSON data."""
 
 import json
 import re
-from typing import Any
+from typing import Any, get_args
 
 import frontmatter
-import yaml
-from frontmatter.default_handlers import SafeLoader, YAMLHandler
+from frontmatter.default_handlers import YAMLHandler
 
+from skillrack.parsing import yaml
 from skillrack.types import limits
 from skillrack.types.diagnostic import DiagnosticError
 
+_ALLOWED = get_args(yaml.Irregularity)
 _CLOSING = re.compile(r"\n---+(?:[ \t\xa0]*$|(?=# ))", re.MULTILINE)
-_CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d{1,15})?")
 # People type these as prose, so `[file]` is not a list, `#12` is not a comment and `!important` is not a tag.
 _PROSE = ("description", "argument-hint", "when_to_use")
@@ -47,22 +43,20 @@ class _Handler(YAMLHandler):
 
     def load(self, fm: str, **kwargs: object) -> dict[str, Any]:
         if len(fm) > limits.FRONTMATTER_BYTES // 4 and len(fm.encode()) > limits.FRONTMATTER_BYTES:
-            raise _too_large()
+            message = f"the frontmatter is past the limit of {limits.format_size(limits.FRONTMATTER_BYTES)}."
+            raise DiagnosticError("skill_limit", message, "Move long text into the body.")
         try:
             data = _parse(fm)
             if isinstance(data, dict) and not _is_misread(fm, data):
                 return data
-        except yaml.YAMLError:
+        except yaml.YamlError:
             pass
         try:
             data = _parse(_quote_prose(fm))
-        except yaml.YAMLError as error:
-            mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
-            message = (
-                f"the frontmatter is not valid YAML: {getattr(error, 'problem', None) or getattr(error, 'reason', '')}."
-            )
+        except yaml.YamlError as error:
+            message = f"the frontmatter is not valid YAML: {error.reason}."
             hint = "Put the value in double quotes, and check the indentation."
-            raise DiagnosticError("skill_bad_header", message, hint, mark.line + 1 if mark else None) from None
+            raise DiagnosticError("skill_bad_header", message, hint, error.start_line) from None
         if data is not None and not isinstance(data, dict):
             raise DiagnosticError(
                 "skill_bad_header", "the frontmatter is not a list of keys.", "Write one key: value a line.", 2
@@ -84,91 +78,22 @@ def _is_misread(header: str, data: dict[str, Any]) -> bool:
     return (" #" in header or " !" in header) and _PROSE_SWALLOWED.search(header) is not None
 
 
-def _too_large() -> DiagnosticError:
-    message = f"the frontmatter, with its aliases expanded, is past the limit of {limits.format_size(limits.FRONTMATTER_BYTES)}."
-    return DiagnosticError("skill_limit", message, "Move long text into the body.")
-
-
 def _parse(text: str) -> Any:
-    loader: Any = SafeLoader(text)
     try:
-        loader.get_event()
-        if isinstance(loader.get_event(), yaml.StreamEndEvent):
-            return None
-        value = _Builder(loader.get_event).build(loader.get_event(), 0)
-        # Stray text after the value is only noticed on reading on.
-        loader.get_event()
-        loader.get_event()
-        return value
-    finally:
-        loader.dispose()
-
-
-class _UnknownAliasError(yaml.MarkedYAMLError):
-    pass
-
-
-class _Builder:
-    def __init__(self, next_event: Any) -> None:
-        self._next = next_event
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._size = 0
-        self._deepest = 0
-
-    def build(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.ScalarEvent):
-            # Only an alias can take the size past the limit, as the header's own length is within it.
-            self._size += len(event.value) + 1
-            value = _scalar(event.value) if event.implicit[0] else event.value
-            if event.anchor:
-                self._anchors[event.anchor] = value, len(event.value) + 1, 0
-            return value
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                mark: Any = event.start_mark
-                raise _UnknownAliasError(problem=f"*{event.anchor} names no anchor", problem_mark=mark)
-            value, size, height = self._anchors[event.anchor]
-            self._count(size, depth + height)
-            return value
-        before, deepest, self._deepest = self._size, self._deepest, depth
-        self._count(1, depth + 1)
-        items = []
-        while not isinstance(item := self._next(), yaml.CollectionEndEvent):
-            items.append(self.build(item, depth + 1))
-        value = items if isinstance(event, yaml.SequenceStartEvent) else _mapping(items)
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._size - before, self._deepest - depth
-        self._deepest = max(deepest, self._deepest)
-        return value
-
-    def _count(self, size: int, depth: int) -> None:
-        self._size += size
-        if self._size > limits.FRONTMATTER_BYTES:
-            raise _too_large()
-        if depth > self._deepest:
-            self._deepest = depth
-            if depth > limits.FRONTMATTER_DEPTH:
-                message = f"the frontmatter is nested past the limit of {limits.FRONTMATTER_DEPTH} levels."
-                raise DiagnosticError("skill_limit", message, "Flatten it.")
+        root = yaml.parse(text, max_size=limits.FRONTMATTER_BYTES, max_depth=limits.FRONTMATTER_DEPTH, allow=_ALLOWED)
+    except yaml.YamlError as error:
+        if error.kind not in ("too_large", "too_deep"):
+            raise
+        raise DiagnosticError("skill_limit", f"the frontmatter cannot be used: {error.reason}.", error.hint) from None
+    return root.data(_scalar) if root else None
 
 
 def _scalar(text: str) -> Any:
-    """A number only where it reads back the same."""
-    if len(text) > 34:
+    """A number only if it prints as it was written, so that `version: 1.10` stays text."""
+    value = yaml.json_scalar(text)
+    if type(value) in (int, float) and not (_NUMBER.fullmatch(text) and str(value) == text):
         return text
-    if text[-1:].isdigit() and _NUMBER.fullmatch(text):
-        number = float(text) if "." in text else int(text)
-        return number if str(number) == text else text
-    return _CONSTANTS.get(text.lower(), text)
-
-
-def _mapping(items: list[Any]) -> dict[str, Any]:
-    mapping = {k if isinstance(k, str) else json.dumps(k): v for k, v in zip(items[::2], items[1::2], strict=True)}
-    if "<<" in mapping:
-        merged = mapping.pop("<<")
-        for other in merged if isinstance(merged, list) else [merged]:
-            mapping = other | mapping if isinstance(other, dict) else mapping
-    return mapping
+    return value
 
 
 def _quote_prose(header: str) -> str:
@@ -209,9 +134,9 @@ def _is_text(top: str, key: str, first_line: str, value: str) -> bool:
         return key == "description" and value[0] == "#" and value == first_line.rstrip()
     try:
         parsed = _parse(f"key: {value}")["key"]
-    except _UnknownAliasError:
-        return key in _PROSE  # Its anchor may stand under another key.
-    except yaml.YAMLError:
+    except yaml.YamlError as error:
+        if error.kind == "unknown_alias":
+            return key in _PROSE  # The anchor may be under another key.
         unclosed = value[0] in "[{" and value.count("[") + value.count("{") > value.count("]") + value.count("}")
         is_name = key == "name" and value[0].isalnum()
         return not unclosed and (top not in _EXACT or key in _PROSE or is_name)

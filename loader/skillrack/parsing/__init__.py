@@ -1,0 +1,1 @@
+"""Parsers for file formats that several parts of the package read."""
