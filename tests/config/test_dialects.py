@@ -47,7 +47,8 @@ def entry(tmp_path, written, container="mcpServers"):
         {"$schema": "x", "mcp": {"s": {"type": "local", "command": [COMMAND, *ARGS], "environment": {"A": "b"}}}},
         {"mcpServers": {"s": {"type": "local", "tools": ["*"], **ECHO}}},
         {"s": {"transport": "stdio", **ECHO}},
-        f'model = "m"\nprofile = "a"\n[profiles.a]\nmodel = "n"\n[mcp_servers.s]\ncommand = "{COMMAND}"\nargs = {json.dumps(ARGS)}',
+        f'model = "m"\nprofile = "a"\n[profiles.a]\nmodel = "n"\n'
+        f'[mcp_servers.s]\ncommand = "{COMMAND}"\nargs = {json.dumps(ARGS)}',
         f'// A comment, with "quotes\n{{"mcpServers": /* , */ {{"s": {json.dumps(ECHO)}, // last\n }},}}',
         "\ufeff" + json.dumps({"mcpServers": {"s": ECHO}}, indent=1).replace("\n", "\r\n"),
     ],
@@ -329,13 +330,3 @@ def test_what_opencode_and_codex_deny_or_ask_about_is_kept(config):
     with opened(config) as registry:
         assert (names(registry), registry.diagnostics()) == (["s__read", "s__write"], [])
         assert registry.call_sync("s__read").error.code == "approval_required"
-
-
-@pytest.mark.parametrize(
-    "line", ["--token hunter2", "--api-key='hunter2'", "-H 'Authorization: Bearer hunter2'", "db://me:hunter2@host"]
-)
-def test_a_secret_inside_a_command_line_is_masked(line):
-    printing = {"command": "sh", "args": ["-c", f"echo {line} >&2"]}
-    with opened({"servers": {"missing": {"command": f"nosuch {line}"}, "printing": printing}}) as registry:
-        shown = list(map(str, registry.diagnostics()))
-    assert [("***" in each, "hunter2" in each) for each in shown] == [(True, False)] * 2

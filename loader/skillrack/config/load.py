@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from skillrack.config import dialects, document, policies, spec
+from skillrack.config.credentials import credentials
 from skillrack.config.document import Document
 from skillrack.config.secrets import secrets
 from skillrack.config.spec import ServerSpec
@@ -134,8 +135,15 @@ def _server(found: dialects.Found, read: Document, variables: Variables, notes: 
         return replace(server, problem=problem.message)
     if entry.id not in (None, found.id):
         warn("config_unknown_key", f'its "id" is "{entry.id}", but the key names it.', "Make the two the same.")
-    masker = Masker(secrets(entry, variables.used))
-    return replace(server, entry=entry, template=template, disabled=entry.disabled, masker=masker)
+    found_credentials = credentials(entry, variables.used)
+    return replace(
+        server,
+        entry=entry,
+        template=template,
+        disabled=entry.disabled,
+        masker=Masker([*secrets(entry, variables.used), *found_credentials]),
+        credential_masker=Masker(found_credentials),
+    )
 
 
 def _misplaced(read: Document) -> list[Diagnostic]:

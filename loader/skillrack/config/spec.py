@@ -29,6 +29,9 @@ class ServerSpec:
     template: ServerEntry = field(default_factory=ServerEntry, compare=False, repr=False)
     """The entry before its variables were filled in."""
     masker: Masker = field(default_factory=lambda: Masker(()), compare=False)
+    """Masks every value that might be secret. For errors, diagnostics and logs."""
+    credential_masker: Masker = field(default_factory=lambda: Masker(()), compare=False)
+    """Masks only tokens, keys and passwords. For successful results, which a false positive would corrupt."""
     client: Any = field(default=None, compare=False, repr=False)
     written: Any = field(default=None, compare=False, repr=False)
     """The entry as it stands in the file."""
