@@ -1,4 +1,4 @@
-"""Middleware that ships with skillrack. Put it first, so that it sees what later middleware refuses."""
+"""The middleware that comes with skillrack. Put it first in the list, so that it sees what later middleware refuses."""
 
 from skillrack.middleware.audit import AuditLog
 from skillrack.middleware.tracing import OpenTelemetry

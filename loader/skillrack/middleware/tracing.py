@@ -13,7 +13,12 @@ if TYPE_CHECKING:
 
 
 class OpenTelemetry:
-    """Uses the global tracer provider unless given one. Arguments and results are recorded only with `content=True`."""
+    """Middleware that makes a span for each call, but not for a dry run.
+
+    Args:
+        tracer_provider: The provider to use in place of the global one.
+        content: Whether to record arguments and results, which may be secret.
+    """
 
     def __init__(self, tracer_provider: "TracerProvider | None" = None, *, content: bool = False) -> None:
         from opentelemetry import trace
@@ -25,7 +30,8 @@ class OpenTelemetry:
     async def __call__(self, call: Call, proceed: Proceed) -> Result:
         if call.dry_run:
             return await proceed(call)
-        tool, context = call.tool, call.context
+        tool = call.tool
+        context = call.context
         attributes = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": shorten(call.name, 200),
@@ -36,10 +42,10 @@ class OpenTelemetry:
             "gen_ai.conversation.id": context.thread_id,
             "gen_ai.tool.call.arguments": jsondata.compact(call.arguments) if self._content else None,
         }
-        # A name that a model made up would give span names without number.
+        # A name that a model made up would make the number of span names unbounded.
         name = f"execute_tool {tool.name}" if tool else "execute_tool"
-        stated = {key: value for key, value in attributes.items() if value}
-        with self._tracer.start_as_current_span(name, attributes=stated, record_exception=False) as span:
+        present = {key: value for key, value in attributes.items() if value}
+        with self._tracer.start_as_current_span(name, attributes=present, record_exception=False) as span:
             result = await proceed(call)
             span.set_attribute("skillrack.decision", result.decision)
             if result.error:
