@@ -12,7 +12,8 @@ async def measure(client, servers):
             text = f"call {number}"
             verify(await call(name, {"text": text}) == text, text)
 
-        alone, together = await cost(step), await cost(step, at_once=64)
+        alone = await cost(step)
+        together = await cost(step, at_once=64)
     return {"cpu": alone.cpu, "latency": alone.wall, "rate": 1 / together.wall}
 
 

@@ -37,7 +37,8 @@ async def sdk(servers):
     async def call(name, arguments):
         return text_of(await group.call_tool(name, arguments))
 
-    done, joins = asyncio.Event(), [asyncio.Event() for _ in servers]
+    done = asyncio.Event()
+    joins = [asyncio.Event() for _ in servers]
     async with (
         ClientSessionGroup(component_name_hook=lambda name, server: f"{server.name}_{name}") as group,
         asyncio.TaskGroup() as tasks,
@@ -118,7 +119,10 @@ async def piped(entry):
 class Pipe(asyncio.SubprocessProtocol):
     def connection_made(self, transport):
         self.gone = asyncio.Future()
-        self._stdin, self._ids, self._waiting, self._chunks = transport.get_pipe_transport(0), itertools.count(), {}, []
+        self._stdin = transport.get_pipe_transport(0)
+        self._ids = itertools.count()
+        self._waiting = {}
+        self._chunks = []
         # A pipe holds no more, and asyncio's own 256 KiB makes malloc map new memory for every read.
         transport.get_pipe_transport(1).max_size = 65536
 

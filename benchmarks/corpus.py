@@ -22,7 +22,9 @@ _SKILL_BYTES = 7600
 class Prose(random.Random):
     """Words by Zipf's law: the commonest is in about a third of all tools, and most are rare."""
 
-    verbs, nouns, fillers = _VERBS.split(), _NOUNS.split(), _FILLERS.split()
+    verbs = _VERBS.split()
+    nouns = _NOUNS.split()
+    fillers = _FILLERS.split()
 
     def words(self, count):
         vocabulary, weights = _vocabulary()

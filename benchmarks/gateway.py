@@ -16,7 +16,8 @@ from pathlib import Path
 
 from harness import HERE, Benchmark, Contender, Figure, cost, faster, near_floor, trivial_server, verify
 
-OLD, NEW = "2025-11-25", "2026-07-28"
+OLD = "2025-11-25"
+NEW = "2026-07-28"
 CLIENTS = 200
 TOKEN = "benchmark"
 HELLO = {"protocolVersion": OLD, "capabilities": {}, "clientInfo": {"name": "benchmark", "version": "1"}}
@@ -121,7 +122,8 @@ async def by_sdk_client(server):
 async def on_stdio(which, config):
     from mcp import StdioServerParameters
 
-    figures, argv = {}, command(which, config)
+    figures = {}
+    argv = command(which, config)
     for era in (OLD, NEW):
         began = time.perf_counter()
         async with running(argv) as process:

@@ -51,7 +51,8 @@ def under(limit):
 
 
 # For ten times the size. Both leave room for the processor's caches; quadratic work would show as 100.
-FLAT, LINEAR = Goal("growth", 3), Goal("growth", 20)
+FLAT = Goal("growth", 3)
+LINEAR = Goal("growth", 20)
 
 
 @dataclass
@@ -74,7 +75,11 @@ class Contender:
     """
 
     def __init__(self, role: Role, label: str, measure: Callable, /, rounds: int | None = None, **options):
-        self.role, self.label, self.measure, self.rounds, self.options = role, label, measure, rounds, options
+        self.role = role
+        self.label = label
+        self.measure = measure
+        self.rounds = rounds
+        self.options = options
 
 
 @dataclass
@@ -133,7 +138,9 @@ async def cost(step, seconds=0.5, at_once=1):
                 return
 
     for span in (seconds / 5, seconds):
-        before, wall, cpu = count, time.perf_counter(), time.process_time()
+        before = count
+        wall = time.perf_counter()
+        cpu = time.process_time()
         await asyncio.gather(*(repeat(wall + span) for _ in range(at_once)))
     return Cost((time.perf_counter() - wall) / (count - before), (time.process_time() - cpu) / (count - before))
 
@@ -151,7 +158,8 @@ async def typical(call, is_right):
     # The first call may import or start something, which matters little in one that takes a second.
     if (first := await once()) > 1:
         return first
-    times, end = [], time.perf_counter() + 0.1
+    times = []
+    end = time.perf_counter() + 0.1
     while time.perf_counter() < end:
         times.append(await once())
     return sorted(times)[len(times) // 2]

@@ -84,7 +84,8 @@ async def provider(project, module):
         [message] = await adapter.run(registry, reply(name, arguments), max_chars=None)
         return text(message)
 
-    adapter, (reply, text) = import_module(f"skillrack.hosts.{module}"), PROVIDERS[module]
+    adapter = import_module(f"skillrack.hosts.{module}")
+    (reply, text) = PROVIDERS[module]
     async with registry_of(project) as registry:
         yield listed, call
 

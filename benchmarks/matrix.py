@@ -9,7 +9,8 @@ import corpus
 from harness import FLAT, LINEAR, Figure, Sweep, sized, typical, verify
 from interfaces import INTERFACES
 
-CATALOGS, MESSAGES = (10, 1000, 10_000), (2000, 2_000_000, 20_000_000)
+CATALOGS = (10, 1000, 10_000)
+MESSAGES = (2000, 2_000_000, 20_000_000)
 
 # By kind: the tool, its arguments, and the answer.
 CALLS = {

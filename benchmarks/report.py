@@ -130,7 +130,8 @@ def _times(ratio):
 
 
 def _spread(values, unit):
-    middle, half = median(values), (max(values) - min(values)) / 2
+    middle = median(values)
+    half = (max(values) - min(values)) / 2
     if not half:
         return _amount(middle, unit)
     # A difference of two times may lie around zero, where a percentage says nothing.

@@ -20,19 +20,24 @@ class Figures(dict):
     @asynccontextmanager
     async def timing(self, key):
         """Records the block's time, and under "<key> stall" the longest that another task had to wait meanwhile."""
-        stall, last = 0, time.perf_counter()
+        stall = 0
+        last = time.perf_counter()
 
         def beat():
             nonlocal stall, last, timer
             now = time.perf_counter()
-            stall, last, timer = max(stall, now - last), now, loop.call_later(0.001, beat)
+            stall = max(stall, now - last)
+            last = now
+            timer = loop.call_later(0.001, beat)
 
-        loop, began = asyncio.get_running_loop(), last
+        loop = asyncio.get_running_loop()
+        began = last
         timer = loop.call_later(0.001, beat)
         yield
         timer.cancel()
         ended = time.perf_counter()
-        self[key], self[f"{key} stall"] = ended - began, max(stall, ended - last)
+        self[key] = ended - began
+        self[f"{key} stall"] = max(stall, ended - last)
 
     async def call(self, key, view, name, arguments, is_right):
         self[key] = await typical(lambda: view.call(name, arguments), is_right)
@@ -42,7 +47,8 @@ class Figures(dict):
         """A registry's first opening in this process, so with the imports that it makes, and its closing."""
         from skillrack import Registry
 
-        registry, memory = Registry(**given), resident()
+        registry = Registry(**given)
+        memory = resident()
         async with self.timing("open"):
             await registry.open()
         try:
@@ -71,7 +77,8 @@ OPENED = [
 
 
 async def skills(size, folder):
-    figures, root = Figures(), f"{folder}/{size}"
+    figures = Figures()
+    root = f"{folder}/{size}"
     name = min(os.listdir(root))
     async with figures.opened(size, skills=root) as registry:
         async with figures.timing("edit"):
@@ -109,14 +116,16 @@ async def catalog(size, servers):
     from skillrack import Policy
 
     entries, count, (query, wanted) = servers[str(size)]
-    figures, config = Figures(), write_config("mcp_config.json", entries)
+    figures = Figures()
+    config = write_config("mcp_config.json", entries)
 
     def found(result):
         return wanted in result.text
 
     # At the tier "full" an edited config applies unasked.
     async with figures.opened(count, config=config, policy=Policy(tier="full")) as registry:
-        compact, inner = registry.view(compact=True), {"name": "s0__echo", "arguments": {"text": "hi"}}
+        compact = registry.view(compact=True)
+        inner = {"name": "s0__echo", "arguments": {"text": "hi"}}
         async with figures.timing("index"):
             verify(found(await compact.call("search_tools", {"query": query})), query)
         await figures.call("search", compact, "search_tools", {"query": query}, found)
@@ -139,7 +148,8 @@ async def catalog(size, servers):
 async def cached(size, servers):
     from skillrack import Registry
 
-    figures, (entries, count, _) = Figures(), servers[str(size)]
+    figures = Figures()
+    (entries, count, _) = servers[str(size)]
     async with Registry(config={"mcpServers": entries}):
         pass
     gc.collect()

@@ -21,7 +21,8 @@ ANSWERS = {"echo": lambda text: text, "fill": lambda size: "x" * size, "count": 
 
 
 def call(params):
-    name, arguments = params["name"], params.get("arguments", {})
+    name = params["name"]
+    arguments = params.get("arguments", {})
     if name not in ANSWERS:
         return {"content": [], "structuredContent": arguments}
     return {"content": [{"type": "text", "text": ANSWERS[name](**arguments)}]}

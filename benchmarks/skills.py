@@ -84,7 +84,9 @@ async def load_and_edit(reader, root, warm_up, size):
     # Imports are not what is measured here, and skillrack leaves some until it opens.
     async with READERS[reader](warm_up):
         pass
-    memory, wall, cpu = resident(), time.perf_counter(), time.process_time()
+    memory = resident()
+    wall = time.perf_counter()
+    cpu = time.process_time()
     async with READERS[reader](root) as (count, described):
         figures = {"load": time.perf_counter() - wall}
         verify(count == size, count)

@@ -58,7 +58,8 @@ def is_write(number):
 
 class Soak:
     def __init__(self, registry, calls, seed):
-        self.registry, self.ids = registry, list(registry.servers())
+        self.registry = registry
+        self.ids = list(registry.servers())
         self.chance = random.Random(seed)
         # Made at the start, so that it does not look like growth.
         self.outcomes = ["hung"] * calls
@@ -110,7 +111,8 @@ class Soak:
 
 def faults(soak, runs):
     calls = list(enumerate(soak.outcomes))
-    (first_mib, first_fds, _), (last_mib, last_fds, _) = soak.samples[1], soak.samples[-1]
+    (first_mib, first_fds, _) = soak.samples[1]
+    (last_mib, last_fds, _) = soak.samples[-1]
     return {
         "calls that hung": soak.outcomes.count("hung"),
         "answers given to the wrong call": soak.outcomes.count("wrong"),

@@ -15,7 +15,8 @@ def prepare(folder):
     from skillrack import Registry
 
     subprocess.run(["git", "init", "--quiet", folder], check=True)
-    python, node = TOOLS / "python" / "bin", TOOLS / "node" / "node_modules" / ".bin"
+    python = TOOLS / "python" / "bin"
+    node = TOOLS / "node" / "node_modules" / ".bin"
     commands = {
         "time": [python / "mcp-server-time"],
         "git": [python / "mcp-server-git", "--repository", folder],

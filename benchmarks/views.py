@@ -13,7 +13,8 @@ def long_policy():
     """100 patterns, most of which match some of the tools."""
     from skillrack import Policy
 
-    verbs, nouns = corpus.Prose.verbs, corpus.Prose.nouns
+    verbs = corpus.Prose.verbs
+    nouns = corpus.Prose.nouns
     return Policy(
         allow=["kind:python", *(f"*__{verb}_*" for verb in verbs[1:])],
         deny=[f"*__delete_{noun}_*" for noun in nouns],
@@ -43,8 +44,10 @@ async def measure(server):
 
     policy = long_policy()
     async with Registry(config={"mcpServers": {"big": server}}, tools=[echo]) as registry:
-        names, ruled = [each.name for each in registry.tools()], registry.view(policy=policy)
-        (plain, everything), (decided, allowed) = first_look_up(registry), first_look_up(ruled)
+        names = [each.name for each in registry.tools()]
+        ruled = registry.view(policy=policy)
+        (plain, everything) = first_look_up(registry)
+        (decided, allowed) = first_look_up(ruled)
         verify(SIZE / 2 < allowed < SIZE < everything, (allowed, everything))
         return {
             "view": (await cost(make_view, 0.2)).cpu,

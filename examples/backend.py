@@ -102,7 +102,8 @@ def call(wanted: ToolCall, user: User, response: Response) -> dict[str, Any]:
     if result.error is None or result.error.code != "approval_required":
         return answer(result)
     # The digest stays here. Whoever can pass it can approve, so the client gets only an id.
-    id, digest = secrets.token_urlsafe(), result.error.details["digest"]
+    id = secrets.token_urlsafe()
+    digest = result.error.details["digest"]
     sql(
         "INSERT INTO approvals VALUES (?, ?, ?, ?, ?)",
         id,

@@ -15,7 +15,7 @@ from openai import APIError, OpenAI, omit
 from skillrack import Policy, Registry, ask_in_terminal
 from skillrack.hosts import openai_chat
 
-MOST_STEPS = 25
+MAX_STEPS = 25
 
 
 def show(text):
@@ -34,17 +34,18 @@ def expand(commands, line):
 
 
 def respond(view, messages):
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         reply = client.chat.completions.create(model=model, messages=messages, tools=openai_chat.tools(view) or omit)
         answers = openai_chat.run_sync(view, reply)
         messages += [reply.choices[0].message, *answers]
         if not answers:
             return reply.choices[0].message.content or ""
-    return f"Stopped after {MOST_STEPS} steps."
+    return f"Stopped after {MAX_STEPS} steps."
 
 
 model = os.environ.get("MODEL") or sys.exit("Set MODEL to the name of a model at your endpoint.")
-client, messages = OpenAI(), []
+client = OpenAI()
+messages = []
 config = "mcp_config.json" if os.path.exists("mcp_config.json") else None
 with Registry(skills="skills", config=config, approve=ask_in_terminal) as rack, suppress(EOFError, KeyboardInterrupt):
     commands = rack.view(invoker="user", policy=Policy(allow="kind:skill"))

@@ -46,7 +46,8 @@ def test_a_destructive_call_is_approved_once_by_its_own_user_on_another_worker(t
         assert [call(second, user, "list_tasks").json()["text"] for user in (alice, bob)] == ['["old"]', "[]"]
         assert call(first, bob, "delete_task", title="old").json()["error"] == "not_found"
         waiting = call(first, alice, "delete_task", title="old")
-        assert (waiting.status_code, call(first, alice, "list_tasks").json()["text"]) == (202, '["old"]')
+        assert waiting.status_code == 202
+        assert call(first, alice, "list_tasks").json()["text"] == '["old"]'
         path = f"/approvals/{waiting.json()['approval']}"
         assert second.post(path, headers=bob).status_code == 404
         assert second.post(path, headers=alice).json() == {"text": "Deleted.", "error": None}

@@ -12,7 +12,7 @@ from support import REPO, echo_entry, eventually, names, write_skill
 WORDS = [a + b for a in ("ka", "lo", "mi", "nu", "pa", "ro", "ti", "vu") for b in ("bak", "dor", "fin", "gut", "zap")]
 
 
-def made(name, description="", **options):
+def function(name, description="", **options):
     options = {"read_only": True, "input_schema": {}} | options
     return tool(lambda: name, name=name, description=description or "-", **options)
 
@@ -21,27 +21,27 @@ def found(view, query, limit=5):
     return [each.name for each in view.search(query, limit)]
 
 
-def phrase(dice, most):
+def phrase(rng, max_words):
     """Some words are common and most are rare, as in real text."""
-    return " ".join(dice.choices(WORDS, [1 / (n + 1) ** 2 for n in range(len(WORDS))], k=dice.randint(1, most)))
+    return " ".join(rng.choices(WORDS, [1 / (n + 1) ** 2 for n in range(len(WORDS))], k=rng.randint(1, max_words)))
 
 
 @pytest.fixture(scope="module")
-def shelf():
+def sample():
     unit = {"type": "string", "enum": ["celsius", "kelvin"], "description": "The thermometer's scale."}
     tools = [
-        made("createPullRequest", "Propose changes on GitHub."),
-        made("parseHTMLPage", "Extract the main text."),
-        made("lights_on", "Switch the lights."),
-        made("lights_off", "Switch the lights."),
-        made("weather", "Forecasts for a city.", input_schema={"properties": {"unit": unit}}),
-        made("cv", "Write a résumé."),
-        made("trains", "查询火车票余票信息"),
-        made("ledger", "Создание документов"),
-        made("x1", "Opaque.", title="Invoice archive"),
-        made("do", "Anything."),
-        made("search", "Look it up."),
-        made("search_search", "Search, search and search."),
+        function("createPullRequest", "Propose changes on GitHub."),
+        function("parseHTMLPage", "Extract the main text."),
+        function("lights_on", "Switch the lights."),
+        function("lights_off", "Switch the lights."),
+        function("weather", "Forecasts for a city.", input_schema={"properties": {"unit": unit}}),
+        function("cv", "Write a résumé."),
+        function("trains", "查询火车票余票信息"),
+        function("ledger", "Создание документов"),
+        function("x1", "Opaque.", title="Invoice archive"),
+        function("do", "Anything."),
+        function("search", "Look it up."),
+        function("search_search", "Search, search and search."),
     ]
     config = {"servers": {"warehouse": echo_entry([{"name": "stock.count"}])}}
     with Registry(tools=tools, config=config, watch=False) as registry:
@@ -69,60 +69,60 @@ def shelf():
         (" Search ", "search"),
     ],
 )
-def test_the_tool_that_was_meant_comes_first(shelf, query, first):
-    assert found(shelf, query)[0] == first
+def test_the_tool_that_was_meant_comes_first(sample, query, first):
+    assert found(sample, query)[0] == first
 
 
 @pytest.mark.parametrize("query", ["", "  ", "the of and", "zeppelin", "?!*(", "\ud800\0", "z" * 10**6], ids=len)
-def test_a_query_that_matches_nothing_finds_nothing(shelf, query):
-    assert found(shelf, query) == []
+def test_a_query_that_matches_nothing_finds_nothing(sample, query):
+    assert found(sample, query) == []
 
 
-def test_limit_bounds_the_results_and_none_comes_twice(shelf):
-    assert [len(found(shelf, "search", limit)) for limit in (-1, 0, 1, 2, 10**30)] == [0, 0, 1, 2, 2]
+def test_limit_bounds_the_results_and_none_comes_twice(sample):
+    assert [len(found(sample, "search", limit)) for limit in (-1, 0, 1, 2, 10**30)] == [0, 0, 1, 2, 2]
 
 
 def test_a_query_of_many_words_still_ranks_by_how_many_match():
     words = [a + b for a in WORDS for b in WORDS[:5]]
-    tools = [made("all", " ".join(words * 50)), *(made(f"one{n}", word) for n, word in enumerate(words))]
+    tools = [function("all", " ".join(words * 50)), *(function(f"one{n}", word) for n, word in enumerate(words))]
     with Registry(tools=tools) as registry:
         assert found(registry, " ".join(words))[0] == "all"
 
 
 def test_equal_tools_come_by_name_and_a_better_one_before_them_all():
-    tools = [made(f"t{n:03}", "Sort mail.") for n in range(300)]
+    tools = [function(f"t{n:03}", "Sort mail.") for n in range(300)]
     with Registry(tools=tools[1:]) as registry:
         assert found(registry, "mail", 2) == ["t001", "t002"]
         registry.add(tools[0])
-        registry.add(made("t999", "Mail mail."))
+        registry.add(function("t999", "Mail mail."))
         assert found(registry, "mail", 3) == ["t999", "t000", "t001"]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_an_index_that_followed_changes_ranks_like_a_new_one(seed):
-    dice = random.Random(seed)
-    tools = {f"t{n}": made(f"t{n}", phrase(dice, 12)) for n in range(0, 400, 2)}
+    rng = random.Random(seed)
+    tools = {f"t{n}": function(f"t{n}", phrase(rng, 12)) for n in range(0, 400, 2)}
     with Registry(tools=tools.values()) as registry:
         for step in range(1, 301):
-            name = f"t{dice.randrange(400)}"
-            if name in tools and dice.random() < 0.5:
+            name = f"t{rng.randrange(400)}"
+            if name in tools and rng.random() < 0.5:
                 registry.remove(name)
                 del tools[name]
             else:
-                tools[name] = made(name, phrase(dice, 12))
+                tools[name] = function(name, phrase(rng, 12))
                 registry.add(tools[name])
-            word = dice.choice(WORDS)
+            word = rng.choice(WORDS)
             assert set(found(registry, word, 999)) == {t.name for t in registry.tools() if word in t.description}
             if step % 60 == 0:
                 with Registry(tools=tools.values()) as fresh:
-                    for query in (phrase(dice, 6) for _ in range(10)):
+                    for query in (phrase(rng, 6) for _ in range(10)):
                         assert found(registry, query, 999) == found(fresh, query, 999)
 
 
 def test_a_view_finds_what_the_registry_finds_less_what_it_hides():
-    dice = random.Random(1)
+    rng = random.Random(1)
     tools = [
-        made(f"t{n}", phrase(dice, 12), read_only=n % 9 == 0, roles=["staff"] if n % 2 else []) for n in range(600)
+        function(f"t{n}", phrase(rng, 12), read_only=n % 9 == 0, roles=["staff"] if n % 2 else []) for n in range(600)
     ]
     with Registry(tools=tools) as registry:
         staff = registry.view(context=Context(roles="staff"))
@@ -133,7 +133,7 @@ def test_a_view_finds_what_the_registry_finds_less_what_it_hides():
             staff.view(policy=Policy(allow="t59?")),
             staff.view(policy=Policy(deny="*")),
         ]
-        for query in ["t1", *(phrase(dice, 6) for _ in range(30))]:
+        for query in ["t1", *(phrase(rng, 6) for _ in range(30))]:
             everything = found(staff, query, 999)
             for view in views:
                 assert found(view, query, 8) == [name for name in everything if view.get(name)][:8]
@@ -154,10 +154,13 @@ async def test_search_follows_skills_on_disk_and_keeps_to_their_invoker(tmp_path
 
 
 def test_threads_search_while_tools_come_and_go():
-    with Registry(tools=[made(f"t{n}", "Count sheep.") for n in range(100)]) as registry, ThreadPoolExecutor(4) as pool:
+    with (
+        Registry(tools=[function(f"t{n}", "Count sheep.") for n in range(100)]) as registry,
+        ThreadPoolExecutor(4) as pool,
+    ):
         searches = [pool.submit(lambda: {found(registry, "sheep")[0] for _ in range(300)}) for _ in range(4)]
         for n in range(200):
-            registry.add(made(f"u{n}", "Count goats."))
+            registry.add(function(f"u{n}", "Count goats."))
             registry.remove(f"u{n}")
         assert [search.result() for search in searches] == [{"t0"}] * 4
 
@@ -169,19 +172,21 @@ def test_nothing_of_search_is_loaded_until_it_is_used():
 
 async def test_search_tools_gives_schemas_within_the_policy():
     schema = {"properties": {"to": {"type": "string"}, "force": {"type": "boolean"}}}
-    tools = [made("send_mail", input_schema=schema), made("purge_mail")]
+    tools = [function("send_mail", input_schema=schema), function("purge_mail")]
     async with Registry(tools=tools) as registry:
         view = registry.view(compact=True, policy=Policy(deny="purge*", hidden_arguments={"send_mail": "force"}))
         assert "purge" not in view.get("search_tools").description
         (only,) = json.loads((await view.call("search_tools", {"query": "mail tools"})).text)
-        assert (only["name"], list(only["input_schema"]["properties"])) == ("send_mail", ["to"])
+        assert only["name"] == "send_mail"
+        assert list(only["input_schema"]["properties"]) == ["to"]
         assert "No tool matches" in (await view.call("search_tools", {"query": "purge"})).text
         assert (await view.call("call_tool", {"name": "purge_mail"})).error.code == "not_found"
 
 
 async def test_call_tool_is_judged_and_reported_as_its_inner_tool():
-    async with Registry(tools=[made("look"), made("wipe", destructive=True)]) as registry:
-        view, finished = registry.view(compact=True), []
+    async with Registry(tools=[function("look"), function("wipe", destructive=True)]) as registry:
+        view = registry.view(compact=True)
+        finished = []
         registry.subscribe(lambda event: isinstance(event, CallFinished) and finished.append(event.name))
         assert (await view.call("call_tool", {"name": "look"})).text == "look"
         assert (await view.call("call_tool", {"name": "wipe"})).error.code == "approval_required"
@@ -195,7 +200,7 @@ def test_a_compact_listing_of_a_thousand_tools_is_small_and_names_each_kind(tmp_
     for n in range(400):
         write_skill(tmp_path, f"skill-number-{n}")
     config = {"servers": {"store": echo_entry([{"name": f"tool_{n}"} for n in range(300)])}}
-    functions = [made(f"function_number_{n}") for n in range(300)]
+    functions = [function(f"function_number_{n}") for n in range(300)]
     with Registry(skills=tmp_path, config=config, tools=functions, watch=False) as registry:
         compact = registry.view(compact=True)
         full, small = (
@@ -214,3 +219,14 @@ def test_the_recall_script_scores_a_labelled_set(tmp_path):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     script = REPO / "benchmarks" / "recall.py"
     assert "recall@5: 75.0" in subprocess.check_output([sys.executable, script, tmp_path], text=True)
+
+
+@pytest.mark.parametrize(
+    "policy", [Policy(hidden_arguments={"deploy": "override"}), Policy(fixed_arguments={"*": {"override": "none"}})]
+)
+def test_the_words_of_a_hidden_argument_do_not_match(policy):
+    override = {"description": "Bypass the freeze.", "enum": ["none", "emergency"]}
+    with Registry(tools=[function("deploy", input_schema={"properties": {"override": override}})]) as registry:
+        for query in ("override", "freeze", "emergency"):
+            assert found(registry, query) == ["deploy"]
+            assert found(registry.view(policy=policy), query) == []

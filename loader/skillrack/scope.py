@@ -70,7 +70,7 @@ class Scope:
         snapshot = self.snapshot
         policy = self.policy
         limit = min(max(limit, 0), len(snapshot.entries))
-        ranking = self.state.ranker.rank(snapshot.tools, query)
+        ranking = self.state.search_index(policy.hidden_fields).rank(snapshot, policy.visible_tool, query)
 
         def first_visible(positions: Iterable[int]) -> list[Tool]:
             entries = (snapshot.ordered[position] for position in positions)

@@ -5,11 +5,11 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
 from skillrack.catalog.catalog import Catalog
-from skillrack.policy.compiled import PolicyStack
+from skillrack.policy.compiled import HiddenFields, PolicyStack
 from skillrack.policy.layers import ViewPolicies
 from skillrack.runtime.loop import LOOP_STOPPED, LoopRunner
 from skillrack.runtime.subscribers import Subscribers
-from skillrack.search.ranker import Ranker
+from skillrack.search.index import SearchIndex
 from skillrack.types.call import Middleware
 from skillrack.types.context import ExecutionIds
 from skillrack.types.events import CatalogChanged
@@ -22,6 +22,7 @@ S = TypeVar("S")
 
 # Views for single requests come and go. This many distinct stacks of policies stay compiled for the next one.
 _MAX_POLICY_STACKS = 256
+_MAX_SEARCH_INDEXES = 8
 
 
 class RegistryState:
@@ -39,7 +40,8 @@ class RegistryState:
         self.sources: list[Source] = []
         self.was_opened = False
         self.closed = False
-        self._ranker: Ranker | None = None
+        self.search_index: Callable[[HiddenFields], SearchIndex] = lru_cache(_MAX_SEARCH_INDEXES)(_new_search_index)
+        """One for each set of hidden arguments, whose words must not match."""
 
     def open(self, runner: LoopRunner) -> None:
         self.runner = runner
@@ -72,11 +74,9 @@ class RegistryState:
             if notify:
                 self.catalog.emit(CatalogChanged())
 
-    @property
-    def ranker(self) -> Ranker:
-        if self._ranker is None:
-            # Imported here because most hosts never search.
-            from skillrack.search.bm25 import Bm25Ranker
 
-            self._ranker = Bm25Ranker()
-        return self._ranker
+def _new_search_index(_: HiddenFields) -> SearchIndex:
+    # Imported here because most hosts never search.
+    from skillrack.search.bm25 import Bm25Ranker
+
+    return SearchIndex(Bm25Ranker())

@@ -6,6 +6,7 @@ from dataclasses import FrozenInstanceError, replace
 import pytest
 
 from skillrack import Context, Registry, current_context, tool
+from support import DEADLINE
 
 
 async def test_a_tool_that_needs_a_user_is_denied_without_one():
@@ -17,7 +18,8 @@ async def test_a_tool_that_needs_a_user_is_denied_without_one():
 def test_a_context_is_frozen_and_never_prints_its_token():
     context = Context(user_id="u1", roles=["a"], token="sk-secret")
     assert "sk-secret" not in f"{context} {context!r}"
-    assert (replace(context, user_id="u2").token, context.roles) == ("sk-secret", frozenset("a"))
+    assert replace(context, user_id="u2").token == "sk-secret"
+    assert context.roles == frozenset("a")
     with pytest.raises(FrozenInstanceError):
         context.user_id = "root"
 
@@ -37,16 +39,20 @@ async def test_a_nested_call_knows_its_parent_and_does_not_inherit_its_user():
     async with Registry(tools=[inner, outer]) as registry:
         await registry.view(context=Context(user_id="u1")).call("outer")
     child, parent = seen
-    assert (child.parent_execution_id, parent.parent_execution_id) == (parent.execution_id, None)
+    assert child.parent_execution_id == parent.execution_id
+    assert parent.parent_execution_id is None
     assert child.execution_id not in (None, parent.execution_id)
-    assert (parent.user_id, child.user_id, current_context()) == ("u1", None, None)
+    assert parent.user_id == "u1"
+    assert child.user_id is None
+    assert current_context() is None
 
 
 CALLERS = 1000
 
 
 async def test_nothing_leaks_between_a_thousand_tasks():
-    everyone, in_threads = asyncio.Barrier(CALLERS), threading.Barrier(CALLERS)
+    everyone = asyncio.Barrier(CALLERS)
+    in_threads = threading.Barrier(CALLERS)
 
     @tool(read_only=True)
     async def later(context: Context):
@@ -76,3 +82,18 @@ def test_nothing_leaks_between_a_thousand_threads():
     with Registry(tools=[who]) as registry, ThreadPoolExecutor(CALLERS) as pool:
         users = list(map(str, range(CALLERS)))
         assert list(pool.map(lambda u: registry.view(context=Context(user_id=u)).call_sync("who").text, users)) == users
+
+
+async def test_a_sync_tool_that_hangs_leaves_a_bounded_number_of_threads_and_harms_no_other():
+    release = threading.Event()
+    hang = tool(name="hang", read_only=True)(lambda: release.wait(DEADLINE))
+    async with Registry(tools=[hang, tool(name="ping", read_only=True)(lambda: "pong")]) as registry:
+        threads = threading.active_count()
+        errors = [(await registry.call("hang", timeout=0.001)).error.code for _ in range(150)]
+        assert errors == ["timeout"] * 100 + ["unavailable"] * 50
+        assert threading.active_count() <= threads + 100
+        assert (await registry.call("ping")).text == "pong"
+        release.set()
+        async with asyncio.timeout(DEADLINE):
+            while (await registry.call("hang")).is_error:
+                await asyncio.sleep(0)

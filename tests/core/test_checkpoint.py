@@ -80,7 +80,8 @@ async def test_an_entry_declares_for_its_server_and_outranks_it():
 async def test_bad_arguments_are_explained_before_anyone_is_asked(delete, arguments, words):
     async with Registry(tools=[delete], approve=lambda request: pytest.fail("asked")) as registry:
         result = await registry.call("delete", arguments)
-        assert (outcome(result), await registry.check("delete", arguments)) == ("invalid_arguments", None)
+        assert outcome(result) == "invalid_arguments"
+        assert await registry.check("delete", arguments) is None
         assert words in result.text
 
 
@@ -90,7 +91,8 @@ async def test_validate_refuses_before_anyone_is_asked():
 
     async with Registry(tools=[tool(name="t", validate=inside)(lambda path: path)]) as registry:
         result = await registry.call("t", {"path": "/"})
-        assert (outcome(result), "stay inside /data" in result.text) == ("invalid_arguments", True)
+        assert outcome(result) == "invalid_arguments"
+        assert "stay inside /data" in result.text
 
 
 @pytest.mark.parametrize("name", ["delte", "DELETE", None, "\ud800" + "x" * 100_000])
@@ -98,7 +100,8 @@ async def test_an_unknown_tool_is_answered_with_near_names(delete, name):
     async with Registry(tools=[delete]) as registry:
         result = await registry.call(name, "{")
         assert result.error.details["near"] == (["delete"] if name and len(name) < 9 else [])
-        assert (outcome(result), len(result.text.encode()) < 300) == ("not_found", True)
+        assert outcome(result) == "not_found"
+        assert len(result.text.encode()) < 300
 
 
 async def yes(request):
@@ -128,7 +131,9 @@ def explain(request):
 async def test_only_true_lets_a_call_run(delete, ran, approve, code, words):
     async with Registry(tools=[delete], approve=approve) as registry:
         result = await registry.call("delete", {"path": "a"})
-    assert (outcome(result), words in result.text, len(ran)) == (code, True, code == "ok")
+    assert outcome(result) == code
+    assert words in result.text
+    assert len(ran) == (code == "ok")
 
 
 async def test_what_runs_is_what_was_approved(delete, ran):
@@ -144,7 +149,7 @@ async def test_what_runs_is_what_was_approved(delete, ran):
 
 
 @pytest.mark.parametrize("change", ["replace", "remove", "close"])
-async def test_a_yes_is_void_if_the_tool_changed_meanwhile(delete, ran, change):
+async def test_an_approval_is_invalid_if_the_tool_changed_meanwhile(delete, ran, change):
     async def approve(request):
         if change == "close":
             await registry.aclose()
@@ -155,16 +160,19 @@ async def test_a_yes_is_void_if_the_tool_changed_meanwhile(delete, ran, change):
         return True
 
     async with Registry(tools=[delete], approve=approve) as registry:
-        assert (outcome(await registry.call("delete", {"path": "a"})), ran) == ("denied", [])
+        assert outcome(await registry.call("delete", {"path": "a"})) == "denied"
+        assert ran == []
 
 
 async def test_a_later_approval_holds_for_that_call_alone(delete, ran):
     async with Registry(tools=[delete]) as registry:
         view = registry.view(context=Context(user_id="u1"))
         request = await view.check("delete", {"path": "a", "options": {"x": 1, "y": 2}})
-        arguments, digest = '{"options": {"y": 2, "x": 1}, "path": "a"}', request.digest
+        arguments = '{"options": {"y": 2, "x": 1}, "path": "a"}'
+        digest = request.digest
         refused = await view.call("delete", arguments)
-        assert (refused.error.details, digest in refused.text) == ({"digest": digest}, False)
+        assert refused.error.details == {"digest": digest}
+        assert digest not in refused.text
         attempts = [
             view.view(approve=yes).call("delete", {"path": "b"}, approved=digest),
             view.call("delete", arguments, approved=""),
@@ -176,7 +184,8 @@ async def test_a_later_approval_holds_for_that_call_alone(delete, ran):
         assert ran == []
         assert (await view.call("delete", arguments, approved=digest)).decision == "approved"
         registry.add(tool(destructive=True, description="Now recursive.")(delete))
-        assert (outcome(await view.call("delete", arguments, approved=digest)), len(ran)) == ("approval_required", 1)
+        assert outcome(await view.call("delete", arguments, approved=digest)) == "approval_required"
+        assert len(ran) == 1
 
 
 DIGEST = """
@@ -216,7 +225,7 @@ async def test_a_timeout_or_a_cancelled_caller_ends_an_async_tool():
     assert ended == ["began", "ended"] * 2
 
 
-async def test_middleware_wraps_in_order_and_cannot_get_round_the_checkpoint(delete, ran, tmp_path):
+async def test_middleware_wraps_in_order_and_cannot_bypass_the_checkpoint(delete, ran, tmp_path):
     order = []
 
     async def outer(call, proceed):
@@ -237,7 +246,9 @@ async def test_middleware_wraps_in_order_and_cannot_get_round_the_checkpoint(del
         view = registry.view(context=Context(user_id="u"))
         results = [await view.call(name, "{}") for name in ("skill", "cached", "swap", "admin")]
     assert [outcome(each) for each in results] == ["ok", "ok", "approval_required", "not_found"]
-    assert (results[0].text, order[0], ran) == ("wrapped", ("skill", {}, "u"), [])
+    assert results[0].text == "wrapped"
+    assert order[0] == ("skill", {}, "u")
+    assert ran == []
 
 
 @pytest.mark.parametrize(
@@ -248,7 +259,8 @@ async def test_middleware_that_raises_stops_the_call(ran, error, code):
         raise error
 
     async with Registry(tools=[tool(name="t", read_only=True)(lambda: ran.append(1))], middleware=[gate]) as registry:
-        assert (outcome(await registry.call("t")), ran) == (code, [])
+        assert outcome(await registry.call("t")) == code
+        assert ran == []
 
 
 async def test_every_call_ends_in_an_event_and_a_failing_subscriber_harms_nothing(delete):

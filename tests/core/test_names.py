@@ -19,7 +19,7 @@ def by_identity(registry):
     return {(each.kind, each.server, each.original_name): each.name for each in registry.tools()}
 
 
-async def test_a_servers_tool_is_joined_sanitised_and_cut_and_is_called_by_its_own_name():
+async def test_a_servers_tool_is_joined_sanitized_and_cut_and_is_called_by_its_own_name():
     raw = ["plain", "my srv:prefixed", "a.b/c", "x" * 80]
     async with Registry(config={"servers": {"my srv": server(*raw)}}) as registry:
         expected = ["my_srv__plain", "my_srv__prefixed", "my_srv__a_b_c", "my_srv__" + "x" * 56]
@@ -41,7 +41,7 @@ async def test_in_a_collision_the_unchanged_name_of_the_first_kind_keeps_it(tmp_
 
 
 @pytest.mark.parametrize("pattern", ["s__a.b", "s__a_b", "s__a_?", "*" + "x" * 70 + "_end"])
-async def test_no_cut_or_hash_gets_a_tool_round_a_restriction(pattern):
+async def test_no_cut_or_hash_lets_a_tool_evade_a_restriction(pattern):
     raw = "a.b" if pattern.startswith("s") else "x" * 70 + ".end"
     config = {"servers": {"s": server(raw, "a/b")}}
     async with Registry(config=config, policy=Policy(deny=pattern)) as registry:

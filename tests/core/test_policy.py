@@ -45,7 +45,8 @@ async def test_a_tool_that_a_view_may_not_use_does_not_exist_on_any_path(registr
     compact = view.view(compact=True)
     assert names(view) == visible
     for name in {"ban", *GITHUB, "guide", "ping"} - set(visible):
-        assert (view.get(name), await view.check(name)) == (None, None)
+        assert view.get(name) is None
+        assert await view.check(name) is None
         assert await outcome(view, name) == await outcome(compact, "call_tool", {"name": name}) == "not_found"
         assert name not in [each.name for each in view.search(name, limit=50)]
         assert name not in (await view.call(name[:-1])).error.details["near"]
@@ -64,12 +65,13 @@ async def test_an_unknown_profile_or_key_is_refused(registry):
 
 async def test_a_view_made_before_the_opening_is_live_afterwards():
     registry = Registry(tools=[tool(name="ping", read_only=True)(lambda: 1)])
-    view, misspelt = registry.view(profile="observe"), registry.view(profile="nope")
+    view = registry.view(profile="observe")
+    unknown = registry.view(profile="nope")
     async with registry:
         registry.add(tool(name="pong", read_only=True)(lambda: 1))
         assert names(view) == ["ping", "pong"]
         with pytest.raises(ConfigError):
-            await misspelt.call("ping")
+            await unknown.call("ping")
 
 
 WRITE = "git_hub__write"
@@ -118,7 +120,8 @@ async def test_adding_a_layer_never_reveals_a_tool_or_runs_what_a_stated_rule_st
     compared = 0
     async with Registry(tools=functions) as registry:
         for _ in range(15):
-            view, layers = registry, []
+            view = registry
+            layers = []
             for _ in range(4):
                 # The default tier may give way to a stated one. Under "full", only stated rules stop a call.
                 stated = view if any(layer.tier for layer in layers) else view.view(policy=Policy(tier="full"))
@@ -127,7 +130,8 @@ async def test_adding_a_layer_never_reveals_a_tool_or_runs_what_a_stated_rule_st
                 narrower = view.view(policy=layers[-1])
                 assert set(names(narrower)) <= set(names(view))
                 assert [name for name in stopped if await outcome(narrower, name) == "ok"] == []
-                view, compared = narrower, compared + len(stopped)
+                view = narrower
+                compared = compared + len(stopped)
     assert compared > 50
 
 
@@ -159,25 +163,29 @@ async def test_hidden_and_fixed_arguments_leave_the_schema_and_cannot_be_set():
         view = registry.view(context=Context(metadata={"org": "acme"}))
         view = view.view(policy=Policy(fixed_arguments={"s__t": {"tenant": "other"}}))
         shown = json.dumps(view.get("s__t").input_schema).lower()
-        assert ("force" in shown, "tenant" in shown, shown.count("depth")) == (False, False, 2)
+        assert "force" not in shown
+        assert "tenant" not in shown
+        assert shown.count("depth") == 2
         sent = {"force": True, "Force": True, "tenant": "x", "TENANT": "x", "options.force": True}
         sent |= {"options": {"fOrce": True, "depth": 1, "Region": "us"}, "batch": [{"force": True, "depth": 2}]}
         forwarded = {"options": {"depth": 1, "region": "eu"}, "batch": [{"depth": 2}], "Tenant": "acme"}
         assert (await view.call("s__t", sent)).structured["arguments"] == forwarded
 
 
-async def test_hiding_a_field_in_one_place_leaves_a_shared_definition_whole():
+async def test_hiding_a_field_in_one_place_leaves_a_shared_definition_intact():
     async with governed(Policy(hidden_arguments={"s__t": "options.force"})) as registry:
         schema = registry.get("s__t").input_schema
         assert "Force" not in json.dumps(schema["properties"]["options"])
-        assert (schema["properties"]["batch"], schema["$defs"]) == (SCHEMA["properties"]["batch"], SCHEMA["$defs"])
+        assert schema["properties"]["batch"] == SCHEMA["properties"]["batch"]
+        assert schema["$defs"] == SCHEMA["$defs"]
 
 
 @pytest.mark.parametrize("value", [lambda context: context.user_id, lambda context: 1 / 0, 123456])
 async def test_a_fixed_value_that_is_missing_or_does_not_fit_denies(value):
     async with governed(Policy(fixed_arguments={"s__t": {"tenant": value}})) as registry:
         result = await registry.call("s__t", {"force": True, "Tenant": "mine"})
-        assert (result.error.code, "123456" in result.text) == ("denied", False)
+        assert result.error.code == "denied"
+        assert "123456" not in result.text
 
 
 async def test_no_error_shows_a_fixed_value_and_an_approver_sees_it():
@@ -191,19 +199,20 @@ async def test_no_error_shows_a_fixed_value_and_an_approver_sees_it():
     policy = Policy(fixed_arguments={"*": {"scope.tenant": "acme-42"}})
     async with Registry(tools=[fail, tool(name="other", read_only=True)(lambda: 1)], policy=policy) as registry:
         result = await registry.call("fail")
-        assert (result.text, result.error.details) == ("*** is closed\nOpen ***.", {"who": "***"})
+        assert result.text == "*** is closed\nOpen ***."
+        assert result.error.details == {"who": "***"}
         request = await registry.view(policy=Policy(ask="fail")).check("fail")
         assert request.arguments == {"scope": {"tenant": "acme-42"}}
         assert await outcome(registry, "other") == "ok"
 
 
-async def test_a_slip_in_a_fixed_field_of_a_named_tool_does_not_leave_it_to_the_model():
+async def test_a_typo_in_a_fixed_field_of_a_named_tool_does_not_leave_it_to_the_model():
     query = tool(name="query", read_only=True)(lambda tenant: tenant)
     async with Registry(tools=[query], policy=Policy(fixed_arguments={"query": {"tenent": "acme"}})) as registry:
         assert await outcome(registry, "query", {"tenant": "other"}) == "denied"
 
 
-async def test_hidden_fields_that_are_required_do_not_crowd_out_other_faults():
+async def test_hidden_fields_that_are_required_do_not_crowd_out_other_errors():
     async with governed(Policy(hidden_arguments={"s__t": ["force", "batch.force"]})) as registry:
         result = await registry.call("s__t", {"batch": [{}] * 50, "Tenant": 5})
         assert list(result.error.details["fields"]) == ["Tenant"]
@@ -221,7 +230,8 @@ async def test_a_hidden_field_cannot_be_set_by_its_python_name_and_is_never_aske
     async with Registry(tools=[build, tool(name="t", read_only=True)(lambda force: 1)], policy=policy) as registry:
         assert (await registry.call("build", {"options": {"skip_checks": True}})).structured is False
         result = await registry.call("t")
-        assert (result.error.code, "force" in result.text) == ("denied", False)
+        assert result.error.code == "denied"
+        assert "force" not in result.text
 
 
 @pytest.mark.parametrize(("levels", "fan_out"), [(600, 1), (60, 2)])
@@ -231,7 +241,8 @@ async def test_references_without_end_do_not_break_a_view_that_hides_a_field(lev
     policy = Policy(hidden_arguments={"*": "force"}, fixed_arguments={"*": {"tenant": "acme"}})
     async with Registry(tools=[tool(input_schema=schema)(lambda: 1)], policy=policy) as registry:
         shown = json.dumps(registry.tools()[0].input_schema)
-        assert ("Force" in shown, len(shown) < 100_000) == (False, True)
+        assert "Force" not in shown
+        assert len(shown) < 100_000
 
 
 @pytest.mark.parametrize("value", ["t42", 7, "münchen-key", "a\\b c"])
@@ -242,3 +253,25 @@ async def test_a_fixed_value_is_masked_in_any_form_and_never_in_a_digest(value):
     async with Registry(tools=[fail], policy=Policy(fixed_arguments={"fail": {"tenant": value}})) as registry:
         digest = (await registry.call("fail")).error.details["digest"]
         assert set((await registry.call("fail", approved=digest)).text) <= set("*'\" ")
+
+
+@pytest.mark.parametrize(("fixed", "echoed"), [(48213977, 48213977), (48213977, 48213977.0), (250.0, 250)])
+async def test_a_fixed_number_is_masked_in_an_errors_details(fixed, echoed):
+    def fail(account):
+        raise ToolError("closed", "Closed.", {"accounts": [echoed], "retries": 3})
+
+    async with Registry(tools=[fail], policy=Policy("full", fixed_arguments={"fail": {"account": fixed}})) as registry:
+        assert (await registry.call("fail")).error.details == {"accounts": ["***"], "retries": 3}
+
+
+async def test_equal_policies_share_their_listing_and_json_values_are_not_confused():
+    async with Registry(tools=[tool(name="t", read_only=True)(lambda value: repr(value))]) as registry:
+        one, another, true = (registry.view(policy=Policy(fixed_arguments={"t": {"value": v}})) for v in (1, 1, True))
+        assert one.tools() is another.tools()
+        assert [(await view.call("t")).text for view in (one, true)] == ["1", "True"]
+
+
+async def test_views_with_different_fixed_values_share_their_schemas():
+    async with Registry(tools=[tool(name="t")(lambda tenant, query: 1)]) as registry:
+        first, second = (registry.view(policy=Policy(fixed_arguments={"*": {"tenant": name}})) for name in "ab")
+        assert first.tools()[0] is second.tools()[0]

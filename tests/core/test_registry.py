@@ -17,7 +17,8 @@ def python(script, *arguments):
     done = subprocess.run(
         [sys.executable, "-X", "dev", "-c", script, *arguments], capture_output=True, text=True, timeout=60
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     return done.stdout.strip()
 
 
@@ -52,10 +53,8 @@ async def test_a_host_with_the_real_filesystem_server_sees_a_new_skill_without_a
         await eventually(lambda: registry.get("summarize"))
         assert (await registry.call("summarize", {"url": "u"})).text == "Given the URL: u"
         assert (await registry.call("fs__read_text_file", {"path": str(path)})).text == path.read_text()
-        assert ({each.kind for each in registry.tools()}, registry.servers()["fs"].pid) == (
-            {"skill", "mcp", "python"},
-            pid,
-        )
+        assert {each.kind for each in registry.tools()} == {"skill", "mcp", "python"}
+        assert registry.servers()["fs"].pid == pid
 
 
 def test_functions_are_added_replaced_and_removed_with_an_event_each():
@@ -71,10 +70,8 @@ def test_functions_are_added_replaced_and_removed_with_an_event_each():
             registry.remove("ping")
         eventually_sync(lambda: len(events) == 3)
     one = ("ping",)
-    assert (before, events) == (
-        (),
-        [CatalogChanged(added=one), CatalogChanged(changed=one), CatalogChanged(removed=one)],
-    )
+    assert before == ()
+    assert events == [CatalogChanged(added=one), CatalogChanged(changed=one), CatalogChanged(removed=one)]
 
 
 def test_the_checkpoint_runs_on_the_callers_own_loop():
@@ -93,7 +90,7 @@ def test_the_checkpoint_runs_on_the_callers_own_loop():
         asyncio.run(elsewhere())
 
 
-async def test_blocking_the_home_loop_is_refused_with_what_to_do():
+async def test_blocking_the_registrys_loop_is_refused_with_what_to_do():
     async with Registry(tools=[ping]) as registry:
         with pytest.raises(RuntimeError, match=r"await view\.call"):
             registry.call_sync("ping")
@@ -109,7 +106,8 @@ def test_a_registry_says_when_it_is_not_open_and_can_be_opened_again():
     registry.close()
     for _ in range(2):
         with registry:
-            assert (names(registry), registry.call_sync("ping").text) == (["ping"], "pong")
+            assert names(registry) == ["ping"]
+            assert registry.call_sync("ping").text == "pong"
             with pytest.raises(RuntimeError, match="already open"):
                 registry.open_sync()
         assert registry.call_sync("ping").error.code == asyncio.run(registry.call("ping")).error.code == "unavailable"
@@ -117,7 +115,8 @@ def test_a_registry_says_when_it_is_not_open_and_can_be_opened_again():
 
 
 def test_closing_ends_a_sync_call_that_is_still_running():
-    began, results = threading.Event(), []
+    began = threading.Event()
+    results = []
 
     @tool(read_only=True)
     async def hang():
@@ -135,8 +134,11 @@ def test_closing_ends_a_sync_call_that_is_still_running():
 @pytest.mark.parametrize("sync", [False, True])
 async def test_closing_leaves_no_thread_process_or_descriptor(tmp_path, sync):
     write_skill(tmp_path, "jinja", "{{ 1 }}", "template: jinja")
-    config, me = write_config(tmp_path, {"servers": {"s": echo_entry()}}), psutil.Process()
-    threads, children, descriptors = set(threading.enumerate()), set(me.children()), me.num_fds()
+    config = write_config(tmp_path, {"servers": {"s": echo_entry()}})
+    me = psutil.Process()
+    threads = set(threading.enumerate())
+    children = set(me.children())
+    descriptors = me.num_fds()
     registry = Registry(skills=tmp_path, config=config, tools=[ping])
     registry.open_sync() if sync else await registry.open()
     assert not any([(await registry.call(name)).is_error for name in ("jinja", "s__read", "ping")])
@@ -158,7 +160,8 @@ def test_a_stuck_tool_and_an_unclosed_registry_do_not_block_the_exit():
 
 
 def test_a_registry_whose_loop_has_ended_says_so_and_can_be_closed(tmp_path):
-    threads, registry = set(threading.enumerate()), Registry(skills=tmp_path, tools=[ping])
+    threads = set(threading.enumerate())
+    registry = Registry(skills=tmp_path, tools=[ping])
     asyncio.run(registry.open())
     with pytest.raises(RuntimeError, match="with Registry"):
         asyncio.run(registry.call("ping"))

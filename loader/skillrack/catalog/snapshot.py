@@ -47,8 +47,3 @@ class Snapshot:
     def ordered(self) -> tuple[Entry, ...]:
         """Sorted by name."""
         return tuple(map(self.entries.__getitem__, sorted(self.entries)))
-
-    @cached_property
-    def tools(self) -> tuple[Tool, ...]:
-        """The definitions of `ordered`."""
-        return tuple([entry.tool for entry in self.ordered])

@@ -84,7 +84,7 @@ class Execution:
         return result if result.error else check_output(self._entry, result)
 
     async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
-        return await self.view.state.runner.threads.run(function, *args)
+        return await self.view.state.runner.threads.run(function, *args, owner=self._entry.identity)
 
     def same_caller(self, other: Invocation) -> bool:
         if not isinstance(other, Execution):

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from skillrack.catalog.snapshot import Entry, Snapshot
 from skillrack.policy.layers import ViewPolicies, layers, require_profile
 from skillrack.policy.overrides import ArgumentOverrides, Field, FixedArgument, hide_fields
-from skillrack.policy.patterns import matcher
+from skillrack.policy.patterns import Matcher, matcher
 from skillrack.types.policy import ConfigPolicy, Tier, is_exact
 from skillrack.types.tool import Tool
 
@@ -15,6 +15,9 @@ from skillrack.types.tool import Tool
 _MAX_TOOL_POLICIES = 50_000
 _MAX_VARIANTS = 8
 _MAX_LISTINGS = 256
+
+HiddenFields = tuple[tuple[Matcher, Field], ...]
+"""Each hidden or fixed field, after the matcher for its tools."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +70,7 @@ class CompiledPolicy:
             for pattern, values in policy.fixed_arguments.items()
             for path, value in values.items()
         ]
-        self.hidden_fields = tuple(
+        self.hidden_fields: HiddenFields = tuple(
             dict.fromkeys(
                 (matcher((pattern,)), _field(path))
                 for policy in every
@@ -75,7 +78,6 @@ class CompiledPolicy:
                 for path in paths
             )
         )
-        """Each hidden or fixed field, after the matcher for its tools."""
         self._tool_policies: dict[str, ToolPolicy] = {}
         self._caches: WeakKeyDictionary[Snapshot, SnapshotCache] = WeakKeyDictionary()
 

@@ -1,4 +1,4 @@
-"""The registry's home loop, and the ways to it from other loops and threads."""
+"""The registry's event loop, and how other loops and threads run code on it."""
 
 import asyncio
 import contextvars
@@ -25,14 +25,14 @@ LOOP_STOPPED = (
 
 
 async def run_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
-    """Await `coroutine` on `loop`, from any loop. Cancellation and context variables go along."""
+    """Await `coroutine` on `loop`, from any loop. Cancellation and context variables are passed on."""
     if asyncio.get_running_loop() is loop:
         return await coroutine
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))
 
 
 class LoopRunner:
-    """The loop on which servers are spoken to and events are delivered. Made on that loop."""
+    """The loop on which servers are connected and events are delivered. Create it on that loop."""
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -45,18 +45,18 @@ class LoopRunner:
 
     @classmethod
     def in_thread(cls) -> "LoopRunner":
-        """A home on a private thread, for hosts that have no loop."""
-        made: Future[LoopRunner] = Future()
+        """A loop on a private thread, for hosts that have no loop."""
+        created: Future[LoopRunner] = Future()
 
-        async def live() -> None:
-            home = cls()
-            ended = home.loop.create_future()
-            home._private = threading.current_thread(), ended
-            made.set_result(home)
+        async def main() -> None:
+            runner = cls()
+            ended = runner.loop.create_future()
+            runner._private = threading.current_thread(), ended
+            created.set_result(runner)
             await ended
 
-        threading.Thread(target=lambda: asyncio.run(live()), name="skillrack-home", daemon=True).start()
-        return made.result()
+        threading.Thread(target=lambda: asyncio.run(main()), name="skillrack-loop", daemon=True).start()
+        return created.result()
 
     @property
     def forked(self) -> bool:
@@ -66,22 +66,24 @@ class LoopRunner:
     def on_loop_thread(self) -> bool:
         return threading.get_ident() == self._thread_id
 
-    def run_sync(self, coroutine: Coroutine[Any, Any, T], instead: str) -> T:
-        """Block until `coroutine` has run at home. `instead` tells a caller who may not block what to write."""
+    def run_sync(self, coroutine: Coroutine[Any, Any, T], async_alternative: str) -> T:
+        """Block until `coroutine` has run on the loop. `async_alternative` is the advice for the loop's own thread."""
         if self.on_loop_thread or not self.loop.is_running():
             coroutine.close()
             if self.loop.is_running():
-                raise RuntimeError(f"This would block the registry's own event loop for ever. Use {instead} here.")
+                raise RuntimeError(
+                    f"This would block the registry's own event loop for ever. Use {async_alternative} here."
+                )
             raise RuntimeError(LOOP_STOPPED)
         done = threading.Lock()
         done.acquire()
         tasks: list[asyncio.Task[T]] = []
 
-        def begin() -> None:
+        def start() -> None:
             tasks.append(self.loop.create_task(coroutine))
             tasks[0].add_done_callback(lambda _: done.release())
 
-        self.loop.call_soon_threadsafe(begin)
+        self.loop.call_soon_threadsafe(start)
         try:
             while not done.acquire(timeout=1):
                 if self.loop.is_closed():
@@ -92,18 +94,18 @@ class LoopRunner:
         return tasks[0].result()
 
     def call_soon(self, function: Callable[..., Any], *args: Any) -> None:
-        """Have `function` called at home, soon. Dropped once the loop has closed."""
+        """Have `function` called on the loop, from any thread. It is dropped once the loop has closed."""
         with suppress(RuntimeError):
             self.loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """Start a task at home. It belongs to no caller, so it inherits no caller's context variables."""
+        """Start a background task. It belongs to no caller, so it inherits no caller's context variables."""
         task = self.loop.create_task(coroutine, context=contextvars.Context())
         self._tasks.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(self._on_task_done)
         return task
 
-    def _forget(self, task: "asyncio.Task[Any]") -> None:
+    def _on_task_done(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
         if not task.cancelled() and task.exception():
             log.error("A background task failed.", exc_info=task.exception())
@@ -116,7 +118,7 @@ class LoopRunner:
             await asyncio.wait(tasks, timeout=_JOIN_SECONDS)
 
     def close(self) -> None:
-        """End the threads that this home started."""
+        """End the threads that this runner started."""
         if self._private:
             thread, ended = self._private
             self.call_soon(resolve_future, ended, None)

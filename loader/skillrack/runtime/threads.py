@@ -5,47 +5,77 @@ import contextvars
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
+
+from skillrack.types.errors import ToolError
 
 T = TypeVar("T")
 
 # Long enough to serve an agent's next turn without a new thread.
 _IDLE_SECONDS = 30.0
 _JOIN_SECONDS = 1.0
-_TURN_SECONDS, _PAUSE_SECONDS = 0.005, 0.00005
+# Python cannot stop a thread, so a function that hangs would otherwise leave one behind at every timeout.
+_MAX_ABANDONED = 100
+_YIELD_INTERVAL_SECONDS = 0.005
+_YIELD_SECONDS = 0.00005
 
 _Outcome = tuple[Any, BaseException | None]
-_Job = tuple["asyncio.Future[_Outcome]", contextvars.Context, Callable[..., Any], tuple[Any, ...]]
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    owner: Hashable
+    variables: contextvars.Context
+    outcome: "asyncio.Future[_Outcome]"
+    finished: bool = False
 
 
 class ThreadPool:
-    """A pool with no ceiling: a job never waits for another."""
+    """A pool that starts a thread whenever none is idle, so a job never waits for another."""
 
     def __init__(self) -> None:
         self._idle: dict[threading.Thread, SimpleQueue[_Job | None]] = {}
+        self._abandoned: dict[Hashable, set[_Job]] = {}
+        """By owner, the jobs that still run although their caller was cancelled."""
         self._lock = threading.Lock()
         self._closed = False
 
-    async def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Run `function` in a thread, with the caller's context variables."""
-        future: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
+    async def run(self, function: Callable[..., T], *args: Any, owner: Hashable = None) -> T:
+        """Run `function` in a thread, with the caller's context variables.
+
+        Raises `unavailable` while too many abandoned jobs of the same `owner` are still running.
+        """
+        job = _Job(function, args, owner, contextvars.copy_context(), asyncio.get_running_loop().create_future())
         with self._lock:
+            if len(self._abandoned.get(owner, ())) >= _MAX_ABANDONED:
+                message = f"It was not run: the limit of {_MAX_ABANDONED} earlier calls that are stuck is reached."
+                raise ToolError("unavailable", message, hint="Retry later. The host must find out why they hang.")
             inbox = self._idle.popitem()[1] if self._idle else None
         if inbox is None:
             inbox = SimpleQueue()
             threading.Thread(target=self._work, args=(inbox,), name="skillrack-worker", daemon=True).start()
-        inbox.put((future, contextvars.copy_context(), function, args))
-        value, error = await future
+        inbox.put(job)
+        try:
+            value, error = await job.outcome
+        except asyncio.CancelledError:
+            with self._lock:
+                if owner is not None and not job.finished:
+                    self._abandoned.setdefault(owner, set()).add(job)
+            raise
         if error is not None:
             raise error
         return value  # type: ignore[no-any-return]
 
-    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
         """Run a host's hook: an async one in this task, a sync one in a thread."""
-        value = function(*args) if inspect.iscoroutinefunction(function) else await self.run(function, *args)
+        # By id, as a hook need not be hashable. An abandoned job keeps its hook alive, so the id is not reused.
+        value = hook(*args) if inspect.iscoroutinefunction(hook) else await self.run(hook, *args, owner=id(hook))
         return await value if inspect.isawaitable(value) else value
 
     def close(self) -> None:
@@ -60,38 +90,43 @@ class ThreadPool:
     def _work(self, inbox: "SimpleQueue[_Job | None]") -> None:
         while True:
             try:
-                if not self._do(inbox.get(timeout=_IDLE_SECONDS), inbox):
+                if not self._run_job(inbox.get(timeout=_IDLE_SECONDS), inbox):
                     return
             except Empty:
                 with self._lock:
-                    # Not in the pool means that a job has just been promised to this thread.
+                    # A thread that is no longer in the pool has just been chosen for a job.
                     if self._idle.pop(threading.current_thread(), None) is not None:
                         return
 
-    def _do(self, job: "_Job | None", inbox: "SimpleQueue[_Job | None]") -> bool:
+    def _run_job(self, job: _Job | None, inbox: "SimpleQueue[_Job | None]") -> bool:
+        """Return whether the thread should wait for another job."""
         if job is None:
             return False
-        future, context, function, args = job
         outcome: _Outcome
         try:
-            outcome = context.run(function, *args), None
+            outcome = job.variables.run(job.function, *job.args), None
         except BaseException as error:
             outcome = None, error
-        # Rejoin the pool first, so that the caller's next job finds this thread.
         with self._lock:
-            stay = not self._closed
-            if stay:
+            job.finished = True
+            if abandoned := self._abandoned.get(job.owner):
+                abandoned.discard(job)
+                if not abandoned:
+                    del self._abandoned[job.owner]
+            # Rejoin the pool before answering, so that the caller's next job finds this thread.
+            is_open = not self._closed
+            if is_open:
                 self._idle[threading.current_thread()] = inbox
         with suppress(RuntimeError):  # The caller's loop has closed.
-            future.get_loop().call_soon_threadsafe(resolve_future, future, outcome)
-        return stay
+            job.outcome.get_loop().call_soon_threadsafe(resolve_future, job.outcome, outcome)
+        return is_open
 
 
 class GilYielder:
-    """Lets the host's loop run during a thread's long row of system calls.
+    """Lets the host's loop run during a thread's long series of system calls.
 
-    A thread that gives the GIL up for each call takes it back before a waiting one has woken, and Python then sees no
-    need to force a switch. A short sleep is a real turn.
+    A thread that releases the GIL for each call takes it back before a waiting thread has woken, and Python then does
+    not force a switch. A short sleep does let the other thread run.
     """
 
     def __init__(self) -> None:
@@ -99,8 +134,8 @@ class GilYielder:
 
     def step(self) -> None:
         if time.monotonic() > self._due:
-            time.sleep(_PAUSE_SECONDS)
-            self._due = time.monotonic() + _TURN_SECONDS
+            time.sleep(_YIELD_SECONDS)
+            self._due = time.monotonic() + _YIELD_INTERVAL_SECONDS
 
 
 def resolve_future(future: "asyncio.Future[T]", value: T) -> None:

@@ -30,7 +30,7 @@ def bindings() -> list[ToolBinding]:
     call = builtin_tool(
         CALL_TOOL.name, "Run a tool or skill that search_tools names.", {"name": name, "arguments": arguments}, ["name"]
     )
-    return [ToolBinding(search, _search, is_meta_tool=True), ToolBinding(call, _never_run, is_meta_tool=True)]
+    return [ToolBinding(search, _search, is_meta_tool=True), ToolBinding(call, _reject_nested_call, is_meta_tool=True)]
 
 
 def overview(tools: Sequence[Tool]) -> str:
@@ -41,15 +41,16 @@ def overview(tools: Sequence[Tool]) -> str:
         "Skills": [tool.name for tool in tools if tool.kind == "skill"],
         "Functions": [tool.name for tool in tools if tool.kind == "python"],
     }
-    lines, room = {}, _BUDGET
+    lines = {}
+    room = _BUDGET
     # Shortest first, so that what one kind leaves of its share goes to the others.
     for left, label in zip((3, 2, 1), sorted(groups, key=lambda label: sum(map(len, groups[label]))), strict=True):
-        lines[label] = _within(groups[label], room // left)
+        lines[label] = _join_within(groups[label], room // left)
         room -= len(lines[label])
     return "\n".join([_SEARCH, *(f"{label}: {lines[label]}." for label in groups if lines[label])])
 
 
-def _within(names: list[str], room: int) -> str:
+def _join_within(names: list[str], room: int) -> str:
     length = 0
     for count, name in enumerate(names):
         length += len(name) + 2
@@ -61,18 +62,18 @@ def _within(names: list[str], room: int) -> str:
 def inner_call(arguments: dict[str, Any]) -> tuple[str, Any]:
     """The name and arguments that a call of call_tool stands for."""
     name = arguments.get("name")
-    faults = [
+    errors = [
         (key, 'there is no such field; put it inside "arguments"') for key in arguments.keys() - {"name", "arguments"}
     ]
     if not isinstance(name, str) or name == CALL_TOOL.name:
-        faults.append(("name", "it must be the name of another tool"))
-    if faults:
-        raise invalid_arguments(sorted(faults)[:20])
+        errors.append(("name", "it must be the name of another tool"))
+    if errors:
+        raise invalid_arguments(sorted(errors)[:20])
     return str(name), arguments.get("arguments")
 
 
 async def _search(invocation: Invocation) -> Result:
-    # The first search builds the index, which must not hold up the loop.
+    # The first search builds the index, which must not block the loop.
     arguments = invocation.arguments
     found = await invocation.in_thread(invocation.view.search, arguments["query"], int(arguments.get("limit", 5)))
     if not found:
@@ -82,6 +83,6 @@ async def _search(invocation: Invocation) -> Result:
     return Result(jsondata.compact(described))
 
 
-async def _never_run(invocation: Invocation) -> Result:
+async def _reject_nested_call(invocation: Invocation) -> Result:
     """The checkpoint unwraps call_tool before middleware, so only middleware that renames a call gets here."""
     raise ToolError("invalid_arguments", "call_tool cannot call itself.", hint="Name the tool to run.")

@@ -13,16 +13,16 @@ _IS_CJK = re.compile(f"[{_CJK}]")
 _IS_CYRILLIC = re.compile("[\u0400-\u04ff]")
 _ACCENT = re.compile("(?<=[a-z])[\u0300-\u036f]+")
 _CAMEL = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
-_REMEMBERED_WORDS = 1 << 16
-_LONGEST_REMEMBERED = 64
+_MAX_CACHED_WORDS = 1 << 16
+_MAX_CACHED_LENGTH = 64
 
-_STOP = frozenset(
+_STOP_WORDS = frozenset(
     """a about also am an and any are as at be been being but by can could d did do does for from had has have he her
     him his how i if in into is it its just like ll m may me might must my need of or our please re really s shall she
     should so some such t than thank thanks that the their them then there these they this those to us ve very want was
     we were what when where whether which while who whom whose why will with would you your""".split()  # noqa: SIM905
 )
-# These tell tools apart (turn_on, turn_off, list_all), but in a request they are mostly grammar or manners.
+# These tell tools apart (turn_on, turn_off, list_all), but in a request they are mostly grammar or politeness.
 _WEAK = """able above across after again against all along among around assist because before behind below between both
     down during each either else even ever every few further give hello help here hey hi however know least less let
     look make many more most much neither no nor not now off on once one only onto other out over own per possible
@@ -31,17 +31,17 @@ _WEAK = """able above across after again against all along among around assist b
 _WEAK_WEIGHT = 0.3
 
 
-class _Remembered(dict[str, tuple[str, ...]]):
-    """Unlike `lru_cache`, it can decline to keep what is long."""
+class _TermCache(dict[str, tuple[str, ...]]):
+    """Unlike `lru_cache`, it does not keep long texts."""
 
     def __init__(self, make: Callable[[str], tuple[str, ...]]) -> None:
         self._make = make
 
     def __missing__(self, text: str) -> tuple[str, ...]:
         terms = self._make(text)
-        if len(self) >= _REMEMBERED_WORDS:
+        if len(self) >= _MAX_CACHED_WORDS:
             self.clear()
-        if len(text) <= _LONGEST_REMEMBERED:
+        if len(text) <= _MAX_CACHED_LENGTH:
             self[text] = terms
         return terms
 
@@ -50,9 +50,10 @@ class Tokenizer:
     """For one thread at a time, as the stemmers hold state."""
 
     def __init__(self) -> None:
-        self._english, self._russian = stemmer_for("english"), stemmer_for("russian")
-        self._of_word = _Remembered(self._split).__getitem__
-        self._of_chunk = _Remembered(self._unjoin).__getitem__
+        self._english = stemmer_for("english")
+        self._russian = stemmer_for("russian")
+        self._of_word = _TermCache(self._word_terms).__getitem__
+        self._of_chunk = _TermCache(self._chunk_terms).__getitem__
         self._weak = frozenset(self.terms(_WEAK))
 
     def query(self, text: str) -> dict[str, float]:
@@ -63,18 +64,18 @@ class Tokenizer:
         # Splitting at spaces is several times quicker than the pattern, which then sees each chunk only once.
         return chain.from_iterable(map(self._of_chunk, text.split()))
 
-    def _unjoin(self, chunk: str) -> tuple[str, ...]:
+    def _chunk_terms(self, chunk: str) -> tuple[str, ...]:
         return tuple(chain.from_iterable(map(self._of_word, _WORD.findall(unicodedata.normalize("NFKC", chunk)))))
 
-    def _split(self, word: str) -> tuple[str, ...]:
+    def _word_terms(self, word: str) -> tuple[str, ...]:
         if _IS_CJK.match(word):
             # These scripts put no spaces between words.
             return tuple(word[i : i + 2] for i in range(max(len(word) - 1, 1)))
         parts = _CAMEL.split(word)
-        # The whole too, so that "github" finds "GitHub".
+        # The unsplit word too, so that "github" finds "GitHub".
         folded = map(_fold, parts if len(parts) == 1 else [*parts, word])
         stemmer = self._russian if _IS_CYRILLIC.match(word) else self._english
-        return tuple(stemmer.stemWord(part) for part in folded if part not in _STOP)
+        return tuple(stemmer.stemWord(part) for part in folded if part not in _STOP_WORDS)
 
 
 def _fold(word: str) -> str:

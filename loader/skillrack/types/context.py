@@ -14,7 +14,18 @@ CURRENT_CONTEXT: ContextVar["Context | None"] = ContextVar("skillrack_context", 
 
 @dataclass(frozen=True, kw_only=True, init=False)
 class Context:
-    """The caller, as the host states it. It never comes from a model's arguments and never appears in a schema."""
+    """The caller, as the host states it. It never comes from a model's arguments and never appears in a schema.
+
+    Args:
+        user_id: The user. Approvals are bound to it.
+        roles: One role or several. A tool with roles exists only for a caller who has one of them.
+        token: The user's credential, for `user_headers`. It is never printed or logged.
+        agent_id: The agent, for the audit log and traces.
+        thread_id: The conversation.
+        metadata: Anything else that the host's own functions and fixed arguments need.
+        execution_id: The id of one call. The registry sets a new one for each call.
+        parent_execution_id: The id of the call whose tool made this call.
+    """
 
     user_id: str | None
     roles: frozenset[str]
@@ -23,9 +34,7 @@ class Context:
     thread_id: str | None
     metadata: Mapping[str, Any] = field(repr=False, hash=False)
     execution_id: str | None
-    """Set anew for each call."""
     parent_execution_id: str | None
-    """The call whose tool made this one."""
 
     def __init__(
         self,
@@ -38,7 +47,8 @@ class Context:
         execution_id: str | None = None,
         parent_execution_id: str | None = None,
     ) -> None:
-        self.__dict__.update(
+        # The class is frozen, and its arguments have wider types than its fields.
+        vars(self).update(
             user_id=user_id,
             roles=frozenset(as_tuple(roles or ())),
             token=token,
@@ -51,25 +61,26 @@ class Context:
 
 
 def current_context() -> Context | None:
-    """The context of the call that is running, or None outside a call."""
+    """Return the Context of the call that is running, or None outside a call."""
     return CURRENT_CONTEXT.get()
 
 
 class ExecutionIds:
-    """Ids that are unique across processes. A counter behind a random prefix is ten times cheaper than a UUID."""
+    """Ids that are unique across processes. A counter after a random prefix is ten times cheaper than a UUID."""
 
     def __init__(self) -> None:
         self._prefix = os.urandom(10).hex()
         self._numbers = count(1)
 
     def assign(self, context: Context) -> Context:
-        """`context` for one new call."""
+        """A copy of `context` for one new call."""
         parent = CURRENT_CONTEXT.get() or context
-        stamped = object.__new__(type(context))
-        stamped.__dict__.update(
-            context.__dict__,
+        # Not dataclasses.replace, which takes three times as long, on every call.
+        copy = object.__new__(type(context))
+        vars(copy).update(
+            vars(context),
             metadata=dict(context.metadata),
             execution_id=f"{self._prefix}{next(self._numbers):012x}",
             parent_execution_id=parent.execution_id or parent.parent_execution_id,
         )
-        return stamped
+        return copy

@@ -10,19 +10,27 @@ Severity = Literal["error", "warning", "info"]
 
 @dataclass(frozen=True, slots=True)
 class Diagnostic:
-    """What happened, where, and what to do next. `str()` gives all three, safe to print on a terminal."""
+    """A problem with a skill, a config or a server. `str()` gives it as text that is safe to print on a terminal.
+
+    Attributes:
+        severity: "error", "warning" or "info".
+        code: The kind of problem. Codes are stable, so programs can match on them.
+        source: The file or folder that has the problem.
+        message: What happened.
+        hint: What to do about it.
+        line: The line in `source`, counting from 1.
+    """
 
     severity: Severity
     code: str
-    """Stable, for programs to match on."""
     source: str
-    """The file or folder at fault."""
     message: str
     hint: str | None = None
     line: int | None = None
 
     @property
     def place(self) -> str:
+        """The source and the line, as `path:line`."""
         return f"{self.source}:{self.line}" if self.line else self.source
 
     def __str__(self) -> str:
@@ -33,7 +41,7 @@ class Diagnostic:
 
 
 class DiagnosticError(Exception):
-    """Raised where a fault is found, and made a Diagnostic by the code that knows whose fault it is."""
+    """Raised where a problem is found. The code that knows which file it is about turns it into a Diagnostic."""
 
     def __init__(self, code: str, message: str, hint: str | None = None, line: int | None = None) -> None:
         super().__init__(message)

@@ -12,6 +12,7 @@ ToolError     carried in a Result: one call that failed, by code
     timeout             the call ran out of time
     execution           the tool ran and failed
     invalid_output      the tool's answer breaks its output schema or a limit
+    dry_run             what middleware gets from `proceed` under `View.check`
 """
 
 import logging
@@ -25,7 +26,14 @@ from skillrack.types.text import Masker, replace_surrogates
 class ToolError(Exception):
     """A failed call. A model reads `message` and `hint`; a host branches on `code` and `details`.
 
-    A Python tool may raise one with a code of its own. Given a message alone, the code is `execution`.
+    Tools, middleware and approvers raise it to fail a call with a reason that the model may read.
+
+    Args:
+        code: One of the built-in codes, or one of your own. If it is the only argument, it is taken as the message,
+            and the code is `execution`.
+        message: What happened.
+        details: JSON data for the host.
+        hint: What to do next.
     """
 
     def __init__(
@@ -45,7 +53,14 @@ class ToolError(Exception):
 
 
 class ConfigError(ValueError):
-    """A config that is missing or does not parse, or a policy that is not valid."""
+    """A config that is missing or does not parse, or a policy that is not valid.
+
+    Attributes:
+        message: What is wrong.
+        hint: How to fix it.
+        source: The file, if there is one.
+        line: The line in the file, if it is known.
+    """
 
     def __init__(self, message: str, hint: str | None = None, source: str = "", line: int | None = None) -> None:
         super().__init__(message)
@@ -58,13 +73,14 @@ class ConfigError(ValueError):
         return str(self.diagnostic())
 
     def diagnostic(self) -> Diagnostic:
+        """Return the error as a Diagnostic with the code `config_invalid`."""
         return Diagnostic("error", "config_invalid", self.source, self.message, self.hint, self.line)
 
 
-def invalid_arguments(faults: Iterable[tuple[str, str]]) -> ToolError:
+def invalid_arguments(errors: Iterable[tuple[str, str]]) -> ToolError:
     """The error for fields that do not fit, from each field's path and what is wrong with it."""
-    fields = {where or "arguments": what for where, what in faults}
-    listed = "".join(f"\n- {where}: {what}" for where, what in fields.items())
+    fields = {path or "arguments": problem for path, problem in errors}
+    listed = "".join(f"\n- {path}: {problem}" for path, problem in fields.items())
     return ToolError(
         "invalid_arguments", f"Invalid arguments:{listed}", {"fields": fields}, "Fix these arguments and retry."
     )

@@ -1,4 +1,4 @@
-"""What `registry.subscribe` delivers."""
+"""The events that `Registry.subscribe` delivers, and the status of a server."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,18 @@ ServerState = Literal["idle", "starting", "ready", "restarting", "failed", "stop
 
 @dataclass(frozen=True, slots=True)
 class ServerStatus:
-    """One server, now. An `idle` one starts at its next call; a `stopped` one waits for `start_server`."""
+    """The state of one server.
+
+    Attributes:
+        id: Its key in the config.
+        name: Its name for people; the id unless the config gives one.
+        state: An `idle` server starts at its next call, and a `stopped` one waits for `start_server`.
+        tools: How many tools it has in the registry.
+        pid: The process of a local server, while it runs.
+        protocol_version: The MCP version in use, while it is connected.
+        startup_seconds: How long its latest start took.
+        error: Why it last failed, until it is ready again.
+    """
 
     id: str
     name: str
@@ -26,7 +37,7 @@ class ServerStatus:
 
 @dataclass(frozen=True, slots=True)
 class CatalogChanged:
-    """Tools came, changed or went. All three are empty when only the config's policy changed."""
+    """The names of tools that were added, changed or removed. All are empty if only the config's policy changed."""
 
     added: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
@@ -35,6 +46,8 @@ class CatalogChanged:
 
 @dataclass(frozen=True, slots=True)
 class ServerStateChanged:
+    """The server with the id `server` has entered `state`. `error` says why, if it failed."""
+
     server: str
     state: ServerState
     error: str | None = None
@@ -42,7 +55,15 @@ class ServerStateChanged:
 
 @dataclass(frozen=True, slots=True)
 class CallFinished:
-    """A call passed the checkpoint or was stopped there. Arguments and output stay out, as they may be secret."""
+    """A call has ended, whether it ran or was refused. Its arguments and output are left out, as they may be secret.
+
+    Attributes:
+        name: The tool's name.
+        context: The caller, with the call's execution id.
+        decision: As in `Result.decision`.
+        error: Why it failed, or None.
+        duration: Seconds.
+    """
 
     name: str
     context: Context

@@ -1,4 +1,4 @@
-"""Every limit on input. Each is far above real use, and passing one fails that item alone."""
+"""Limits on input that several modules share. Each is far above real use, and exceeding one fails only that item."""
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -31,5 +31,5 @@ MAX_CALL_SECONDS = 3600.0
 
 
 def format_size(count: int) -> str:
-    """A limit in bytes, as messages name it."""
+    """A limit in bytes, as messages write it."""
     return f"{count // MIB} MiB" if count >= MIB else f"{count // KIB} KiB"

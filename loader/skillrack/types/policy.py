@@ -1,4 +1,4 @@
-"""What may run, what must be asked, and what a model may not set. Anything unclear is refused, never ignored."""
+"""What may run, what needs approval, and what a model may not set. Anything unclear is an error, never ignored."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -20,7 +20,22 @@ Patterns = str | Iterable[str]
 
 @dataclass(frozen=True, init=False, eq=False)
 class Policy:
-    """One layer of rules. A pattern is a glob on names, `kind:skill` or `server:github`."""
+    """One layer of rules. A pattern is a glob on tools' names, `kind:skill` or `server:github`.
+
+    Args:
+        tier: Which calls need approval: "ask" (all that may change something), "auto" (destructive ones) or "full"
+            (none). The strictest tier that any layer states applies, and "ask" if none does.
+        read_only: If true, only read-only tools exist.
+        allow: If given, only tools that match these patterns exist.
+        deny: Tools that match these patterns do not exist.
+        ask: Tools that match these patterns need approval under every tier.
+        auto_approve: Exact names of tools that need no approval under this layer's tier or the default one.
+        hidden_arguments: By pattern, the fields that a model neither sees nor sets, such as "options.force".
+        fixed_arguments: By pattern, hidden fields and their values: JSON data, or a function of the Context.
+
+    Raises:
+        ConfigError: A key is unknown, or a value is malformed.
+    """
 
     tier: Tier | None
     read_only: bool
@@ -51,7 +66,8 @@ class Policy:
             raise ConfigError(f"{tier!r} is not a tier.", 'Use "ask", "auto" or "full".')
         if not isinstance(read_only, bool):
             raise ConfigError(f"read_only is {read_only!r}.", "Use true or false.")
-        self.__dict__.update(
+        # The class is frozen, and its arguments have wider types than its fields.
+        vars(self).update(
             tier=tier,
             read_only=read_only,
             allow=None if allow is None else _patterns("allow", allow),
@@ -96,7 +112,7 @@ class FilePolicy:
 
 
 ConfigPolicy = tuple[FilePolicy, ...]
-"""One version of all the config files."""
+"""The policies of all config files, at one moment."""
 
 
 def is_exact(pattern: str) -> bool:
@@ -111,7 +127,9 @@ def _texts(key: str, value: Any) -> tuple[str, ...]:
     items = as_tuple(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else (value,)
     for item in items:
         if not isinstance(item, str) or not item or item != item.strip():
-            raise ConfigError(f"{key} holds {item!r}.", "Give a list of strings, none empty or with spaces around it.")
+            raise ConfigError(
+                f"{key} contains {item!r}.", "Give a list of strings, none empty or with spaces around it."
+            )
     return items
 
 
@@ -122,10 +140,10 @@ def _patterns(key: str, value: Any) -> tuple[str, ...]:
             continue
         prefix, _, rest = pattern.partition(":")
         if prefix == "kind" and rest not in get_args(Kind):
-            raise ConfigError(f'{key} holds "{pattern}".', f"The kinds are {', '.join(get_args(Kind))}.")
-        misspelt = prefix not in ("kind", "server") and prefix.lower() in ("kind", "kinds", "server", "servers")
-        if misspelt or (prefix == "server" and (not rest or rest[0] == " ")):
-            raise ConfigError(f'{key} holds "{pattern}".', 'Write it like "server:github" or "kind:skill".')
+            raise ConfigError(f'{key} contains "{pattern}".', f"The kinds are {', '.join(get_args(Kind))}.")
+        is_typo = prefix not in ("kind", "server") and prefix.lower() in ("kind", "kinds", "server", "servers")
+        if is_typo or (prefix == "server" and (not rest or rest[0] == " ")):
+            raise ConfigError(f'{key} contains "{pattern}".', 'Write it like "server:github" or "kind:skill".')
     return patterns
 
 
@@ -154,7 +172,7 @@ def _paths(key: str, value: Any) -> tuple[str, ...]:
 
 def _fixed(values: Any) -> dict[str, Any]:
     if not isinstance(values, Mapping):
-        raise ConfigError("fixed_arguments holds no values for a pattern.", 'Write {"pattern": {"field": value}}.')
+        raise ConfigError("fixed_arguments has no values for a pattern.", 'Write {"pattern": {"field": value}}.')
     paths = _paths("fixed_arguments", values.keys())
     try:
         return {path: values[path] if callable(values[path]) else jsondata.copy(values[path]) for path in paths}

@@ -1,4 +1,4 @@
-"""Other people's text, made fit for a message: escaped, shortened, masked."""
+"""Untrusted text in messages: escaping, shortening, suggestions and masking."""
 
 import json
 import re
@@ -21,14 +21,15 @@ BOOLEAN_WORDS = {
 """The ways in which people write true and false."""
 
 MASK = "***"
-# Masking anything shorter would shred ordinary words and hide nothing.
+# Masking anything shorter would damage ordinary words and hide nothing.
 MIN_SECRET_LENGTH = 4
 # Edit distance is slow, so only this many of the likeliest names get it.
 _CANDIDATES = 50
+_INTEGRAL_FLOAT = re.compile(r"-?[0-9]+\.0")
 
 
 def printable(text: str) -> str:
-    """`text` with what a terminal would obey or hide (escapes, direction marks) spelt out. Newlines and tabs stay."""
+    """`text` with what a terminal would obey or hide (escapes, direction marks) escaped. Newlines and tabs stay."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
@@ -39,7 +40,7 @@ def shorten(text: str, length: int = 100) -> str:
 
 
 def similar_names(word: str, names: Iterable[str], count: int = 3) -> list[str]:
-    """The names that `word` may be a slip for, best first."""
+    """The names that `word` may be a typo of, best first."""
     word = word[:200].casefold()
     folded = {name.casefold(): name for name in names}
     pairs = {word[i : i + 2] for i in range(len(word) - 1)}
@@ -57,12 +58,12 @@ def did_you_mean(word: str, names: Iterable[str]) -> str | None:
 
 
 def is_typo(word: str, names: Iterable[str]) -> bool:
-    """Whether `word` is one of `names` but for its case or a letter or two. Stricter than `near`."""
+    """Whether `word` is one of `names` but for its case or a letter or two. Stricter than `similar_names`."""
     return bool(get_close_matches(word[:50].strip().lower(), [name.lower() for name in names], 1, cutoff=0.8))
 
 
 class Masker:
-    """Replaces known secret values in text, and in the strings of JSON data."""
+    """Replaces known secret values in text and in JSON data."""
 
     def __init__(self, secrets: Iterable[str], *, shortest: int = MIN_SECRET_LENGTH) -> None:
         self._secrets = {form for secret in secrets if len(secret) >= shortest for form in _forms(secret)}
@@ -76,7 +77,7 @@ class Masker:
         return more
 
     def text(self, text: str) -> str:
-        # Longest first, so that a secret which holds another goes whole. A short one counts only as a word.
+        # Longest first, so that a secret which contains another is masked entirely. A short one counts only as a word.
         found = sorted((secret for secret in self._secrets if secret in text), key=len, reverse=True)
         patterns = [re.escape(s) if len(s) >= MIN_SECRET_LENGTH else rf"(?<!\w){re.escape(s)}(?!\w)" for s in found]
         return re.sub("|".join(patterns), MASK, text) if found else text
@@ -88,20 +89,27 @@ class Masker:
             return {self.data(key): self.data(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.data(item) for item in value]
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return MASK if self._secrets.intersection(_number_forms(str(value))) else value
         return value
 
 
 def _forms(secret: str) -> tuple[str, ...]:
     """The ways in which a server or a library may repeat a value: as it is, in a URL, in JSON, in a repr."""
     in_json = (json.dumps(secret, ensure_ascii=escaped)[1:-1] for escaped in (True, False))
-    return secret, quote(secret, safe="", errors="replace"), *in_json, repr(secret)[1:-1]
+    return *_number_forms(secret), quote(secret, safe="", errors="replace"), *in_json, repr(secret)[1:-1]
+
+
+def _number_forms(text: str) -> tuple[str, ...]:
+    """JavaScript writes 5.0 as 5."""
+    return (text, text[:-2]) if _INTEGRAL_FLOAT.fullmatch(text) else (text,)
 
 
 def replace_surrogates(text: str) -> str:
-    """Without lone surrogates, which come with file names that are not UTF-8, and which no provider takes."""
+    """Replace lone surrogates, which come with file names that are not UTF-8, and which no provider accepts."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def as_tuple(value: str | Iterable[str]) -> tuple[str, ...]:
-    """A bare string is one item, never a row of letters."""
+    """A bare string is one item, never a sequence of letters."""
     return (value,) if isinstance(value, str) else tuple(value)

@@ -9,10 +9,26 @@ Kind = Literal["builtin", "python", "mcp", "skill"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tool:
-    """A tool's definition. The schemas and `meta` are shared between callers: copy one before you change it."""
+    """A tool's definition. The schemas and `meta` are shared between callers: copy one before you change it.
+
+    Attributes:
+        name: Unique in the registry, and valid for model providers.
+        title: A name for people.
+        kind: Where the tool comes from.
+        description: What a model chooses the tool by.
+        input_schema: The JSON Schema of its arguments, without those that the view's policy hides or fixes.
+        output_schema: The JSON Schema of its structured result, if it has one.
+        version: Its version, if it states one.
+        server: The id of its MCP server.
+        original_name: The name that its server, skill file or function gave it.
+        read_only: Whether it declares that it changes nothing.
+        idempotent: Whether it declares that repeating a call has no further effect.
+        destructive: Whether it declares that it may destroy data; None if it does not say.
+        meta: A skill's frontmatter or a server tool's `_meta`, as JSON data.
+        annotations: The MCP annotations that the three flags come from.
+    """
 
     name: str
-    """Unique in the registry, and valid for model providers."""
     title: str
     kind: Kind
     description: str
@@ -20,17 +36,12 @@ class Tool:
     output_schema: dict[str, Any] | None = None
     version: str | None = None
     server: str | None = None
-    """The id of the server that offers it."""
     original_name: str
-    """The name as its server, skill file or function spelt it."""
     read_only: bool = False
     idempotent: bool = False
     destructive: bool | None = None
-    """None where the tool does not say."""
     meta: dict[str, Any] = field(default_factory=dict)
-    """A skill's frontmatter or a server tool's `_meta`; always fit for JSON."""
     annotations: dict[str, Any] = field(default_factory=dict)
-    """The MCP annotations that the three flags come from."""
 
     def __hash__(self) -> int:
         return hash(self.name)

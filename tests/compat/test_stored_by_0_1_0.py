@@ -1,0 +1,29 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from compat.approvals import CALLER, CALLS, registry
+
+STORED = Path(__file__).with_name("v0_1_0")
+
+
+@pytest.mark.parametrize("name", CALLS)
+async def test_a_stored_digest_still_approves_its_call(name, tmp_path):
+    digest = json.loads((STORED / "digests.json").read_text())[name]
+    async with registry(tmp_path / "audit.jsonl") as opened:
+        result = await opened.view(context=CALLER).call(name, CALLS[name], approved=digest)
+    assert result.error is None
+    assert result.decision == "approved"
+
+
+async def test_a_stored_audit_log_is_continued_in_the_same_format(tmp_path):
+    path = Path(shutil.copy(STORED / "audit.jsonl", tmp_path))
+    async with registry(path) as opened:
+        for name, arguments in CALLS.items():
+            await opened.view(context=CALLER).call(name, arguments)
+    assert path.read_text().startswith((STORED / "audit.jsonl").read_text())
+    varying = dict.fromkeys(("time", "execution_id", "duration"))
+    records = [list((json.loads(line) | varying).items()) for line in path.read_text().splitlines()]
+    assert records[len(CALLS) :] == records[: len(CALLS)]
