@@ -11,7 +11,7 @@ import pytest
 
 from servers.rig import do, registry_of, state
 from skillrack import ServerStateChanged
-from skillrack.sources.mcp import link
+from skillrack.sources.mcp import supervisor
 from support import REPO, codes, eventually, eventually_sync, is_running, names
 
 READ = {"name": "read", "annotations": {"readOnlyHint": True}}
@@ -85,7 +85,7 @@ async def test_a_write_to_a_server_that_is_dead_already_goes_to_the_next_one(unr
 
 
 async def test_a_crash_loop_backs_off_then_rests_until_it_is_called(unruly, tmp_path, monkeypatch):
-    monkeypatch.setattr(link, "_BACKOFF", (0.0, 0.01, 0.02))
+    monkeypatch.setattr(supervisor, "_BACKOFF", (0.0, 0.01, 0.02))
     (healthy := tmp_path / "healthy").touch()
     server = unruly(start=[["unless", str(healthy), ["stderr", "out of memory"], ["exit", 9]]])
     async with registry_of(server.entry()) as registry:

@@ -10,7 +10,8 @@ from mcp_types import version
 
 from servers.rig import do, registry_of, state
 from skillrack import CatalogChanged
-from skillrack.sources.mcp import session, source
+from skillrack.protocol import versions
+from skillrack.sources.mcp import source
 from support import codes, eventually, is_running, names
 
 
@@ -143,5 +144,5 @@ async def test_secrets_are_masked_in_stderr_errors_events_and_logs(unruly, caplo
 
 
 def test_the_protocol_versions_are_the_sdks():
-    assert session.MODERN_VERSION == version.LATEST_MODERN_VERSION
-    assert tuple(version.HANDSHAKE_PROTOCOL_VERSIONS) == session.HANDSHAKE_VERSIONS
+    assert versions.MODERN_VERSION == version.LATEST_MODERN_VERSION
+    assert tuple(version.HANDSHAKE_PROTOCOL_VERSIONS) == versions.HANDSHAKE_VERSIONS

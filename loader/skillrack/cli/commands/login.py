@@ -35,7 +35,7 @@ async def command(
     """
     spec = _find(server, Setup(config=config).config_files)
 
-    from skillrack.sources.mcp.remote import oauth
+    from skillrack.sources.mcp.transports.http import oauth
 
     try:
         if forget:

@@ -13,8 +13,8 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from skillrack.runtime.files import read_bounded, write_private
-from skillrack.sources.mcp.connection import Json
 from skillrack.types import jsondata, limits
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.version import __version__
 
 _FRESH_SECONDS = 24 * 3600
@@ -29,7 +29,7 @@ def _opening(rest: bytes) -> str:
     return f'{{"version":"{__version__}","digest":"{sha256(rest).hexdigest()}","tools":'
 
 
-def read(key: str) -> list[Json] | None:
+def read(key: str) -> list[JsonObject] | None:
     try:
         raw, state = read_bounded(_path(key), limits.MESSAGE_BYTES)
     except OSError:
@@ -37,11 +37,11 @@ def read(key: str) -> list[Json] | None:
     start = len(_opening(b""))
     if abs(time.time() - state.st_mtime) > _FRESH_SECONDS or raw[:start] != _opening(raw[start:]).encode():
         return None
-    tools: list[Json] = json.loads(raw)["tools"]
+    tools: list[JsonObject] = json.loads(raw)["tools"]
     return tools
 
 
-def write(key: str, tools: list[Json]) -> None:
+def write(key: str, tools: list[JsonObject]) -> None:
     # A home folder that cannot be written to only costs the next start its head start.
     with suppress(OSError):
         path = _path(key)

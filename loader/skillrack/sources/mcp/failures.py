@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from skillrack.config.spec import ServerSpec
-from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredError, RpcError
+from skillrack.protocol.errors import RpcError
+from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredError
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
 from skillrack.types.errors import ToolError
 

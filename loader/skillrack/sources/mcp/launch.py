@@ -13,7 +13,7 @@ from skillrack.runtime.process import minimal_environment
 from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.mcp.connection import ConnectionLostError
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.stdio import StdioChannel
+from skillrack.sources.mcp.transports.stdio import StdioTransport
 from skillrack.types import jsondata
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ToolError
@@ -80,7 +80,7 @@ def _words(command: str) -> list[str]:
         return command.split()
 
 
-class Launcher:
+class StdioConnector:
     """Starts one server, as often as it is asked to."""
 
     secrets = ()
@@ -90,9 +90,9 @@ class Launcher:
         self._new_session = new_session
         self._spawning = spawning
         self._probe = True
-        self._channel: StdioChannel | None = None
+        self._channel: StdioTransport | None = None
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """The end of the latest process's stderr."""
         return self._channel.stderr_tail() if self._channel else ""
 
@@ -102,7 +102,7 @@ class Launcher:
         argv, env = await self._command()
         for probe in (True, False) if self._probe else (False,):
             session = self._new_session()
-            channel = self._channel = StdioChannel(session, self._spec.masker)
+            channel = self._channel = StdioTransport(session, self._spec.masker)
             greeted = False
             try:
                 await self._spawn(channel, argv, env)
@@ -142,7 +142,7 @@ class Launcher:
             raise DiagnosticError("server_sandbox_unavailable", error.message, error.hint) from None
         return argv, sandbox.environment(own)
 
-    async def _spawn(self, channel: StdioChannel, argv: list[str], env: dict[str, str]) -> None:
+    async def _spawn(self, channel: StdioTransport, argv: list[str], env: dict[str, str]) -> None:
         try:
             async with self._spawning:
                 await channel.spawn(argv, env, self._spec.entry.cwd)

@@ -5,10 +5,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from skillrack.config.schema import ServerEntry
+from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
 from skillrack.schema.validator import repair_schema
-from skillrack.sources.mcp.connection import METHOD_NOT_FOUND, Connection, Json, RpcError
+from skillrack.sources.mcp.session import Session
 from skillrack.types import jsondata, limits
 from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import Identity, strip_server_prefix
 from skillrack.types.text import shorten
 from skillrack.types.tool import Tool, annotation_fields
@@ -18,7 +20,7 @@ _MOST_PROBLEMS = 20
 _FIELDS = {"name": str, "title": str, "description": str, "annotations": dict, "_meta": dict}
 
 
-async def fetch(connection: Connection) -> tuple[list[Any], list[DiagnosticError]]:
+async def fetch(connection: Session) -> tuple[list[Any], list[DiagnosticError]]:
     tools: list[Any] = []
     cursors: set[str] = set()
     cursor = None
@@ -52,10 +54,10 @@ async def fetch(connection: Connection) -> tuple[list[Any], list[DiagnosticError
 
 
 def check(
-    raw: list[Any], known: Mapping[str, Json], schema_fault: Callable[[Json], str | None] | None
-) -> tuple[dict[str, Json], list[DiagnosticError]]:
+    raw: list[Any], known: Mapping[str, JsonObject], check_schema: Callable[[JsonObject], str | None] | None
+) -> tuple[dict[str, JsonObject], list[DiagnosticError]]:
     """The sound definitions by name, and what is wrong with the others. One that is `known` stays the same object."""
-    sound: dict[str, Json] = {}
+    sound: dict[str, JsonObject] = {}
     problems = []
     for each in raw:
         name = each.get("name") if isinstance(each, dict) else None
@@ -63,7 +65,7 @@ def check(
             if not isinstance(name, str) or not name:
                 raise ValueError("it has no name")
             definition = _definition(each, known.get(name))
-            if schema_fault and (fault := schema_fault(definition["inputSchema"])):
+            if check_schema and (fault := check_schema(definition["inputSchema"])):
                 raise ValueError(shorten(fault, 200))
             if sound.setdefault(name, definition) != definition:
                 raise ValueError("an earlier tool has the same name")
@@ -78,7 +80,7 @@ def check(
     return sound, problems
 
 
-def _definition(raw: Json, known: Json | None) -> Json:
+def _definition(raw: JsonObject, known: JsonObject | None) -> JsonObject:
     schema = raw.get("inputSchema")
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise ValueError("its inputSchema does not describe an object")
@@ -103,7 +105,7 @@ def _definition(raw: Json, known: Json | None) -> Json:
     return definition
 
 
-def tool(server: str, definition: Json, entries: Sequence[ServerEntry]) -> Tool | None:
+def tool(server: str, definition: JsonObject, entries: Sequence[ServerEntry]) -> Tool | None:
     """The tool as the config has it, or None where it is filtered out. Of several versions the strictest holds."""
     name = definition["name"]
     spellings = (name, strip_server_prefix(server, name))
@@ -135,8 +137,8 @@ def _matches(spellings: tuple[str, str], globs: tuple[str, ...]) -> bool:
     return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in spellings)
 
 
-def _annotations(definition: Json, spellings: tuple[str, str], entry: ServerEntry) -> Json:
-    theirs: Json = definition.get("annotations", {})
+def _annotations(definition: JsonObject, spellings: tuple[str, str], entry: ServerEntry) -> JsonObject:
+    theirs: JsonObject = definition.get("annotations", {})
     stated = entry.annotations.get(spellings[0]) or entry.annotations.get(spellings[1])
     if stated is None:
         return theirs
@@ -147,6 +149,6 @@ def _annotations(definition: Json, spellings: tuple[str, str], entry: ServerEntr
     return theirs | ours
 
 
-def _stricter(one: Json, other: Json) -> Json:
+def _stricter(one: JsonObject, other: JsonObject) -> JsonObject:
     both = {key: value for key, value in one.items() if other.get(key) == value}
     return both | {key: True for key in ("destructiveHint", "requires_approval") if one.get(key) or other.get(key)}

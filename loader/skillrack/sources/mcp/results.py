@@ -4,9 +4,10 @@ import json
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from skillrack.sources.mcp.connection import INVALID_PARAMS, Json, RpcError
+from skillrack.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.types import jsondata
 from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.result import Result
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 
-def from_answer(answer: Json) -> Result:
+def from_answer(answer: JsonObject) -> Result:
     content, structured, meta = answer.get("content"), answer.get("structuredContent"), answer.get("_meta")
     if content is not None and not isinstance(content, list):
         raise ToolError("invalid_output", 'The server answered, but its "content" is not a list.')
@@ -35,7 +36,7 @@ def from_error(error: RpcError) -> ToolError:
     return ToolError(code, str(error), _details(data, str(error)) or {"code": error.code})
 
 
-def _details(structured: Any, text: str) -> Json:
+def _details(structured: Any, text: str) -> JsonObject:
     if structured is not None:
         return structured if isinstance(structured, dict) else {"data": structured}
     try:

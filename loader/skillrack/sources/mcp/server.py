@@ -8,14 +8,15 @@ from typing import Any
 
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
+from skillrack.protocol.errors import RpcError
 from skillrack.runtime.loop import run_on
 from skillrack.sources.mcp import cache, listing, results, users
-from skillrack.sources.mcp.connection import Connection, ConnectionLostError, NotSentError, RpcError
+from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 from skillrack.sources.mcp.connectors import connector
-from skillrack.sources.mcp.link import Link
+from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.shelf import Shelf
-from skillrack.sources.mcp.site import Site
+from skillrack.sources.mcp.snapshot import ToolSnapshot
+from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.types.binding import Invocation, ToolBinding
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
@@ -33,15 +34,15 @@ _MOST_SENDS = 5
 class Server:
     """Lives on the home loop."""
 
-    def __init__(self, spec: ServerSpec, site: Site) -> None:
+    def __init__(self, spec: ServerSpec, site: ServerContext) -> None:
         self.spec = spec
         self._site, self._runner = site, site.runner
         self._versions: Sequence[ServerSpec] = ()
-        self._link: Link | None = None
+        self._link: Supervisor | None = None
         self._users = users.Users(self._user_link, self._see_off)
-        self._retiring: set[Link] = set()
+        self._retiring: set[Supervisor] = set()
         self._predecessor: asyncio.Task[None] | None = None
-        self._shelf = Shelf()
+        self._shelf = ToolSnapshot()
         self._problems: list[DiagnosticError] = []
         self._outdated = False
         self._listings_begun = self._listing_shown = 0
@@ -78,7 +79,7 @@ class Server:
         elif self._link:
             self._link.reconfigure(self.spec)
         if known and (not self.spec.usable or (replaced and not self.spec.entry.auto_start)):
-            self._publish(Shelf(), [])
+            self._publish(ToolSnapshot(), [])
         elif known:
             self._publish(self._shelf, self._problems)
         return replaced or (self.spec.entry.auto_start and not old.entry.auto_start)
@@ -112,7 +113,7 @@ class Server:
         """The config no longer has this server."""
         self._versions = ()
         self._retire()
-        self._publish(Shelf(), [])
+        self._publish(ToolSnapshot(), [])
 
     async def refresh(self) -> None:
         """List a running server's tools again, and give a failed one another try."""
@@ -121,22 +122,22 @@ class Server:
         elif link and link.failure:
             await self.start()
 
-    def _new_link(self) -> Link:
+    def _new_link(self) -> Supervisor:
         way = connector(self.spec, partial(Session, self.spec.id, self._tools_changed, self._site.ask), self._site)
         # The old process may hold a port or a lock that the new one needs.
-        self._link = Link(self.spec, way, self._runner, self._list, lambda _: self._changed(), self._predecessor)
+        self._link = Supervisor(self.spec, way, self._runner, self._list, lambda _: self._changed(), self._predecessor)
         return self._link
 
-    def _user_link(self, spec: ServerSpec, changed: Callable[[Link], None]) -> Link:
+    def _user_link(self, spec: ServerSpec, changed: Callable[[Supervisor], None]) -> Supervisor:
         way = connector(spec, partial(Session, spec.id, None, None), self._site, personal=True)
-        return Link(spec, way, self._runner, None, changed)
+        return Supervisor(spec, way, self._runner, None, changed)
 
     def _retire(self) -> None:
         self._users.retire()
         if link := self._link:
             self._link, self._predecessor = None, self._see_off(link)
 
-    def _see_off(self, link: Link) -> "asyncio.Task[None]":
+    def _see_off(self, link: Supervisor) -> "asyncio.Task[None]":
         self._retiring.add(link)
         end = link.retire(drain=True)
         end.add_done_callback(lambda _: self._retiring.discard(link))
@@ -144,15 +145,15 @@ class Server:
 
     # Tools
 
-    async def _list(self, link: Link, connection: Connection) -> None:
+    async def _list(self, link: Supervisor, connection: Session) -> None:
         self._outdated = False
         self._listings_begun = number = self._listings_begun + 1
         raw, problems = await listing.fetch(connection)
         # A start always renews the cache, which goes stale with age.
         is_start, before, versions = link.live() is None, self._shelf, self._versions or (link.spec,)
 
-        def stock() -> Shelf:
-            definitions, faults = listing.check(raw, before.definitions or {}, connection.schema_fault)
+        def stock() -> ToolSnapshot:
+            definitions, faults = listing.check(raw, before.definitions or {}, connection.check_schema)
             problems.extend(faults)
             if link.spec.client is None and (is_start or definitions != before.definitions):
                 cache.write(link.spec.launch, list(definitions.values()))
@@ -164,7 +165,7 @@ class Server:
             self._listing_shown = number
             self._publish(shelf, problems)
 
-    def _from_cache(self, versions: Sequence[ServerSpec]) -> Shelf | None:
+    def _from_cache(self, versions: Sequence[ServerSpec]) -> ToolSnapshot | None:
         if (cached := cache.read(versions[0].launch)) is None:
             return None
         return self._shelf.restocked({each["name"]: each for each in cached}, versions, self._offer)
@@ -182,7 +183,7 @@ class Server:
             pause = min(pause * 2, _LONGEST_PAUSE) if self._shelf.definitions == before else _SHORTEST_PAUSE
             await asyncio.sleep(pause)
 
-    async def _list_again(self, link: Link, connection: Connection) -> None:
+    async def _list_again(self, link: Supervisor, connection: Session) -> None:
         try:
             async with asyncio.timeout(self.spec.entry.timeout_seconds):
                 await self._list(link, connection)
@@ -202,7 +203,7 @@ class Server:
             tool, partial(self._run, tool), timeout=entry.timeout_seconds, ensure_ready=self._starting, authorize=admit
         )
 
-    def _publish(self, shelf: Shelf, problems: list[DiagnosticError]) -> None:
+    def _publish(self, shelf: ToolSnapshot, problems: list[DiagnosticError]) -> None:
         if shelf.definitions is not None:
             # The config may have changed since the shelf was made.
             shelf = shelf.restocked(shelf.definitions, self._versions, self._offer)
@@ -250,7 +251,7 @@ class Server:
                 return
         raise self._not_sent("keeps stopping")
 
-    def _current_link(self) -> Link:
+    def _current_link(self) -> Supervisor:
         if self._link is None:
             raise self._not_sent("is stopped", f'The host can start it with start_server("{self.spec.id}").')
         return self._link

@@ -1,40 +1,27 @@
-"""MCP over a channel, in both eras: the `initialize` handshake up to 2025, and the stateless envelope from 2026 on."""
+"""One MCP session over a transport, in either era of the protocol."""
 
 import asyncio
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any
 
+from skillrack.protocol import headers, requests, versions
+from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
+from skillrack.protocol.versions import HANDSHAKE_VERSIONS, MODERN_VERSION
 from skillrack.runtime.threads import resolve_future
 from skillrack.sources.mcp import questions
-from skillrack.sources.mcp.connection import (
-    METHOD_NOT_FOUND,
-    Channel,
-    ConnectionLostError,
-    Handshaking,
-    Json,
-    NotSentError,
-    RpcError,
-)
+from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError, Transport
 from skillrack.types.binding import Invocation
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.tool import Tool
 from skillrack.types.version import __version__
 
-# As in mcp_types.version, whose import would cost every start 70 ms. A test holds the two equal.
-MODERN_VERSION = "2026-07-28"
-HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
-
 _CLIENT = {"name": "skillrack", "version": __version__}
-_CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}}
-_ENVELOPE = {
-    "io.modelcontextprotocol/protocolVersion": MODERN_VERSION,
-    "io.modelcontextprotocol/clientInfo": _CLIENT,
-    "io.modelcontextprotocol/clientCapabilities": _CAPABILITIES,
-}
+_CAPABILITIES: JsonObject = {"elicitation": {"form": {}, "url": {}}}
+_ENVELOPE = versions.envelope(_CLIENT, _CAPABILITIES)
 
 _LISTEN_SECONDS = 1.0
 _LONGEST_RELISTEN_SECONDS = 60.0
@@ -44,37 +31,35 @@ _POLL_SECONDS = 0.25
 # A server may work on at a call that was given up, and never says when it has stopped.
 _LINGER_SECONDS = 60.0
 
-# The SDK handles what arrives on a call's own HTTP stream with that call's context variables.
-_CALL: ContextVar[Invocation | None] = ContextVar("skillrack_server_call", default=None)
-
 
 class Session:
-    """The Connection for a channel, and that channel's Peer."""
+    """The Session for a transport, and that transport's Peer."""
 
-    channel: Channel
+    transport: Transport
 
     def __init__(self, server: str, tools_changed: Callable[[], None] | None, ask: questions.Ask | None) -> None:
         """`ask` takes the questions that belong to no one call. A user's own session has neither of the two."""
-        self.schema_fault: Callable[[Json], str | None] | None = None
+        self.check_schema: Callable[[JsonObject], str | None] | None = None
         self.protocol_version: str | None = None
         self.pid: int | None = None
         self.probe_was_answered = False
         self._server = server
         self._tools_changed = tools_changed
         self._ask = ask
-        self._envelope: Json = {}
-        self._calls: set[Invocation] = set()
+        self._envelope: JsonObject = {}
+        self._calls: dict[int | None, tuple[Invocation, Tool]] = {}
+        self._tokens = requests.random_ids()
         self._given_up: list[tuple[Invocation, float]] = []
         self._listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._listener: asyncio.Task[None] | None = None
 
     @property
     def closed(self) -> asyncio.Future[str]:
-        return self.channel.closed
+        return self.transport.closed
 
-    async def open(self, channel: Handshaking, *, probe_seconds: float | None) -> None:
+    async def open(self, transport: Transport, *, probe_seconds: float | None) -> None:
         """Discovery comes first: a new server that is greeted the old way sends no word of changed tools."""
-        self.channel = channel
+        self.transport = transport
         discovery = asyncio.ensure_future(self._discover()) if probe_seconds else None
         try:
             if discovery:
@@ -82,7 +67,7 @@ class Session:
             found = discovery.result() if discovery and discovery.done() else None
             if found is None:
                 try:
-                    await self._initialize(channel)
+                    await self._initialize(transport)
                     return
                 except RpcError:
                     # A new server that was slow to start has taken the probe first, and refuses the handshake.
@@ -106,9 +91,9 @@ class Session:
         if self._listener:
             self._listener.cancel()
 
-    async def _discover(self) -> Json | None:
+    async def _discover(self) -> JsonObject | None:
         try:
-            found = await self.channel.request("server/discover", {"_meta": _ENVELOPE})
+            found = await self.transport.request("server/discover", {"_meta": _ENVELOPE})
         except (RpcError, ToolError, ConnectionLostError) as error:
             # Over HTTP an old server may fail this one request in any way, and still be there.
             if isinstance(error, NotSentError) or self.closed.done():
@@ -118,9 +103,9 @@ class Session:
         versions = found.get("supportedVersions")
         return found if isinstance(versions, list) and MODERN_VERSION in versions else None
 
-    async def _initialize(self, channel: Handshaking) -> None:
+    async def _initialize(self, transport: Transport) -> None:
         offer = {"protocolVersion": HANDSHAKE_VERSIONS[-1], "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
-        greeting = await channel.request("initialize", offer)
+        greeting = await transport.request("initialize", offer)
         version = greeting.get("protocolVersion")
         # Tools have worked alike in every revision, and early servers name one from before the first.
         if not isinstance(version, str):
@@ -129,7 +114,7 @@ class Session:
         # Over HTTP such a server's stream opens beside the first listing, and so may miss a change just after it.
         if _announces_changes(greeting):
             resolve_future(self._listening, None)
-        await channel.notify("notifications/initialized", {})
+        await transport.notify("notifications/initialized", {})
 
     async def _listen(self) -> None:
         loop, pause = asyncio.get_running_loop(), _LISTEN_SECONDS
@@ -137,13 +122,27 @@ class Session:
             began = loop.time()
             with suppress(RpcError, ToolError, ConnectionLostError):
                 wanted = {"notifications": {"toolsListChanged": True}}
-                await self.channel.request("subscriptions/listen", wanted | self._envelope)
+                await self.transport.request("subscriptions/listen", wanted | self._envelope)
             resolve_future(self._listening, None)
             pause = _LISTEN_SECONDS if loop.time() - began > pause else min(pause * 2, _LONGEST_RELISTEN_SECONDS)
             await asyncio.sleep(pause)
 
-    def notified(self, method: str, params: Json) -> None:
-        if method == "notifications/tools/list_changed":
+    def http_headers(self, method: str, params: JsonObject) -> dict[str, str]:
+        if not versions.has_envelope(params):
+            return {headers.VERSION: self.protocol_version} if self.protocol_version else {}
+        call = self._calls.get(params["_meta"].get("progressToken"))
+        param_headers = headers.find_param_headers(call[1].input_schema) if call else None
+        return {headers.VERSION: MODERN_VERSION} | headers.routing_headers(method, params, param_headers)
+
+    def connection_interrupted(self) -> None:
+        self.outdated()
+
+    def handle_notification(self, method: str, params: JsonObject) -> None:
+        if method == requests.PROGRESS:
+            call = self._calls.get(requests.normalize_id(params.get("progressToken")))
+            if call and (progress := requests.parse_progress(params)):
+                call[0].progress(*progress)
+        elif method == "notifications/tools/list_changed":
             self.outdated()
         elif method == "notifications/subscriptions/acknowledged":
             self.stream_opened()
@@ -158,14 +157,15 @@ class Session:
             self.outdated()
         resolve_future(self._listening, None)
 
-    async def requested(self, method: str, params: Json) -> Json:
+    async def handle_request(self, method: str, params: JsonObject, related: JsonObject | None = None) -> JsonObject:
         if method == "ping":
             return {}
-        if (call := _CALL.get()) and call in self._calls:
-            return await self._answer(method, params, call.ask)
+        if related and (known := self._calls.get(requests.normalize_id(requests.progress_token(related)))):
+            return await self._answer(method, params, known[0].ask)
+        running = [each for each, _ in self._calls.values()]
         # An old server does not say which call a question is about, and one user must not get another's.
-        call, now = next(iter(self._calls), None), time.monotonic()
-        possible = [*self._calls, *(each for each, until in self._given_up if now < until)]
+        call, now = next(iter(running), None), time.monotonic()
+        possible = [*running, *(each for each, until in self._given_up if now < until)]
         if call and all(map(call.same_caller, possible)):
             return await self._answer(method, params, call.ask)
         return await self._answer(method, params, None if possible else self._ask)
@@ -175,21 +175,24 @@ class Session:
         others = [each for each in self._given_up if not call.same_caller(each[0])]
         self._given_up = [*others[-1:], (call, time.monotonic() + _LINGER_SECONDS)]
 
-    async def _answer(self, method: Any, params: Any, ask: questions.Ask | None) -> Json:
+    async def _answer(self, method: Any, params: Any, ask: questions.Ask | None) -> JsonObject:
         if method != "elicitation/create":
             raise RpcError(METHOD_NOT_FOUND, f"This client does not offer {method}.")
         return await questions.answer(self._server, params if isinstance(params, dict) else {}, ask)
 
     async def list_page(self, cursor: str | None) -> Mapping[str, Any]:
-        return await self.channel.request("tools/list", ({} if cursor is None else {"cursor": cursor}) | self._envelope)
+        return await self.transport.request(
+            "tools/list", ({} if cursor is None else {"cursor": cursor}) | self._envelope
+        )
 
-    async def call_tool(self, tool: Tool, invocation: Invocation) -> Json:
-        params = first = {"name": tool.original_name, "arguments": invocation.arguments, **self._envelope}
-        self._calls.add(invocation)
-        outer = _CALL.set(invocation)
+    async def call_tool(self, tool: Tool, invocation: Invocation) -> JsonObject:
+        token = next(self._tokens)
+        meta = self._envelope.get("_meta", {}) | {"progressToken": token}
+        params = first = {"name": tool.original_name, "arguments": invocation.arguments, "_meta": meta}
+        self._calls[token] = invocation, tool
         try:
             for _ in range(_MOST_ROUNDS + 1):
-                result = await self.channel.request("tools/call", params, invocation.progress, tool)
+                result = await self.transport.request("tools/call", params)
                 if result.get("resultType") != "input_required":
                     return result
                 params = first | await self._inputs(result, invocation)
@@ -202,11 +205,10 @@ class Session:
             # After a first round the server has seen the call, even if this one was never sent.
             raise error if params is first else ConnectionLostError(str(error)) from None
         finally:
-            self._calls.discard(invocation)
-            _CALL.reset(outer)
+            del self._calls[token]
         raise ToolError("execution", f"The server still wanted more input after {_MOST_ROUNDS} rounds.")
 
-    async def _inputs(self, result: Json, invocation: Invocation) -> Json:
+    async def _inputs(self, result: JsonObject, invocation: Invocation) -> JsonObject:
         inputs = {"requestState": result["requestState"]} if result.get("requestState") is not None else {}
         requests = result.get("inputRequests")
         if (
@@ -223,7 +225,7 @@ class Session:
         return inputs | {"inputResponses": answers}
 
 
-def _announces_changes(greeting: Json) -> bool:
+def _announces_changes(greeting: JsonObject) -> bool:
     match greeting:
         case {"capabilities": {"tools": {"listChanged": True}}}:
             return True

@@ -6,9 +6,9 @@ from typing import Any
 
 from skillrack.config.spec import ServerSpec
 from skillrack.sources.base import Source, SourceContext
+from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.questions import Ask
 from skillrack.sources.mcp.server import Server
-from skillrack.sources.mcp.site import Site
 from skillrack.types.events import ServerStatus
 from skillrack.types.text import did_you_mean
 
@@ -20,7 +20,7 @@ class ServerSource(Source):
     """Lives on the home loop; `statuses` may be read from any thread."""
 
     def __init__(self, context: SourceContext, ask: Ask | None, *, lazy: bool) -> None:
-        self._site, self._lazy = Site(context.writer, context.runner, ask), lazy
+        self._site, self._lazy = ServerContext(context.writer, context.runner, ask), lazy
         self._servers: dict[str, Server] = {}
         self._leaving: dict[str, Server] = {}
         self._opening: set[asyncio.Task[None]] = set()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from skillrack.config.spec import ServerSpec
 from skillrack.config.variables import CONTEXT_VARIABLE
-from skillrack.sources.mcp.link import Link
+from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.types.context import Context
 from skillrack.types.errors import ToolError
 
@@ -36,12 +36,14 @@ class Users:
     """Lives on the home loop."""
 
     def __init__(
-        self, new_link: Callable[[ServerSpec, Callable[[Link], None]], Link], retire: Callable[[Link], object]
+        self,
+        new_link: Callable[[ServerSpec, Callable[[Supervisor], None]], Supervisor],
+        retire: Callable[[Supervisor], object],
     ) -> None:
         self._new_link, self._retire = new_link, retire
-        self._links: dict[tuple[object, ...], Link] = {}
+        self._links: dict[tuple[object, ...], Supervisor] = {}
 
-    def link(self, spec: ServerSpec, context: Context) -> Link:
+    def link(self, spec: ServerSpec, context: Context) -> Supervisor:
         filled = values(spec, context)
         key = (context.user_id, *filled.values())
         if key not in self._links:
@@ -61,7 +63,7 @@ class Users:
             raise ToolError("unavailable", message, hint="Try again in a moment.")
         self._retire(self._links.pop(min(unused, key=lambda key: self._links[key].last_used)))
 
-    def _changed(self, key: tuple[object, ...], link: Link) -> None:
+    def _changed(self, key: tuple[object, ...], link: Supervisor) -> None:
         if link.state == "idle":
             self._retire(self._links.pop(key))
 

@@ -10,12 +10,14 @@ from mcp.client.oauth import OAuthError
 from mcp.shared.inbound import find_invalid_x_mcp_header
 
 from skillrack.config.spec import ServerSpec
+from skillrack.protocol.errors import RpcError
+from skillrack.protocol.versions import MODERN_VERSION
 from skillrack.runtime.threads import ThreadPool
-from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredError, RpcError
-from skillrack.sources.mcp.remote import oauth
-from skillrack.sources.mcp.remote.channel import HttpChannel
-from skillrack.sources.mcp.remote.wire import Wire
-from skillrack.sources.mcp.session import MODERN_VERSION, Session
+from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredError
+from skillrack.sources.mcp.session import Session
+from skillrack.sources.mcp.transports.http import oauth
+from skillrack.sources.mcp.transports.http.channel import HttpChannel
+from skillrack.sources.mcp.transports.http.wire import Wire
 from skillrack.types.errors import ToolError
 
 # Every HTTP request gets some answer, so this is waited out only for a server that is slow or stuck.
@@ -75,7 +77,7 @@ class Dialer:
             try:
                 await session.open(channel, probe_seconds=None if wire.over_sse else _PROBE_SECONDS)
                 if session.protocol_version == MODERN_VERSION:
-                    session.schema_fault = find_invalid_x_mcp_header
+                    session.check_schema = find_invalid_x_mcp_header
                 yield session
             finally:
                 session.close()

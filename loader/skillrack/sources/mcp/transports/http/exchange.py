@@ -11,7 +11,8 @@ from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 
 
 class Exchange:
-    def __init__(self) -> None:
+    def __init__(self, params: dict[str, Any]) -> None:
+        self.params = params
         self.sent = False
         """Whether the server may have acted on it."""
         self.over = False

@@ -14,7 +14,7 @@ _LARGE = 16 * limits.KIB
 _HARMLESS_ENDING = b',"method":"notifications/withdrawn"}\n'
 
 
-class Outbox:
+class WriteQueue:
     def __init__(self, pipe: asyncio.WriteTransport) -> None:
         self._pipe = pipe
         # Pause at the first byte that the pipe does not take: what the transport holds cannot be taken back.
@@ -32,13 +32,14 @@ class Outbox:
         if len(body) > limits.MESSAGE_BYTES:
             raise request_too_large()
         if self._size + len(body) > limits.UNSENT_BYTES:
-            message = f"The server is not reading, and the limit of {limits.format_size(limits.UNSENT_BYTES)} unsent is reached."
+            limit = limits.format_size(limits.UNSENT_BYTES)
+            message = f"The server is not reading its input, and the limit of {limit} unsent is reached."
             raise ToolError("unavailable", message, hint="The call was not sent. Try again later.")
         self._waiting[key] = body, ending
         self._size += len(body)
         self.flush()
 
-    def take_back(self, key: Hashable) -> bool:
+    def withdraw(self, key: Hashable) -> bool:
         """True if the server will never see this message."""
         if self._half_written and self._half_written[0] == key:
             self._half_written = None, _HARMLESS_ENDING

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
 from skillrack.sources.mcp import listing
-from skillrack.sources.mcp.connection import Json
 from skillrack.types.binding import ToolBinding
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import Identity
 from skillrack.types.tool import Tool
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ToolSnapshot:
     """Never changed, so the next one can be made in a thread."""
 
-    definitions: dict[str, Json] | None = None
+    definitions: dict[str, JsonObject] | None = None
     """By the server's own names, filtered ones too. None until there has been a listing."""
     offers: dict[str, ToolBinding] = field(default_factory=dict)
     terms: object = None
@@ -24,10 +24,10 @@ class Shelf:
 
     def restocked(
         self,
-        definitions: dict[str, Json],
+        definitions: dict[str, JsonObject],
         versions: Sequence[ServerSpec],
         offer: Callable[[Tool, ServerEntry], ToolBinding],
-    ) -> "Shelf":
+    ) -> "ToolSnapshot":
         entries = [each.entry for each in versions]
         running = entries[0].timeout_seconds, bool(entries[0].user_headers)
         terms = running, [(each.tool_filter, each.annotations) for each in entries]
@@ -43,9 +43,9 @@ class Shelf:
                 new, old = offer(tool, entries[0]), self.offers.get(name)
                 is_same = old and (old.tool, old.timeout, old.authorize) == (new.tool, new.timeout, new.authorize)
                 offers[name] = old if old and is_same else new
-        return Shelf(definitions, offers, terms)
+        return ToolSnapshot(definitions, offers, terms)
 
-    def since(self, before: "Shelf") -> tuple[list[ToolBinding], list[Identity]]:
+    def since(self, before: "ToolSnapshot") -> tuple[list[ToolBinding], list[Identity]]:
         """What is new or changed, and what is gone."""
         changed = [offer for name, offer in self.offers.items() if before.offers.get(name) is not offer]
         return changed, [before.offers[name].identity for name in before.offers.keys() - self.offers.keys()]

@@ -11,30 +11,23 @@ import httpx2
 from mcp.client.oauth import OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared import inbound
-from mcp.shared.dispatcher import CallOptions, ProgressFnT
+from mcp.shared.dispatcher import CallOptions
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
-from mcp_types import HEADER_MISMATCH, INTERNAL_ERROR, PARSE_ERROR, PROTOCOL_VERSION_META_KEY
+from mcp_types import HEADER_MISMATCH, INTERNAL_ERROR, PARSE_ERROR
 
-from skillrack.sources.mcp.connection import (
-    MOST_SERVER_REQUESTS,
-    NEVER_CANCELLED,
-    ConnectionLostError,
-    Json,
-    NotSentError,
-    Progress,
-    RpcError,
-    cancellation,
-)
-from skillrack.sources.mcp.remote import logs
-from skillrack.sources.mcp.remote.exchange import CURRENT, Exchange
-from skillrack.sources.mcp.remote.pump import Pump
-from skillrack.sources.mcp.remote.wire import Wire, network_fault
+from skillrack.protocol.errors import RpcError
+from skillrack.protocol.requests import NOT_CANCELLABLE, cancellation
+from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 from skillrack.sources.mcp.session import Session
+from skillrack.sources.mcp.transports.dispatcher import MAX_SERVER_REQUESTS
+from skillrack.sources.mcp.transports.http import logs
+from skillrack.sources.mcp.transports.http.exchange import CURRENT, Exchange
+from skillrack.sources.mcp.transports.http.wire import Wire, network_fault
+from skillrack.sources.mcp.transports.sdk_connection import SdkConnection
 from skillrack.types import limits
 from skillrack.types.errors import ToolError
-from skillrack.types.tool import Tool
+from skillrack.types.jsondata import JsonObject
 
 # Each takes a socket. More wait their turn, within their timeout.
 _CALLS_AT_ONCE = 100
@@ -42,16 +35,7 @@ _CALLS_AT_ONCE = 100
 _LAST_ANSWERS_SECONDS = 3.0
 
 
-def reporter(progress: Progress) -> ProgressFnT:
-    report = progress
-
-    async def reported(progress: float, total: float | None, message: str | None) -> None:
-        report(progress, total, message)
-
-    return reported
-
-
-class HttpChannel(Pump):
+class HttpChannel(SdkConnection):
     _dispatcher: JSONRPCDispatcher
 
     def __init__(self, session: Session, url: str, wire: Wire) -> None:
@@ -96,17 +80,15 @@ class HttpChannel(Pump):
                     self._one_ended.clear()
                     await self._one_ended.wait()
 
-    async def request(
-        self, method: str, params: Json, progress: Progress | None = None, tool: Tool | None = None
-    ) -> Json:
+    async def request(self, method: str, params: JsonObject) -> JsonObject:
         async with self._turns:
             if self.closed.done():
                 raise NotSentError(self.closed.result())
-            id, exchange = next(self._ids), Exchange()
+            id, exchange = next(self._ids), Exchange(params)
             # The SDK's own word of a cancellation is sent before the caller may go on, which can take seconds.
-            options = CallOptions(request_id=id, cancel_on_abandon=False, headers=self._headers(method, params, tool))
-            if progress:
-                options["on_progress"] = reporter(progress)
+            options = CallOptions(
+                request_id=id, cancel_on_abandon=False, headers=self._session.http_headers(method, params)
+            )
             self._exchanges.add(exchange)
             outer = CURRENT.set(exchange)
             try:
@@ -116,7 +98,7 @@ class HttpChannel(Pump):
                 exchange.end(self._failure(error, exchange))
             except asyncio.CancelledError:
                 exchange.end()
-                if exchange.sent and method not in NEVER_CANCELLED:
+                if exchange.sent and method not in NOT_CANCELLABLE:
                     self._say_farewell(id)
                 raise
             finally:
@@ -129,26 +111,19 @@ class HttpChannel(Pump):
             self._session.outdated()
         raise exchange.failure
 
-    async def notify(self, method: str, params: Json) -> None:
+    async def notify(self, method: str, params: JsonObject) -> None:
         with logs.silenced():
-            await self._dispatcher.notify(method, params or None, {"headers": self._headers(method, params, None)})
+            await self._dispatcher.notify(
+                method, params or None, {"headers": self._session.http_headers(method, params)}
+            )
 
     def _say_farewell(self, id: int) -> None:
         """For a new server the end of the request's stream has said it, and the SDK sends nothing."""
-        task = self._loop.create_task(self.notify(*cancellation(id)), context=Context())
+        task = self._loop.create_task(
+            self.notify("notifications/cancelled", cancellation(id)["params"]), context=Context()
+        )
         self._farewells.add(task)
         task.add_done_callback(self._farewells.discard)
-
-    def _headers(self, method: str, params: Json, tool: Tool | None) -> dict[str, str]:
-        modern = params.get("_meta", {}).get(PROTOCOL_VERSION_META_KEY)
-        version = modern or self._session.protocol_version
-        headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: version} if version else {}
-        if modern:
-            headers[inbound.MCP_METHOD_HEADER] = method
-        if modern and tool:
-            headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(tool.original_name)
-            headers |= inbound.mcp_param_headers(inbound.x_mcp_header_map(tool.input_schema), params["arguments"])
-        return headers
 
     def _failure(self, error: MCPError, exchange: Exchange) -> Exception:
         if isinstance(error, ConnectionClosedError):
@@ -159,21 +134,22 @@ class HttpChannel(Pump):
             return ToolError("invalid_output", "The server's answer is not a JSON-RPC message that can be read.")
         return RpcError(error.code, error.message, error.data)
 
-    async def _requested(self, context: Any, method: str, params: Mapping[str, Any] | None) -> Json:
+    async def _requested(self, context: Any, method: str, params: Mapping[str, Any] | None) -> JsonObject:
         # This task goes on to send the answer, which is no part of the call that caused the question.
+        related = exchange.params if (exchange := CURRENT.get()) else None
         CURRENT.set(None)
-        if self._answering >= MOST_SERVER_REQUESTS:
+        if self._answering >= MAX_SERVER_REQUESTS:
             raise MCPError(INTERNAL_ERROR, "Too many requests at once.")
         self._answering += 1
         try:
-            return await self._session.requested(method, dict(params or {}))
+            return await self._session.handle_request(method, dict(params or {}), related)
         except RpcError as error:
             raise MCPError(error.code, str(error)) from None
         finally:
             self._answering -= 1
 
     def _notified(self, method: str, params: Mapping[str, Any] | None) -> bool:
-        self._session.notified(method, dict(params or {}))
+        self._session.handle_notification(method, dict(params or {}))
         return True
 
 

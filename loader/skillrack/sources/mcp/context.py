@@ -11,7 +11,7 @@ from skillrack.types.binding import CatalogWriter
 T = TypeVar("T")
 
 
-class Site:
+class ServerContext:
     def __init__(self, writer: CatalogWriter, runner: LoopRunner, ask: Ask | None) -> None:
         self.writer, self.runner, self.ask = writer, runner, ask
         self.spawning = asyncio.Lock()

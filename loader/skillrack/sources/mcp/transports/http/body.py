@@ -5,8 +5,8 @@ from contextlib import aclosing, nullcontext
 
 import httpx2
 
-from skillrack.sources.mcp.framing import mended
-from skillrack.sources.mcp.remote.exchange import Exchange
+from skillrack.protocol.jsonrpc import repair_unicode
+from skillrack.sources.mcp.transports.http.exchange import Exchange
 from skillrack.types import limits
 
 
@@ -40,9 +40,9 @@ class _Body(httpx2.AsyncByteStream):
                 if exchange and exchange.over:
                     return
                 if chunk is None:
-                    yield mended(held).encode()
+                    yield repair_unicode(held).encode()
                     return
-                # No character or escape spans a line's end, so whole lines can be mended and passed on.
+                # No character or escape spans a line's end, so whole lines can be repair_unicode and passed on.
                 end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1 if self._is_events else 0
                 held += chunk[:end] if end else chunk
                 if len(held) > limits.MESSAGE_BYTES:
@@ -50,7 +50,7 @@ class _Body(httpx2.AsyncByteStream):
                     return
                 if end:
                     lines, held = held, bytearray(chunk[end:])
-                    yield mended(lines).encode()
+                    yield repair_unicode(lines).encode()
 
     async def aclose(self) -> None:
         await self._response.aclose()

@@ -18,7 +18,7 @@ from skillrack.sources.mcp.connection import ConnectionLostError
 _STOP_SECONDS = 5.0
 
 
-class Pump(ABC):
+class SdkConnection(ABC):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[str] = self._loop.create_future()

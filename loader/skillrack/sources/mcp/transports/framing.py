@@ -7,8 +7,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from skillrack.sources.mcp.connection import TOO_LARGE, Json
+from skillrack.protocol.jsonrpc import lenient_decoder, repair_unicode
+from skillrack.sources.mcp.connection import TOO_LARGE
 from skillrack.types import jsondata, limits
+from skillrack.types.jsondata import JsonObject
 
 _START = r'\{\s{0,8}"(?:jsonrpc|id|result|error|method|params)"'
 _START_IN_BYTES, _START_IN_TEXT = re.compile(_START.encode()), re.compile(_START)
@@ -24,22 +26,9 @@ _ID_FIRST = re.compile(
 _ID_LAST = re.compile(rb'"id"\s*:\s*"?(\d{1,18})"?\s*(?:,%s)?\}\s*$' % _VERSION)
 _ENDS = 200
 
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_LONE_SURROGATE = re.compile(r"(\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F]..")
-# Python servers write NaN, which JSON does not have. JavaScript writes null for it.
-_decode = json.JSONDecoder(parse_constant=lambda _: None, strict=False).raw_decode
-
-
-def mended(data: bytes | bytearray) -> str:
-    """JSON text that is valid Unicode: bad UTF-8 and halves of surrogate pairs, which servers do send, are replaced."""
-    text = data.decode(errors="replace")
-    if b"\\" in data and _ESCAPED_SURROGATE.search(text):
-        return _LONE_SURROGATE.sub(lambda match: match[1] or "\ufffd", text)
-    return text
-
 
 class Framer:
-    def __init__(self, received: Callable[[Json], None], refused: Callable[[int, str], None]) -> None:
+    def __init__(self, received: Callable[[JsonObject], None], refused: Callable[[int, str], None]) -> None:
         """`refused` takes the id of a response that is past a limit, and the reason."""
         self._received = received
         self._refused = refused
@@ -92,14 +81,14 @@ class Framer:
 
     def _salvage(self, line: bytes | bytearray) -> None:
         """Find the messages in a line that is more, or less, than one piece of strict JSON."""
-        text, position = mended(line), 0
+        text, position = repair_unicode(line), 0
         for _ in range(_MOST_TRIES):
             start = _START_IN_TEXT.search(text, position)
             if start is None:
                 return
             message: Any
             try:
-                message, position = _decode(text, start.start())
+                message, position = lenient_decoder.raw_decode(text, start.start())
             except json.JSONDecodeError:
                 position = start.end()
                 continue

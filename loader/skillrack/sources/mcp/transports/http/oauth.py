@@ -16,7 +16,7 @@ from skillrack.config.spec import ServerSpec
 from skillrack.runtime.files import read_bounded, write_private
 from skillrack.runtime.threads import ThreadPool
 from skillrack.sources.mcp.connection import LoginRequiredError
-from skillrack.sources.mcp.remote import logs
+from skillrack.sources.mcp.transports.http import logs
 from skillrack.types import jsondata, limits
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ToolError

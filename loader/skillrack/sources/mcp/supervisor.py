@@ -9,8 +9,10 @@ from dataclasses import replace
 from skillrack.config.spec import ServerSpec
 from skillrack.runtime.loop import LoopRunner
 from skillrack.runtime.threads import resolve_future
-from skillrack.sources.mcp.connection import Connection, ConnectionLostError, Connector, NotSentError
+from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
+from skillrack.sources.mcp.connectors import Connector
 from skillrack.sources.mcp.failures import Failure
+from skillrack.sources.mcp.session import Session
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.events import ServerState
 from skillrack.types.text import Masker
@@ -23,7 +25,7 @@ _ON_DEMAND_SECONDS = 1.0
 _STABLE_SECONDS = 10.0
 
 
-class Link:
+class Supervisor:
     """Lives on the home loop. A call holds it, by `with`, from before `acquire` until it has its answer."""
 
     def __init__(
@@ -31,8 +33,8 @@ class Link:
         spec: ServerSpec,
         connector: Connector,
         runner: LoopRunner,
-        connected: Callable[["Link", Connection], Awaitable[None]] | None,
-        changed: Callable[["Link"], None],
+        connected: Callable[["Supervisor", Session], Awaitable[None]] | None,
+        changed: Callable[["Supervisor"], None],
         after: "asyncio.Future[None] | None" = None,
     ) -> None:
         """`connected` is the last part of each start; without it there is no list of tools to keep fresh, and the link
@@ -47,7 +49,7 @@ class Link:
         self.last_used = 0.0
         self._connector, self._runner, self._connected, self._changed = connector, runner, connected, changed
         self._after = after
-        self._connection: Connection | None = None
+        self._connection: Session | None = None
         self._owner: asyncio.Task[None] | None = None
         self._end: asyncio.Task[None] | None = None
         self._waiting: set[asyncio.Future[Failure | None]] = set()
@@ -60,11 +62,11 @@ class Link:
     def masker(self) -> Masker:
         return self.spec.masker.plus(self._connector.secrets)
 
-    def live(self) -> Connection | None:
+    def live(self) -> Session | None:
         connection = self._connection
         return connection if connection and not connection.closed.done() else None
 
-    async def acquire(self) -> Connection:
+    async def acquire(self) -> Session:
         """The connection, after at most one start. Raises ToolError if that fails, NotSentError if it is gone again."""
         if self.live() is None and self._end is None:
             outcome: asyncio.Future[Failure | None] = self._runner.loop.create_future()
@@ -127,7 +129,7 @@ class Link:
                 stable = started and (self.answered or time.monotonic() - began > _STABLE_SECONDS)
                 failures, has_run = 0 if stable else failures + 1, has_run or started
                 spec = replace(self.spec, masker=self.masker)
-                failure = Failure.of(spec, error, self._connector.last_words(), started=started)
+                failure = Failure.of(spec, error, self._connector.stderr_tail(), started=started)
                 # A program that keeps failing is left alone until it is wanted. A remote server may come back any time.
                 give_up = failures >= len(_BACKOFF) and self.spec.entry.command is not None
                 if not started:
@@ -159,7 +161,7 @@ class Link:
             self._set("ready")
             await self._serve(connection)
 
-    async def _serve(self, connection: Connection) -> None:
+    async def _serve(self, connection: Session) -> None:
         """Returns when the link is idle or retired."""
         while not connection.closed.done():
             idle = self.spec.entry.idle_timeout_seconds

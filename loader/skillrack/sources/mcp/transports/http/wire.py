@@ -18,18 +18,17 @@ from mcp.client.oauth import OAuthError
 from mcp.client.streamable_http import MCP_SESSION_ID
 from mcp.shared.exceptions import SessionNotFoundError
 
+from skillrack.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.sources.mcp.connection import (
-    INVALID_PARAMS,
     TOO_LARGE,
     ConnectionLostError,
     NotSentError,
-    RpcError,
     request_too_large,
-    unreadable_answer,
+    unreadable_response,
 )
-from skillrack.sources.mcp.remote import body
-from skillrack.sources.mcp.remote.exchange import CURRENT, Exchange
-from skillrack.sources.mcp.remote.pump import Pump
+from skillrack.sources.mcp.transports.http import body
+from skillrack.sources.mcp.transports.http.exchange import CURRENT, Exchange
+from skillrack.sources.mcp.transports.sdk_connection import SdkConnection
 from skillrack.types import limits
 from skillrack.types.errors import ToolError
 from skillrack.types.version import __version__
@@ -72,7 +71,7 @@ def network_fault(error: Exception) -> str:
 class Wire(httpx2.AsyncClient):
     """Made in a thread, as that loads the certificates."""
 
-    channel: Pump
+    channel: SdkConnection
     """Told when the connection as a whole is gone."""
     stream_opened: Callable[[], None]
 
@@ -120,7 +119,7 @@ class Wire(httpx2.AsyncClient):
             if response.is_success or response.next_request:
                 # The SDK follows a redirect that keeps the method and the origin, and refuses any other.
                 exchange.sent = response.is_success or not is_post
-                return body.guarded(response, exchange, partial(exchange.end, unreadable_answer(TOO_LARGE)))
+                return body.guarded(response, exchange, partial(exchange.end, unreadable_response(TOO_LARGE)))
             text = await _start_of(response)
         except OAuthError as error:
             exchange.end(self.unauthorized(error) if is_post else exchange.lost("its login has run out"))

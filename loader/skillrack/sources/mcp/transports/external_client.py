@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -12,16 +13,21 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeou
 from mcp_types import ElicitRequestParams, ElicitResult, ToolListChangedNotification
 from pydantic import BaseModel, ValidationError
 
-from skillrack.sources.mcp.connection import ConnectionLostError, Json, NotSentError, Progress, RpcError
-from skillrack.sources.mcp.remote.channel import reporter
-from skillrack.sources.mcp.remote.pump import Pump
-from skillrack.sources.mcp.session import MODERN_VERSION, Session
+from skillrack.protocol import requests
+from skillrack.protocol.errors import RpcError
+from skillrack.protocol.versions import MODERN_VERSION
+from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
+from skillrack.sources.mcp.session import Session
+from skillrack.sources.mcp.transports.sdk_connection import SdkConnection
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ToolError
-from skillrack.types.tool import Tool
+from skillrack.types.jsondata import JsonObject
+
+# The SDK calls back with the context variables of the request on whose stream a question arrived.
+_CURRENT_PARAMS: ContextVar[JsonObject | None] = ContextVar("skillrack_request_params", default=None)
 
 
-class HostClient:
+class ExternalClientConnector:
     """One that is entered already stays the host's to close. Of any other, each connection enters a copy."""
 
     def __init__(self, client: object, new_session: Callable[[], Session]) -> None:
@@ -33,7 +39,7 @@ class HostClient:
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
         session = self._new_session()
-        channel = session.channel = _ClientChannel(self._client, session, entered=self._entered)
+        channel = session.transport = _ClientChannel(self._client, session, entered=self._entered)
         async with channel.running():
             try:
                 session.protocol_version = channel.client.protocol_version
@@ -51,7 +57,7 @@ def _is_entered(client: Client) -> bool:
     return False
 
 
-class _ClientChannel(Pump):
+class _ClientChannel(SdkConnection):
     def __init__(self, client: Client, session: Session, *, entered: bool) -> None:
         super().__init__()
         self.client, self._session, self._entered = client, session, entered
@@ -87,19 +93,18 @@ class _ClientChannel(Pump):
             await self._their_handler(message)
 
     async def _answer(self, context: Any, params: ElicitRequestParams) -> ElicitResult:
-        return ElicitResult.model_validate(await self._session.requested("elicitation/create", _raw(params)))
+        return ElicitResult.model_validate(
+            await self._session.handle_request("elicitation/create", _raw(params), _CURRENT_PARAMS.get())
+        )
 
-    async def request(
-        self, method: str, params: Json, progress: Progress | None = None, tool: Tool | None = None
-    ) -> Json:
+    async def request(self, method: str, params: JsonObject) -> JsonObject:
         if not _is_entered(self.client):
             self.lose(ConnectionLostError("the host has closed its client"))
         if self.closed.done():
             raise NotSentError(self.closed.result())
         try:
-            if tool:
-                reports = reporter(progress) if progress else None
-                return _raw(await self.client.call_tool(tool.original_name, params["arguments"], None, reports))
+            if method == "tools/call":
+                return await self._call_tool(params)
             if method == "tools/list":
                 return _raw(await self.client.list_tools(cursor=params.get("cursor"), cache_mode="refresh"))
             return await self._listen()
@@ -117,7 +122,23 @@ class _ClientChannel(Pump):
         except ValidationError as error:
             raise ToolError("invalid_output", "The server's answer does not fit the protocol.") from error
 
-    async def _listen(self) -> Json:
+    async def notify(self, method: str, params: JsonObject) -> None:
+        """The client has made the handshake itself, and the session sends no other notification."""
+
+    async def _call_tool(self, params: JsonObject) -> JsonObject:
+        token = params["_meta"]["progressToken"]
+
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            report = requests.progress_params(token, progress, total, message)
+            self._session.handle_notification(requests.PROGRESS, report)
+
+        outer = _CURRENT_PARAMS.set(params)
+        try:
+            return _raw(await self.client.call_tool(params["name"], params["arguments"], None, report))
+        finally:
+            _CURRENT_PARAMS.reset(outer)
+
+    async def _listen(self) -> JsonObject:
         with suppress(SubscriptionLost, TimeoutError):
             async with self.client.listen(tools_list_changed=True) as changes:
                 self._session.stream_opened()
@@ -126,5 +147,5 @@ class _ClientChannel(Pump):
         return {}
 
 
-def _raw(model: BaseModel) -> Json:
+def _raw(model: BaseModel) -> JsonObject:
     return model.model_dump(mode="json", by_alias=True, exclude_none=True)

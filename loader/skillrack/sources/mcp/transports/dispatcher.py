@@ -1,0 +1,75 @@
+"""Routes each message from a server: a response to its request, and anything else to the session."""
+
+import asyncio
+from collections.abc import Callable
+
+from skillrack.protocol import jsonrpc, requests
+from skillrack.protocol.errors import RpcError
+from skillrack.protocol.jsonrpc import RequestId
+from skillrack.sources.mcp.connection import MessageHandler
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+
+MAX_SERVER_REQUESTS = 100
+"""A server's requests beyond this many at once get no response, since each one holds a task."""
+
+
+class Dispatcher:
+    """The receiving side of a transport.
+
+    Args:
+        handler: The session.
+        send: Sends our response to a server's request. It must neither block nor raise.
+    """
+
+    def __init__(self, handler: MessageHandler, send: Callable[[JsonObject], None]) -> None:
+        self.pending = requests.PendingRequests()
+        """Our requests. An outcome is a JSON object or an exception."""
+        self._handler = handler
+        self._send = send
+        self._handling: dict[RequestId, asyncio.Task[None]] = {}
+        self._closed = False
+
+    def receive(self, message: JsonObject, related: JsonObject | None = None) -> None:
+        """Handle one message. `related` is as in `MessageHandler.handle_request`."""
+        method = message.get("method")
+        if method is None:
+            self._receive_response(message)
+            return
+        if not isinstance(method, str) or self._closed:
+            return
+        params = message.get("params")
+        if not isinstance(params, dict):
+            params = {}
+        if jsonrpc.is_id(id := message.get("id")):
+            self._receive_request(id, method, params, related)
+        elif method == requests.CANCELLED:
+            if (id := requests.cancelled_id(params)) in self._handling:
+                self._handling[id].cancel()
+        else:
+            self._handler.handle_notification(method, params)
+
+    def close(self) -> None:
+        """Stop handling the server's requests. The transport must complete `pending` itself."""
+        self._closed = True
+        for task in self._handling.values():
+            task.cancel()
+
+    def _receive_response(self, message: JsonObject) -> None:
+        if type(message.get("result")) is dict or message.get("error") is not None:
+            self.pending.resolve(message)
+        elif "result" in message or "error" in message:
+            error = ToolError("invalid_output", "The server's result is not a JSON object.")
+            self.pending.complete(message.get("id"), error)
+
+    def _receive_request(self, id: RequestId, method: str, params: JsonObject, related: JsonObject | None) -> None:
+        if id not in self._handling and len(self._handling) < MAX_SERVER_REQUESTS:
+            task = self._handling[id] = asyncio.create_task(self._respond(id, method, params, related))
+            task.add_done_callback(lambda _: self._handling.pop(id))
+
+    async def _respond(self, id: RequestId, method: str, params: JsonObject, related: JsonObject | None) -> None:
+        try:
+            response = jsonrpc.response(id, await self._handler.handle_request(method, params, related))
+        except RpcError as error:
+            response = jsonrpc.error_response(id, error)
+        self._send(response)

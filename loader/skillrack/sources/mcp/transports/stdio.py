@@ -1,0 +1,121 @@
+"""JSON-RPC over a child's pipes, with no task or queue between the pipe and the caller.
+
+The SDK's stdio client costs several times the CPU a call, and importing it delays every start by a third of a second.
+"""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import to_json
+
+from skillrack.protocol import jsonrpc, requests
+from skillrack.protocol.requests import NOT_CANCELLABLE, cancellation
+from skillrack.runtime.process import ChildProcess
+from skillrack.sources.mcp.connection import ConnectionLostError, MessageHandler, NotSentError, unreadable_response
+from skillrack.sources.mcp.transports.dispatcher import Dispatcher
+from skillrack.sources.mcp.transports.framing import Framer
+from skillrack.sources.mcp.transports.write_queue import WriteQueue
+from skillrack.types import limits
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.text import Masker, shorten
+
+_STDERR_BYTES = 16 * limits.KIB
+_STDERR_LINES = 12
+# Between a pipe closing and the exit status arriving.
+_EXIT_STATUS_SECONDS = 0.25
+
+
+class StdioTransport(ChildProcess):
+    def __init__(self, handler: MessageHandler, masker: Masker) -> None:
+        super().__init__()
+        self.closed: asyncio.Future[str] = self.loop.create_future()
+        self._masker = masker
+        self._dispatcher = Dispatcher(handler, self._send_message)
+        self._pending = self._dispatcher.pending
+        self._framer = Framer(self._dispatcher.receive, self._reject_response)
+        self._stderr = b""
+        self._ending = False
+        self.drained.add_done_callback(lambda _: self._close())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._queue = WriteQueue(self.stdin)
+
+    async def request(self, method: str, params: JsonObject) -> JsonObject:
+        if self._ending or self.stdin.is_closing():
+            raise NotSentError(await asyncio.shield(self.closed))
+        id, future = self._pending.add()
+        sent = False
+        try:
+            body = b'{"jsonrpc":"2.0","params":' + to_json(params)
+            self._queue.put(id, body, b',"id":%d,"method":"%b"}\n' % (id, method.encode()))
+            # A write to a dead server fails immediately.
+            if self.stdin.is_closing():
+                self._pending.discard(id)
+                raise NotSentError(await asyncio.shield(self.closed))
+            sent = True
+            result: JsonObject = requests.unwrap(await future)
+            return result
+        finally:
+            if self._pending.discard(id) and sent and not self._queue.withdraw(id) and method not in NOT_CANCELLABLE:
+                self._send_message(cancellation(id))
+
+    async def notify(self, method: str, params: JsonObject) -> None:
+        self._send_message(jsonrpc.notification(method, params))
+
+    def stderr_tail(self) -> str:
+        # Masked before it is cut into lines. The first line may start in the middle of a secret, so it goes.
+        lines = self._masker.text(self._stderr.decode(errors="replace")).splitlines()
+        if len(self._stderr) >= _STDERR_BYTES:
+            lines = lines[1:] or [lines[0][-200:]]
+        return "\n".join([shorten(line.rstrip(), 400) for line in lines if line.strip()][-_STDERR_LINES:])
+
+    async def stop(self, *, gently: bool = True) -> None:
+        self._close("it was stopped")
+        await super().stop(gently=gently)
+
+    def _send_message(self, message: JsonObject) -> None:
+        """Send a notification or a response. It is dropped if the server has stopped, or is not reading."""
+        if not self._ending and not self.stdin.is_closing():
+            with suppress(ToolError):
+                self._queue.put(object(), to_json(message), b"\n")
+
+    def pause_writing(self) -> None:
+        self._queue.paused = True
+
+    def resume_writing(self) -> None:
+        self._queue.paused = False
+        self._queue.flush()
+
+    def pipe_data_received(self, fd: int, data: Any) -> None:
+        if fd == 1:
+            self._framer.feed(data)
+        else:
+            self._stderr = (self._stderr + data[-_STDERR_BYTES:])[-_STDERR_BYTES:]
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self._framer.feed(b"\n")
+        if fd != 2:
+            self._ending = True
+            self.loop.call_later(_EXIT_STATUS_SECONDS, self._close)
+
+    def process_exited(self) -> None:
+        self._ending = True
+        super().process_exited()
+
+    def _close(self, reason: str | None = None) -> None:
+        if self.closed.done():
+            return
+        self._ending = True
+        reason = reason or self.how_it_ended()
+        # First, so that whoever is woken by a failed call finds the connection closed.
+        self.closed.set_result(reason)
+        for id in self._pending.ids():
+            self._pending.complete(id, (NotSentError if self._queue.withdraw(id) else ConnectionLostError)(reason))
+        self._dispatcher.close()
+
+    def _reject_response(self, id: int, reason: str) -> None:
+        self._pending.complete(id, unreadable_response(reason))
