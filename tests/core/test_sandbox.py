@@ -36,7 +36,8 @@ async def script(tmp_path, monkeypatch):
 
 async def test_a_script_gets_its_arguments_as_text_and_writes_to_the_workspace(script, tmp_path):
     result = await script("import sys, jinja2; open('out', 'w').write(sys.argv[1]); print('done')", "$(id); --x")
-    assert (result.structured["stdout"], (tmp_path / "work/out").read_text()) == ("done\n", "$(id); --x")
+    assert result.structured["stdout"] == "done\n"
+    assert (tmp_path / "work/out").read_text() == "$(id); --x"
 
 
 async def test_a_script_cannot_read_outside_what_it_was_given(script, tmp_path):
@@ -54,7 +55,9 @@ async def test_a_script_cannot_read_outside_what_it_was_given(script, tmp_path):
 async def test_a_script_cannot_write_outside_its_workspace(script, tmp_path):
     source = "import sys; open(sys.argv[1], 'w')"
     result = await script(source, str(tmp_path / "skills/kit/new"))
-    assert (result.error.code, result.error.details["returncode"], "Read-only" in result.text) == ("execution", 1, True)
+    assert result.error.code == "execution"
+    assert result.error.details["returncode"] == 1
+    assert "Read-only" in result.text
     await script(source, str(tmp_path / "new"))
     assert list(tmp_path.rglob("new")) == []
 
@@ -82,7 +85,9 @@ async def test_output_and_time_are_bounded(tmp_path):
     system_tool("bwrap")
     sandbox = Sandbox(tmp_path)
     done = await sandbox.run(["sh", "-c", "cat; head -c 20000000 /dev/zero"], input="in")
-    assert (done.stdout[:2], len(done.stdout) < 2**20 + 50, done.stdout.endswith("1 MiB]")) == ("in", True, True)
+    assert done.stdout.startswith("in")
+    assert len(done.stdout) < 2**20 + 50
+    assert done.stdout.endswith("1 MiB]")
     with pytest.raises(ToolError, match="stopped after"):
         await sandbox.run(["sleep", "600"], timeout=0.1)
 
@@ -97,11 +102,11 @@ async def test_output_and_time_are_bounded(tmp_path):
         ),
     ],
 )
-async def test_ruinous_commands_are_refused_under_every_tier(tmp_path, line, refused):
+async def test_commands_on_the_denylist_are_refused_under_every_tier(tmp_path, line, refused):
     system_tool("bwrap")
     async with Registry(tools=[shell], sandbox=Sandbox(tmp_path), policy=FULL) as registry:
         assert list(registry.get("shell").input_schema["properties"]) == ["line"]
-        # Behind `exit`, so that nothing would run even if the floor failed.
+        # Behind `exit`, so that nothing would run even if the denylist failed.
         result = await registry.call("shell", {"line": f"exit 0; {line}"})
         assert (result.error and result.error.code) == ("denied" if refused else None)
 
@@ -112,7 +117,9 @@ async def test_a_server_runs_inside_its_sandbox(tmp_path):
     async with Registry(config={"servers": {"s": entry}}) as registry:
         (gate := tmp_path / "work/gate").touch()
         seen = (await registry.call("s__read", {"wait_for": str(gate)})).structured
-        assert (seen["pid"] < 10, seen["env"]["OWN"], seen["env"]["HOME"]) == (True, "1", "/tmp")
+        assert seen["pid"] < 10
+        assert seen["env"]["OWN"] == "1"
+        assert seen["env"]["HOME"] == "/tmp"
         assert (tmp_path / "work/gate.started").exists()
 
 
@@ -125,8 +132,39 @@ async def test_without_a_working_bubblewrap_nothing_runs(tmp_path, monkeypatch, 
     config = {"servers": {"s": echo_entry(sandbox={"workspace": str(tmp_path)})}}
     async with Registry(tools=[shell], config=config, sandbox=Sandbox(tmp_path), policy=FULL) as registry:
         result = await registry.call("shell", {"line": "echo > ran"})
-        assert (result.error.code, "bubblewrap" in result.text) == ("unavailable", True)
-        assert (codes(registry), (tmp_path / "ran").exists()) == (["server_sandbox_unavailable"], False)
+        assert result.error.code == "unavailable"
+        assert "bubblewrap" in result.text
+        assert codes(registry) == ["server_sandbox_unavailable"]
+        assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("stderr", "is_apparmor"),
+    [
+        ("bwrap: setting up uid map: Permission denied", True),
+        ("bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted", True),
+        ("bwrap: Creating new namespace failed: Operation not permitted", False),
+    ],
+)
+async def test_the_hint_names_apparmor_where_it_is_the_cause(tmp_path, monkeypatch, stderr, is_apparmor):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\necho '{stderr}' >&2; exit 1\n")
+    os.chmod(tmp_path / "bwrap", 0o755)
+    with pytest.raises(ToolError, match=stderr) as raised:
+        await Sandbox(tmp_path).run(["true"])
+    assert ("AppArmor" in raised.value.hint) == is_apparmor
+
+
+@pytest.mark.parametrize(
+    "name", ["DISPLAY", "XAUTHORITY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"]
+)
+async def test_only_a_server_without_a_sandbox_inherits_the_desktop_session(tmp_path, monkeypatch, name):
+    system_tool("bwrap")
+    monkeypatch.setenv(name, "inherited")
+    servers = {"plain": echo_entry(), "boxed": echo_entry(sandbox={"workspace": str(tmp_path), "network": True})}
+    async with Registry(config={"servers": servers}) as registry:
+        assert (await registry.call("plain__read")).structured["env"][name] == "inherited"
+        assert name not in (await registry.call("boxed__read")).structured["env"]
 
 
 async def test_scripts_exist_only_with_a_sandbox_and_count_as_destructive(tmp_path):

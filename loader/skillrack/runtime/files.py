@@ -11,34 +11,34 @@ from skillrack.types import limits
 
 
 def read_bounded(path: str | Path, limit: int) -> tuple[bytes, os.stat_result]:
-    """A regular file's bytes, and its state just before. Raises OSError, with the reason in `strerror`."""
+    """A regular file's bytes, and its status just before the read. Raises OSError, with the reason in `strerror`."""
     fd = os.open(path, system.OPEN_FLAGS)
     try:
-        state = os.fstat(fd)
-        if not stat.S_ISREG(state.st_mode):
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "it is not a regular file")
-        if state.st_size > limit:
+        if status.st_size > limit:
             raise OSError(errno.EFBIG, f"it is larger than the limit of {limits.format_size(limit)}")
-        data = os.read(fd, state.st_size)
-        while len(data) < state.st_size and (more := os.read(fd, state.st_size - len(data))):
+        data = os.read(fd, status.st_size)
+        while len(data) < status.st_size and (more := os.read(fd, status.st_size - len(data))):
             data += more
-        return data, state
+        return data, status
     finally:
         os.close(fd)
 
 
 def write_private(path: Path, text: str) -> None:
-    """Replace `path` in one step, so that no reader sees half of it."""
+    """Replace `path` atomically, with a file that only its owner can read. Raises OSError."""
     import tempfile
 
     path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    fd, draft = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
+    fd, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
     try:
         with open(fd, "w", encoding="utf-8") as file:
             file.write(text)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)
         raise

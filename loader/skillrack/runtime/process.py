@@ -1,4 +1,4 @@
-"""A child process that cannot outlive the host, and whose end takes bounded time."""
+"""A child process that cannot outlive the host, and that stops within a bounded time."""
 
 import asyncio
 import os
@@ -11,12 +11,12 @@ from typing import Any, cast
 from skillrack.runtime import system
 from skillrack.runtime.threads import resolve_future
 
-# A server gets this long to leave by itself once its stdin closes, and as long again after SIGTERM.
+# A server gets this long to exit by itself once its stdin closes, and as long again after SIGTERM.
 _GRACE_SECONDS = 1.0
-# Its last words may still be in a pipe, which a grandchild can hold open for ever.
+# Output may still be in a pipe after the process exits, but a grandchild can keep that pipe open forever.
 _DRAIN_SECONDS = 0.1
 
-# As much as a pipe holds. asyncio asks for 256 KiB, which malloc maps and unmaps anew for each read.
+# The capacity of a pipe. asyncio asks for 256 KiB, which malloc maps and unmaps again for each read.
 _READ_BYTES = 64 * 1024
 
 _INHERITED = frozenset(
@@ -25,25 +25,29 @@ _INHERITED = frozenset(
     | {"SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"}
     | {"APPDATA", "LOCALAPPDATA", "USERPROFILE", "USERNAME", "HOMEDRIVE", "HOMEPATH", "PATHEXT", "COMSPEC"}
     | {"SYSTEMROOT", "SYSTEMDRIVE", "PROGRAMFILES", "PROCESSOR_ARCHITECTURE"}
+    # The desktop session, without which a server cannot open a browser or a window.
+    | {"DISPLAY", "XAUTHORITY", "WAYLAND_DISPLAY", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "BROWSER"}
+    | {"XDG_SESSION_TYPE", "XDG_CURRENT_DESKTOP", "XDG_DATA_DIRS", "XDG_CONFIG_DIRS", "WSL_DISTRO_NAME", "WSL_INTEROP"}
 )
 
 
 def minimal_environment() -> dict[str, str]:
-    """The host's path, home, locale, temp, proxy and certificate settings, and none of its keys."""
+    """The host's path, home, locale, temp, proxy, certificate and desktop variables, and none of its API keys."""
     return {name: value for name, value in os.environ.items() if name.upper() in _INHERITED or name.startswith("LC_")}
 
 
-class _Shortcut(asyncio.Protocol):
-    """Hands stdout over as it is read. asyncio's own protocol takes a turn of the loop to do that."""
+class _DirectStdoutProtocol(asyncio.Protocol):
+    """Delivers stdout as soon as it is read. asyncio's default protocol waits for the next iteration of the loop."""
 
-    def __init__(self, child: asyncio.SubprocessProtocol, usual: asyncio.Protocol) -> None:
-        self._child, self._usual = child, usual
+    def __init__(self, child: asyncio.SubprocessProtocol, default: asyncio.Protocol) -> None:
+        self._child = child
+        self._default = default
 
     def data_received(self, data: bytes) -> None:
         self._child.pipe_data_received(1, data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._usual.connection_lost(exc)
+        self._default.connection_lost(exc)
 
 
 class ChildProcess(asyncio.SubprocessProtocol):
@@ -61,6 +65,7 @@ class ChildProcess(asyncio.SubprocessProtocol):
         self._group: system.ProcessGroup | None = None
 
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str], cwd: str | None = None) -> None:
+        """Start the process in a process group of its own. Raises OSError if it cannot be started."""
         spawning = self.loop.create_task(
             self.loop.subprocess_exec(
                 lambda: self, *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd=cwd, **system.SPAWN_OPTIONS
@@ -69,8 +74,8 @@ class ChildProcess(asyncio.SubprocessProtocol):
         try:
             await asyncio.shield(spawning)
         except asyncio.CancelledError:
-            # Cut short, asyncio would kill the child alone, and wait for pipes that a grandchild may hold.
-            # The process is already there, so this takes only a few turns of the loop.
+            # If cancelled, asyncio would kill only the child, and then wait for pipes that a grandchild may hold.
+            # The process already exists, so this takes only a few iterations of the loop.
             await asyncio.wait([spawning])
             raise
 
@@ -83,7 +88,7 @@ class ChildProcess(asyncio.SubprocessProtocol):
         ends = [each.get_extra_info("pipe") or each.get_extra_info("socket") for each in pipes if not each.is_closing()]
         self._group = system.ProcessGroup(self.pid, [end.fileno() for end in ends])
         if not (stdout := pipes[1]).is_closing():
-            stdout.set_protocol(_Shortcut(self, stdout.get_protocol()))
+            stdout.set_protocol(_DirectStdoutProtocol(self, stdout.get_protocol()))
             with suppress(AttributeError):  # Only asyncio's own transport has it.
                 stdout.max_size = _READ_BYTES
 
@@ -96,9 +101,11 @@ class ChildProcess(asyncio.SubprocessProtocol):
 
     @property
     def status(self) -> int | None:
+        """The exit status, or None until the process has exited."""
         return self._transport.get_returncode() if self._transport else None
 
     def how_it_ended(self) -> str:
+        """A clause for a message, such as "it exited with status 1"."""
         status = self.status
         if status is None:
             return "it closed its input or output"
@@ -107,8 +114,12 @@ class ChildProcess(asyncio.SubprocessProtocol):
         return f"it exited with status {status}"
 
     async def stop(self, *, gently: bool = True) -> None:
-        """End the process and all that it started. If this is cancelled they are killed at once."""
-        transport, group = self._transport, self._group
+        """Stop the process and its descendants. If this is cancelled, they are killed at once.
+
+        With `gently`, its stdin is closed and it gets SIGTERM first.
+        """
+        transport = self._transport
+        group = self._group
         if transport is None:
             return
         try:

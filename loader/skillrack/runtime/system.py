@@ -17,7 +17,7 @@ if sys.platform == "win32":
     OPEN_FLAGS = os.O_RDONLY | os.O_BINARY
 
     class ProcessGroup:
-        """A child and its descendants. Windows has no guard: a killed host closes the child's stdin, no more."""
+        """A child and its descendants. Windows has no guard: if the host is killed, only stdin closes."""
 
         def __init__(self, pid: int, pipes: Iterable[int]) -> None:
             self._pid = pid
@@ -30,7 +30,7 @@ if sys.platform == "win32":
 
 else:
     SPAWN_OPTIONS: dict[str, Any] = {"start_new_session": True}
-    # Without O_NONBLOCK, opening a FIFO that stands where a file should would wait for ever.
+    # Without O_NONBLOCK, opening a FIFO in place of a regular file would block forever.
     OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
     _GUARD = 'read _; kill -s TERM -- "-$0" && sleep 1; kill -s KILL -- "-$0"'
@@ -69,21 +69,21 @@ else:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._pid, number)
 
-    def _disown() -> None:
+    def _release_after_fork() -> None:
         """A forked copy of the host must neither stop the host's children nor hold their pipes open."""
         if not _groups:
             return
         null = os.open(os.devnull, os.O_RDWR)
         for group in _groups:
             for fd, pipe in group._pipes.items():
-                # The number may have been closed and used again since.
+                # The number may have been closed and reused since.
                 with suppress(OSError):
                     if os.path.samestat(os.fstat(fd), pipe):
                         os.dup2(null, fd, inheritable=False)
         os.close(null)
         _groups.clear()
 
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_release_after_fork)
 
 
 def limit_memory(size: int) -> None:

@@ -1,4 +1,4 @@
-"""Commands under bubblewrap. Where it is missing or does not work, they are refused: nothing ever runs bare."""
+"""Runs commands under bubblewrap. If it is missing or does not work, they are refused, never run without it."""
 
 import asyncio
 import os
@@ -9,51 +9,64 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skillrack.runtime.process import ChildProcess, minimal_environment
+from skillrack.sandbox.bubblewrap import MEMORY_BYTES, Bubblewrap, failure_hint
 from skillrack.sandbox.denylist import is_denied
 from skillrack.types import limits
 from skillrack.types.errors import ToolError
 from skillrack.types.result import Result
 
+# For each of stdout and stderr. It is already more than a model can read.
 _OUTPUT_BYTES = 1 * limits.MIB
-_TMP_BYTES = 512 * limits.MIB
-
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
-# Not all of /etc, which holds keys and other programs' passwords.
-_SETTINGS = ("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "mime.types", "fonts")
-_NETWORK_SETTINGS = (
-    "resolv.conf",
-    "hosts",
-    "nsswitch.conf",
-    "ssl/certs",
-    "ssl/openssl.cnf",
-    "pki/tls/certs",
-    "pki/ca-trust",
-)
+_PROBE_SECONDS = 30
+# numpy reserves about 40 MiB for each of its threads, which on a large machine would use up the memory limit.
+_MAX_COMPUTE_THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Completed:
-    """A command that ran to its end. Each stream is cut at 1 MiB, with a mark."""
+    """The outcome of `Sandbox.run`. A tool may return it as its result.
+
+    Attributes:
+        returncode: The exit status, or 128 plus the number of the signal that ended the command. It is 137 for a
+            command that was stopped at the sandbox's memory or process limit, and `stderr` then names the limit.
+        stdout: The standard output, decoded as UTF-8. Past 1 MiB it is cut, and ends with a note that says so.
+        stderr: The error output, decoded and cut in the same way.
+    """
 
     returncode: int
     stdout: str
     stderr: str
 
     def as_result(self) -> Result:
+        """Convert to a tool's result.
+
+        Returns:
+            A result with both streams as its text and the three fields as its structured data. It is an `execution`
+            error unless `returncode` is 0.
+        """
         data = {"returncode": self.returncode, "stdout": self.stdout, "stderr": self.stderr}
         text = self.stdout + (f"\n[stderr]\n{self.stderr}" if self.stderr else "")
         if self.returncode:
-            return Result(text, data, ToolError("execution", f"It exited with status {self.returncode}.\n{text}", data))
+            message = f"The command exited with status {self.returncode}.\n{text}"
+            return Result(text, data, ToolError("execution", message, data))
         return Result(text, data)
 
 
 class Sandbox:
-    """The system read-only, only `workspace` writable, no home folder, a clean environment, no network."""
+    """Runs commands in isolation, under bubblewrap on Linux.
+
+    A command can read the system's programs and the running Python. It sees no home folder and none of the host's
+    environment variables. It may use 2 GiB of memory and 512 processes and threads.
+
+    Args:
+        workspace: The working folder, and the only one whose changes are kept. It is created at first use.
+        network: Whether commands share the host's network, including its loopback interface.
+    """
 
     def __init__(self, workspace: str | os.PathLike[str], network: bool = False) -> None:
         self.workspace = Path(workspace).expanduser().resolve()
         self.network = network
-        self._works = False
+        self._bubblewrap: Bubblewrap | None = None
 
     def __repr__(self) -> str:
         return f"Sandbox({str(self.workspace)!r}, network={self.network})"
@@ -66,77 +79,108 @@ class Sandbox:
         timeout: float = limits.DEFAULT_TIMEOUT_SECONDS,
         readable: Iterable[str | os.PathLike[str]] = (),
     ) -> Completed:
-        """Run a program, which may also read `readable`. Raises `denied`, `unavailable` or `timeout`."""
+        """Run a program and wait for it. No process that it starts outlives it.
+
+        Args:
+            argv: The program and its arguments. For a shell line, pass `["sh", "-c", line]`.
+            input: The text to write to its standard input.
+            timeout: The seconds after which it is killed.
+            readable: More files and folders that it may read, at the same paths as on the host.
+
+        Returns:
+            Its exit status and output. A status other than 0 does not raise.
+
+        Raises:
+            ToolError: `timeout` if it ran for too long, and otherwise as for `command`.
+            TypeError: `argv` is a string, or is empty.
+        """
         if isinstance(argv, str) or not argv:
-            raise TypeError('argv is a list, such as ["ls", "-l"]. For a shell line, give ["sh", "-c", line].')
+            raise TypeError('argv must be a list, such as ["ls", "-l"]. For a shell line, pass ["sh", "-c", line].')
         command = await self.command([os.fspath(word) for word in argv], readable=map(os.path.abspath, readable))
         return await _run(command, self.environment({}), input, timeout)
 
     async def command(self, argv: Sequence[str], *, readable: Iterable[str] = (), cwd: str | None = None) -> list[str]:
-        """The command line that runs `argv` inside. Start it with `environment()`."""
+        """Build the command line that runs a program in the sandbox, for a caller that starts the process itself.
+
+        Args:
+            argv: The program and its arguments.
+            readable: The absolute paths of more files and folders that it may read.
+            cwd: Its working folder, if not the workspace. This does not make the folder's contents readable.
+
+        Returns:
+            The command line. Start it with the variables from `environment`.
+
+        Raises:
+            ToolError: `denied` for a command on the denylist, `invalid_arguments` for an argument with a NUL
+                character, and `unavailable` if bubblewrap does not work or the workspace cannot be created.
+        """
         if any("\0" in word for word in argv):
-            raise ToolError("invalid_arguments", "An argument of the command holds a NUL character.")
+            raise ToolError("invalid_arguments", "An argument of the command contains a NUL character.")
         if is_denied(argv):
-            raise ToolError("denied", "This command is refused under every tier, as it could only do harm.")
-        bwrap = shutil.which("bwrap")
-        if bwrap is None:
-            hint = "Install it (apt install bubblewrap). It needs Linux."
-            raise ToolError("unavailable", "The command was not run: the sandbox needs bubblewrap (bwrap).", hint=hint)
+            message = "The command was not run: it would erase or stop the system, which no tier permits."
+            raise ToolError("denied", message)
         try:
             self.workspace.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise ToolError("unavailable", f"The sandbox's workspace cannot be made: {error.strerror}.") from None
-        if not self._works:
-            # Once a command has started, bubblewrap's own failure cannot be told from the command's.
-            trial = await _run([bwrap, *self._options((), None), "--", "true"], self.environment({}), "", 30)
-            if trial.returncode:
-                message = f"The command was not run: bubblewrap does not work here: {trial.stderr.strip()}"
-                raise ToolError("unavailable", message, hint="It needs unprivileged user namespaces.")
-            self._works = True
-        return [bwrap, *self._options(readable, cwd), "--", *argv]
+            raise ToolError("unavailable", f"The sandbox's workspace cannot be created: {error.strerror}.") from None
+        if self._bubblewrap is None:
+            self._bubblewrap = await self._find_bubblewrap()
+        return self._command(self._bubblewrap, argv, readable, cwd)
 
     def environment(self, own: Mapping[str, str]) -> dict[str, str]:
-        """Not given on bubblewrap's command line, where every user of the machine could read it."""
-        path = os.pathsep.join([os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"])
-        proxies = {name: value for name, value in minimal_environment().items() if name.upper().endswith("_PROXY")}
-        return {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8", **(proxies if self.network else {}), **own}
+        """Build the environment for a command line from `command`.
 
-    def _options(self, readable: Iterable[str], cwd: str | None) -> list[str]:
+        The variables are not part of the command line, because every user of the machine can read that.
+
+        Args:
+            own: The program's own variables, which override the defaults.
+
+        Returns:
+            All variables to start the process with.
+        """
+        variables = {
+            "PATH": os.pathsep.join([os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"]),
+            "HOME": "/tmp",
+            "LANG": "C.UTF-8",
+        }
+        if (os.cpu_count() or 1) > _MAX_COMPUTE_THREADS:
+            variables["OMP_NUM_THREADS"] = str(_MAX_COMPUTE_THREADS)
+        if self.network:
+            variables |= {
+                name: value for name, value in minimal_environment().items() if name.upper().endswith("_PROXY")
+            }
+        return {**variables, **own}
+
+    def _command(
+        self, bubblewrap: Bubblewrap, argv: Sequence[str], readable: Iterable[str] = (), cwd: str | None = None
+    ) -> list[str]:
         workspace = str(self.workspace)
-        options = ["--unshare-all", "--unshare-user", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-        options += ["--share-net"] if self.network else []
-        options += [
-            "--proc",
-            "/proc",
-            "--remount-ro",
-            "/proc",
-            "--dev",
-            "/dev",
-            "--size",
-            str(_TMP_BYTES),
-            "--tmpfs",
-            "/tmp",
-        ]
-        settings = (f"/etc/{name}" for name in (*_SETTINGS, *(_NETWORK_SETTINGS if self.network else ())))
-        # Outer folders first, or one would cover a mount inside it.
-        mounts = dict.fromkeys((*_SYSTEM, *settings, *_python_folders()), "--ro-bind-try") | {workspace: "--bind"}
-        for path in sorted(readable):
-            # What is there already needs no mount, and a command could have put a link in the workspace.
-            if not any(Path(path).is_relative_to(mount) for mount in mounts):
-                mounts[path] = "--ro-bind-try"
-        for path, how in sorted(mounts.items()):
-            options += [how, path, path]
-        # The working folder is there, so that relative paths lead to what was given, but is otherwise empty.
-        return [*options, "--dir", cwd or workspace, "--remount-ro", "/", "--chdir", cwd or workspace]
+        return bubblewrap.command(
+            argv,
+            workspace=workspace,
+            network=self.network,
+            readable=readable,
+            cwd=cwd or workspace,
+            memory=MEMORY_BYTES,
+        )
+
+    async def _find_bubblewrap(self) -> Bubblewrap:
+        path = shutil.which("bwrap")
+        if path is None:
+            hint = "Install it, for example with `apt install bubblewrap`. It runs only on Linux."
+            raise ToolError("unavailable", "The command was not run: the sandbox needs bubblewrap (bwrap).", hint=hint)
+        env = self.environment({})
+        usage = await _run([path, "--help"], env, "", _PROBE_SECONDS)
+        bubblewrap = Bubblewrap(path, usage.stdout)
+        # Try it first, because its own failure cannot be told apart from that of a real command.
+        probe = await _run(self._command(bubblewrap, ["true"]), env, "", _PROBE_SECONDS)
+        if probe.returncode:
+            message = f"The command was not run: bubblewrap does not work here: {probe.stderr.strip()}"
+            raise ToolError("unavailable", message, hint=failure_hint(probe.stderr))
+        return bubblewrap
 
 
-def _python_folders() -> list[str]:
-    """The running Python and its packages. Not its whole prefix, which may be a home or a project folder."""
-    prefixes = {sys.prefix, sys.base_prefix}
-    return [os.path.join(prefix, name) for prefix in prefixes for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
-
-
-class _Capture(ChildProcess):
+class _CapturedProcess(ChildProcess):
     def __init__(self) -> None:
         super().__init__()
         self._output = {1: bytearray(), 2: bytearray()}
@@ -147,12 +191,12 @@ class _Capture(ChildProcess):
 
     def text(self, fd: int) -> str:
         output = self._output[fd]
-        mark = f"\n[cut at the limit of {limits.format_size(_OUTPUT_BYTES)}]" if len(output) > _OUTPUT_BYTES else ""
-        return output[:_OUTPUT_BYTES].decode(errors="replace") + mark
+        note = f"\n[cut at the limit of {limits.format_size(_OUTPUT_BYTES)}]" if len(output) > _OUTPUT_BYTES else ""
+        return output[:_OUTPUT_BYTES].decode(errors="replace") + note
 
 
 async def _run(command: list[str], env: Mapping[str, str], input: str, timeout: float) -> Completed:
-    child = _Capture()
+    child = _CapturedProcess()
     try:
         await child.spawn(command, env)
         if not child.stdin.is_closing():
