@@ -175,7 +175,7 @@ REFUSED = {
     "utf-16": (CLEAN.encode("utf-16"), 1, "UTF-8"),
     "deep": ("[" * 200_000, 1, "limit of 100 levels"),
     "deep by aliases": (CHAIN, 100, "limit of 100 levels"),
-    "alias bomb": (BOMB, 9, "with its aliases expanded"),
+    "alias bomb": (BOMB, 7, "with its aliases expanded"),
 }
 
 
