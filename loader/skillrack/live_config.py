@@ -14,7 +14,7 @@ from skillrack.config import changes
 from skillrack.config.files import ConfigFiles
 from skillrack.config.load import Config, Origin
 from skillrack.policy.approval import ask_approver, build_request
-from skillrack.policy.compiled import ToolPolicy
+from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.mcp.source import ServerSource
 from skillrack.state import RegistryState

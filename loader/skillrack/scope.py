@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from skillrack.catalog.snapshot import Entry, Snapshot
-from skillrack.policy.compiled import CompiledPolicy, PolicyStack, ToolPolicy
+from skillrack.policy.compiled import CompiledPolicy, PolicyStack
 from skillrack.policy.patterns import matcher
+from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.search import compact
 from skillrack.state import RegistryState
 from skillrack.types.binding import Invoker
@@ -89,9 +90,25 @@ class Scope:
             masks[key] = mask
         return first_visible(ranking.best_first(mask))
 
+    def restricted_tool(self, server: str) -> str | None:
+        """The name of one of the server's tools that is restricted for this caller, if there is any."""
+        snapshot = self.snapshot
+        policy = self.policy
+        known = policy.cache(snapshot).restricted_tools
+        key = self.context.roles, server
+        if key not in known:
+            entries = snapshot.server_tools.get(server, ())
+            known[key] = next((e.name for e in entries if policy.restricts(e) or self._lacks_role(e)), None)
+        return known[key]
+
+    def _lacks_role(self, entry: Entry) -> bool:
+        return bool(entry.binding.roles) and entry.binding.roles.isdisjoint(self.context.roles)
+
     def _is_for_caller(self, entry: Entry) -> bool:
         binding = entry.binding
-        if self.invoker in binding.hidden_from or (binding.roles and binding.roles.isdisjoint(self.context.roles)):
+        if self.invoker in binding.hidden_from or (binding.roles and self._lacks_role(entry)):
+            return False
+        if binding.needs_unrestricted_server and self.restricted_tool(entry.identity.server):
             return False
         return not binding.is_meta_tool or self.compact is not None or entry.identity not in compact.IDENTITIES
 

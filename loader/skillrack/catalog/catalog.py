@@ -87,7 +87,7 @@ class Catalog:
             else:
                 ((identity, binding),) = candidates.items()
                 assignments[identity] = name, binding
-        collisions = [(name, list(self._by_preferred_name[name])) for name in self._colliding_names]
+        collisions = [(name, self._by_preferred_name[name]) for name in self._colliding_names]
         for identity, name in resolve_collisions(collisions, self._by_preferred_name):
             assignments[identity] = name, self._by_preferred_name[identity.preferred_name][identity]
         return assignments

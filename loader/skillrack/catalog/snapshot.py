@@ -47,3 +47,12 @@ class Snapshot:
     def ordered(self) -> tuple[Entry, ...]:
         """Sorted by name."""
         return tuple(map(self.entries.__getitem__, sorted(self.entries)))
+
+    @cached_property
+    def server_tools(self) -> Mapping[str, list[Entry]]:
+        """By server id, the tools that the server itself lists."""
+        by_server: dict[str, list[Entry]] = {}
+        for entry in self.entries.values():
+            if entry.identity.kind == "mcp":
+                by_server.setdefault(entry.identity.server, []).append(entry)
+        return by_server

@@ -2,7 +2,9 @@
 
 from skillrack.checkpoint.request import PreparedCall
 from skillrack.policy.approval import ApprovalRequiredError, ask_approver, build_request
+from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.result import Decision
 
 
@@ -10,7 +12,8 @@ async def decide(call: PreparedCall) -> Decision:
     """Return "allowed" or "approved". Raises `approval_required` or `denied`."""
     request = call.request
     name = call.policy.entry.name
-    reason = call.policy.approval_reason
+    _refuse_if_denied(call.policy, call.arguments)
+    reason = call.policy.approval_reason_for(call.arguments)
     if reason is None and request.approved is None:
         return "allowed"
 
@@ -30,4 +33,11 @@ async def decide(call: PreparedCall) -> Decision:
     current = None if scope.state.closed else request.find(name)
     if current is None or not current.runs_same_call_as(call.policy):
         raise ToolError("denied", f"{name} was not run: the tool or the policy changed while approval was pending.")
+    _refuse_if_denied(current, call.arguments)
     return "approved"
+
+
+def _refuse_if_denied(policy: ToolPolicy, arguments: JsonObject) -> None:
+    if policy.deny_rules and (rule := policy.denying_rule(arguments)):
+        message = f'{policy.entry.name} was not run: the policy denies it (rule "{rule.text}").'
+        raise ToolError("denied", message, {"rule": rule.text}, "Do not try to do the same in another way.")

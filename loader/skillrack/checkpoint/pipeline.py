@@ -14,7 +14,7 @@ from skillrack.checkpoint.execute import Execution
 from skillrack.checkpoint.prepare import fixed_value_masker, prepare
 from skillrack.checkpoint.request import CallRequest
 from skillrack.policy.approval import ApprovalRequiredError
-from skillrack.policy.compiled import ToolPolicy
+from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.scope import Scope
 from skillrack.search import compact
 from skillrack.types.call import ApprovalRequest, Call, OnProgress

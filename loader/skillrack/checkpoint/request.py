@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from skillrack.policy.compiled import ToolPolicy
+from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.scope import Scope
 from skillrack.types.call import OnProgress
 from skillrack.types.context import Context

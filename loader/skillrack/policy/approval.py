@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from skillrack.catalog.fingerprint import call_digest, fingerprint
-from skillrack.policy.compiled import ToolPolicy
+from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.runtime.threads import ThreadPool
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest, Approver

@@ -1,18 +1,22 @@
 """What a view's layers mean for each tool. Every layer applies, so a new one can never undo another's restriction."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from skillrack.catalog.snapshot import Entry, Snapshot
-from skillrack.policy.layers import ViewPolicies, layers, require_profile
+from skillrack.policy.layers import Layer, ViewPolicies, layers, require_profile
 from skillrack.policy.overrides import ArgumentOverrides, Field, FixedArgument, hide_fields
 from skillrack.policy.patterns import Matcher, matcher
+from skillrack.policy.rules import ApprovingRules, RestrictingRules, approving_rules, restricting_rules
+from skillrack.policy.tool_policy import ASKS
+from skillrack.policy.tool_policy import ToolPolicy as ToolPolicy
 from skillrack.types.policy import ConfigPolicy, Tier, is_exact
+from skillrack.types.rules import parse_rule
 from skillrack.types.tool import Tool
 
 # Cache sizes. A cache is emptied when it is full.
-_MAX_TOOL_POLICIES = 50_000
+_MAX_ENTRIES = 50_000
 _MAX_VARIANTS = 8
 _MAX_LISTINGS = 256
 
@@ -20,30 +24,39 @@ HiddenFields = tuple[tuple[Matcher, Field], ...]
 """Each hidden or fixed field, after the matcher for its tools."""
 
 
-@dataclass(frozen=True, slots=True)
-class ToolPolicy:
-    """What holds for one tool that a view may use."""
+class _Restrictions:
+    """The patterns of `deny` or of `ask`, from all layers."""
 
-    entry: Entry
-    tool: Tool
-    """Without its hidden and fixed arguments."""
-    approval_reason: str | None = None
-    """Why every call needs approval, as a clause; None if not."""
-    overrides: ArgumentOverrides | None = None
+    def __init__(self, texts: Iterable[str]) -> None:
+        rules = [parse_rule(text) for text in dict.fromkeys(texts)]
+        self.patterns = tuple(rule.tools for rule in rules if not rule.conditions)
+        self.unconditional = matcher(self.patterns) if self.patterns else None
+        self._conditional = [(matcher((rule.tools,)), rule) for rule in rules if rule.conditions]
 
-    def runs_same_call_as(self, other: "ToolPolicy") -> bool:
-        """Whether a call that was prepared under `other` would be the same call now."""
-        return self.entry.binding.behaves_like(other.entry.binding) and self.overrides == other.overrides
+    def rules_for(self, entry: Entry) -> RestrictingRules | None:
+        if not self._conditional:
+            return None
+        rules = tuple(rule for tools, rule in self._conditional if tools.matches_any_name(entry))
+        return restricting_rules(rules) if rules else None
+
+    def applies_to(self, entry: Entry) -> bool:
+        """Whether any call of the tool could match."""
+        return bool((self.unconditional and self.unconditional.matches_any_name(entry)) or self.rules_for(entry))
 
 
 class SnapshotCache:
     """What views have derived from one snapshot under one policy, by their roles and settings."""
 
-    __slots__ = ("listings", "search_masks")
+    __slots__ = ("listings", "restricted_tools", "search_masks")
 
     def __init__(self) -> None:
         self.listings: dict[Hashable, tuple[Tool, ...]] = {}
         self.search_masks: dict[Hashable, bytes] = {}
+        self.restricted_tools: dict[Hashable, str | None] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.listings) + len(self.search_masks) > _MAX_LISTINGS or len(self.restricted_tools) > _MAX_ENTRIES
 
 
 class CompiledPolicy:
@@ -57,15 +70,16 @@ class CompiledPolicy:
             if isinstance(profile, str):
                 require_profile(profile, configs)
         self.configs = configs
-        self._stacks = [list(layers(policies, config)) for config in configs]
-        every = [layer.policy for stack in self._stacks for layer in stack]
+        stacks = [list(layers(policies, config)) for config in configs]
+        every = [layer.policy for stack in stacks for layer in stack]
+        self._tiers = [tier for stack in stacks for tier in _tiers(stack)]
         self._read_only = any(policy.read_only for policy in every)
         self._allow = [matcher(policy.allow) for policy in every if policy.allow is not None]
-        self._deny = [matcher(policy.deny) for policy in every if policy.deny]
-        self._ask = [matcher(policy.ask) for policy in every if policy.ask]
+        self._deny = _Restrictions(text for policy in every for text in policy.deny)
+        self._ask = _Restrictions(text for policy in every for text in policy.ask)
         self._fixed = [
             (matcher((pattern,)), FixedArgument(_field(path), value, by_name=is_exact(pattern), pending=index > 0))
-            for index, stack in enumerate(self._stacks)
+            for index, stack in enumerate(stacks)
             for policy, _ in stack
             for pattern, values in policy.fixed_arguments.items()
             for path, value in values.items()
@@ -83,22 +97,26 @@ class CompiledPolicy:
 
     def cache(self, snapshot: Snapshot) -> SnapshotCache:
         cache = self._caches.get(snapshot)
-        if cache is None or len(cache.listings) + len(cache.search_masks) > _MAX_LISTINGS:
+        if cache is None or cache.is_full:
             cache = self._caches[snapshot] = SnapshotCache()
         return cache
 
     def permits(self, entry: Entry) -> bool:
         """Whether the tool exists under this policy."""
-        # Loops rather than any() and all(), whose generators would double the cost of a listing.
-        for deny in self._deny:
-            if deny.matches_any_name(entry):
-                return False
+        if (denied := self._deny.unconditional) and denied.matches_any_name(entry):
+            return False
         if entry.binding.is_meta_tool:
             return True
+        # A loop rather than all(), whose generator would double the cost of a listing.
         for allow in self._allow:
             if not allow.matches_final_name(entry):
                 return False
         return entry.tool.read_only or not self._read_only
+
+    def restricts(self, entry: Entry) -> bool:
+        """Whether `deny`, `ask` or `fixed_arguments` applies to the tool."""
+        is_fixed = any(tools.matches_any_name(entry) for tools, _ in self._fixed)
+        return is_fixed or self._deny.applies_to(entry) or self._ask.applies_to(entry)
 
     def visible_tool(self, entry: Entry) -> Tool:
         """The tool without its hidden and fixed arguments."""
@@ -119,14 +137,20 @@ class CompiledPolicy:
             return cached
         if not self.permits(entry):
             return None
-        overrides = self._overrides(entry)
-        reason = self._approval_reason(entry)
+        policy = ToolPolicy(entry, self.visible_tool(entry), overrides=self._overrides(entry))
+        policy.deny_rules = self._deny.rules_for(entry)
+        policy.ask_rules = self._ask.rules_for(entry)
         # An edit that chooses a tool's arguments does more than restrict it.
-        if overrides and overrides.is_pending:
-            reason = "an edit to the config that has not been approved sets its arguments"
-        if len(self._tool_policies) >= _MAX_TOOL_POLICIES:
+        if policy.overrides and policy.overrides.is_pending:
+            policy.approval_reason = "an edit to the config that has not been approved sets its arguments"
+        elif (asked := self._ask.unconditional) and asked.matches_any_name(entry):
+            policy.approval_reason = ASKS
+            policy.ask_patterns = self._ask.patterns
+        else:
+            policy.approval_reason, policy.approving_rules = self._apply_tiers(entry)
+        if len(self._tool_policies) >= _MAX_ENTRIES:
             self._tool_policies.clear()
-        policy = self._tool_policies[entry.name] = ToolPolicy(entry, self.visible_tool(entry), reason, overrides)
+        self._tool_policies[entry.name] = policy
         return policy
 
     def _hidden_fields_of(self, entry: Entry) -> tuple[Field, ...]:
@@ -138,17 +162,20 @@ class CompiledPolicy:
         fixed = [argument for tools, argument in self._fixed if tools.matches_any_name(entry)]
         return ArgumentOverrides(entry.tool.input_schema, list(hidden), fixed)
 
-    def _approval_reason(self, entry: Entry) -> str | None:
-        if any(ask.matches_any_name(entry) for ask in self._ask):
-            return "the policy asks before it runs"
-        for stack in self._stacks:
-            # A stated tier is lifted only by its own layer's auto_approve, and the default tier by any layer's.
-            stated = [(layer.policy.tier, [layer]) for layer in stack if layer.policy.tier]
-            for tier, approving in stated or [("ask", stack)]:
-                reason = _tier_reason(tier, entry.tool)
-                if reason and not any(layer.auto_approves(entry) for layer in approving):
-                    return reason
-        return None
+    def _apply_tiers(self, entry: Entry) -> tuple[str | None, tuple[ApprovingRules, ...]]:
+        """Why the tiers ask about a call of this tool, and the rules that lift them for some calls."""
+        reason = None
+        lifting = []
+        for tier, approving in self._tiers:
+            if (asks := _tier_reason(tier, entry.tool)) is None:
+                continue
+            rules = tuple(rule for layer in approving for rule in layer.approving_rules(entry))
+            if not rules:
+                return asks, ()
+            if entry.binding.explicit_arguments or all(rule.conditions for rule in rules):
+                reason = asks
+                lifting.append(approving_rules(rules))
+        return reason, tuple(lifting)
 
 
 class PolicyStack:
@@ -167,6 +194,11 @@ class PolicyStack:
 
 def _field(path: str) -> Field:
     return tuple(path.split("."))
+
+
+def _tiers(stack: list[Layer]) -> list[tuple[Tier, list[Layer]]]:
+    """Each tier that applies, with the layers whose auto_approve lifts it: its own, or any for the default tier."""
+    return [(layer.policy.tier, [layer]) for layer in stack if layer.policy.tier] or [("ask", stack)]
 
 
 def _tier_reason(tier: Tier, tool: Tool) -> str | None:

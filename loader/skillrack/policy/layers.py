@@ -1,12 +1,15 @@
 """The layers of policy that apply to a view: the host's code, the config files, and each view's profile and policy."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from skillrack.catalog.snapshot import Entry
 from skillrack.types.errors import ConfigError
 from skillrack.types.names import strip_server_prefix
 from skillrack.types.policy import ConfigPolicy, Policy
+from skillrack.types.rules import Rule, RuleSyntaxError, parse_rule
 from skillrack.types.text import did_you_mean
 
 BUILT_IN_PROFILES: Mapping[str, Policy] = {"observe": Policy(read_only=True)}
@@ -18,13 +21,37 @@ ViewPolicies = tuple[Policy | str, ...]
 class Layer(NamedTuple):
     policy: Policy
     server_auto_approve: frozenset[tuple[str, str]] = frozenset()
-    """Server id and tool name, from `auto_approve` in the servers' entries."""
+    """Server id and rule, from `auto_approve` in the servers' entries."""
 
-    def auto_approves(self, entry: Entry) -> bool:
-        _, server, name = entry.identity
-        if entry.name in self.policy.auto_approve:
-            return True
-        return (server, strip_server_prefix(server, name)) in self.server_auto_approve
+    def approving_rules(self, entry: Entry) -> tuple[Rule, ...]:
+        if not entry.binding.auto_approvable:
+            return ()
+        rules = tuple(_by_tool(self.policy.auto_approve).get(entry.name, ()))
+        kind, server, name = entry.identity
+        if self.server_auto_approve and kind == "mcp":
+            rules += tuple(
+                _by_server_tool(self.server_auto_approve).get((server, strip_server_prefix(server, name)), ())
+            )
+        return rules
+
+
+@lru_cache(maxsize=1024)
+def _by_tool(texts: tuple[str, ...]) -> Mapping[str, list[Rule]]:
+    rules: dict[str, list[Rule]] = {}
+    for rule in map(parse_rule, texts):
+        rules.setdefault(rule.tools, []).append(rule)
+    return rules
+
+
+@lru_cache(maxsize=64)
+def _by_server_tool(entries: frozenset[tuple[str, str]]) -> Mapping[tuple[str, str], list[Rule]]:
+    rules: dict[tuple[str, str], list[Rule]] = {}
+    for server, text in entries:
+        # A config with a malformed rule here has a diagnostic, and the rule approves nothing.
+        with suppress(RuleSyntaxError):
+            rule = parse_rule(text)
+            rules.setdefault((server, rule.tools), []).append(rule)
+    return rules
 
 
 def layers(policies: ViewPolicies, config: ConfigPolicy) -> Iterator[Layer]:

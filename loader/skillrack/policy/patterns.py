@@ -37,8 +37,8 @@ class Matcher:
 
     def matches_final_name(self, entry: Entry) -> bool:
         """For `allow`, so that a tool with a similar name is not allowed along with the intended one."""
-        kind, server, _ = entry.identity
-        if kind in self._kinds or self._names.match(entry.name):
+        server = entry.identity.server
+        if entry.tool.kind in self._kinds or self._names.match(entry.name):
             return True
         return bool(server and self._servers and self._servers.match(server))
 

@@ -75,10 +75,21 @@ class ToolBinding:
     hidden_from: frozenset[Invoker] = frozenset()
     is_meta_tool: bool = False
     """It only gives access to other tools, so `allow` and `read_only` apply to those instead."""
+    is_resource_reader: bool = False
+    yields_name: bool = False
+    """In a collision it is renamed, and the other tools are named as if it did not exist."""
+    needs_unrestricted_server: bool = False
+    """It exists only for a caller for whom no tool of its server is restricted, as it may reach what those guard."""
+    auto_approvable: bool = True
+    """If false, `auto_approve` does not apply to it."""
+    explicit_arguments: frozenset[str] = frozenset()
+    """A call that gives one of these a value is approved only by a rule that names it."""
 
     @property
     def identity(self) -> Identity:
-        return Identity(self.tool.kind, self.tool.server or "", self.tool.original_name)
+        return Identity(
+            "resources" if self.is_resource_reader else self.tool.kind, self.tool.server or "", self.tool.original_name
+        )
 
     def behaves_like(self, other: "ToolBinding") -> bool:
         return self.tool == other.tool and self.revision == other.revision and self.content == other.content

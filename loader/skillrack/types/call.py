@@ -61,6 +61,7 @@ class Question:
         requested_schema: The JSON Schema of the form.
         url: The page to visit, in place of a form.
         context: The caller whose call caused the question, if that is known.
+        key: The server's name for the question in `inputRequests`, from 2026 on.
     """
 
     server: str
@@ -68,6 +69,7 @@ class Question:
     requested_schema: dict[str, Any] | None = None
     url: str | None = None
     context: Context | None = None
+    key: str | None = None
 
 
 class Proceed(Protocol):

@@ -1,7 +1,7 @@
 """A tool's identity, and the name that follows from it. `catalog.naming` resolves collisions."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from skillrack.types.tool import Kind
 
@@ -12,7 +12,8 @@ _INVALID = re.compile(r"[^A-Za-z0-9_-]")
 class Identity(NamedTuple):
     """Identifies a tool, whatever name the catalog gives it. `server` is empty for a tool that has none."""
 
-    kind: Kind
+    kind: Kind | Literal["resources"]
+    """The tool's kind. A server's resource reader has its own, as the server may have a tool of the same name."""
     server: str
     name: str
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from skillrack.types import jsondata
 from skillrack.types.errors import ConfigError
+from skillrack.types.rules import ANY_FIELD, Rule, RuleSyntaxError, parse_rule
 from skillrack.types.text import as_tuple, did_you_mean
 from skillrack.types.tool import Kind
 
@@ -22,14 +23,16 @@ Patterns = str | Iterable[str]
 class Policy:
     """One layer of rules. A pattern is a glob on tools' names, `kind:skill` or `server:github`.
 
+    In `deny`, `ask` and `auto_approve` it may end in conditions on arguments, as in `files__write_file(path=/app/**)`.
+
     Args:
         tier: Which calls need approval: "ask" (all that may change something), "auto" (destructive ones) or "full"
             (none). The strictest tier that any layer states applies, and "ask" if none does.
         read_only: If true, only read-only tools exist.
         allow: If given, only tools that match these patterns exist.
-        deny: Tools that match these patterns do not exist.
-        ask: Tools that match these patterns need approval under every tier.
-        auto_approve: Exact names of tools that need no approval under this layer's tier or the default one.
+        deny: Tools that match these patterns do not exist. Under conditions they do, and matching calls are denied.
+        ask: Calls that match these patterns need approval under every tier.
+        auto_approve: Exact names of tools whose calls need no approval under this layer's tier or the default one.
         hidden_arguments: By pattern, the fields that a model neither sees nor sets, such as "options.force".
         fixed_arguments: By pattern, hidden fields and their values: JSON data, or a function of the Context.
 
@@ -71,9 +74,9 @@ class Policy:
             tier=tier,
             read_only=read_only,
             allow=None if allow is None else _patterns("allow", allow),
-            deny=_patterns("deny", deny),
-            ask=_patterns("ask", ask),
-            auto_approve=_exact_names(auto_approve),
+            deny=_restricting_rules("deny", deny),
+            ask=_restricting_rules("ask", ask),
+            auto_approve=_approving_rules(auto_approve),
             hidden_arguments={
                 pattern: _paths("hidden_arguments", paths)
                 for pattern, paths in _by_pattern("hidden_arguments", hidden_arguments).items()
@@ -133,26 +136,42 @@ def _texts(key: str, value: Any) -> tuple[str, ...]:
     return items
 
 
+def _rule(key: str, text: str) -> Rule:
+    try:
+        rule = parse_rule(text)
+    except RuleSyntaxError as error:
+        raise ConfigError(f'{key} contains the malformed rule "{text}".', str(error)) from None
+    prefix, colon, rest = rule.tools.partition(":")
+    if colon and prefix == "kind" and rest not in get_args(Kind):
+        raise ConfigError(f'{key} contains "{text}".', f"The kinds are {', '.join(get_args(Kind))}.")
+    is_typo = prefix not in ("kind", "server") and prefix.lower() in ("kind", "kinds", "server", "servers")
+    if colon and (is_typo or (prefix == "server" and (not rest or rest[0] == " "))):
+        raise ConfigError(f'{key} contains "{text}".', 'Write it like "server:github" or "kind:skill".')
+    return rule
+
+
 def _patterns(key: str, value: Any) -> tuple[str, ...]:
     patterns = _texts(key, value)
     for pattern in patterns:
-        if ":" not in pattern:
-            continue
-        prefix, _, rest = pattern.partition(":")
-        if prefix == "kind" and rest not in get_args(Kind):
-            raise ConfigError(f'{key} contains "{pattern}".', f"The kinds are {', '.join(get_args(Kind))}.")
-        is_typo = prefix not in ("kind", "server") and prefix.lower() in ("kind", "kinds", "server", "servers")
-        if is_typo or (prefix == "server" and (not rest or rest[0] == " ")):
-            raise ConfigError(f'{key} contains "{pattern}".', 'Write it like "server:github" or "kind:skill".')
+        if _rule(key, pattern).conditions:
+            raise ConfigError(f'{key} contains "{pattern}".', "Only deny, ask and auto_approve take conditions.")
     return patterns
 
 
-def _exact_names(value: Any) -> tuple[str, ...]:
-    names = _texts("auto_approve", value)
-    for name in names:
-        if not is_exact(name):
-            raise ConfigError(f'auto_approve takes exact names, and "{name}" is a pattern.', "List each tool by name.")
-    return names
+def _restricting_rules(key: str, value: Any) -> tuple[str, ...]:
+    return tuple(_rule(key, text).text for text in _texts(key, value))
+
+
+def _approving_rules(value: Any) -> tuple[str, ...]:
+    texts = _texts("auto_approve", value)
+    for text in texts:
+        rule = _rule("auto_approve", text)
+        if not is_exact(rule.tools):
+            message = f'auto_approve takes exact names, and "{rule.tools}" is a pattern.'
+            raise ConfigError(message, "List each tool by name.")
+        if any(condition.field.endswith(ANY_FIELD) for condition in rule.conditions):
+            raise ConfigError(f'auto_approve contains "{text}".', "Name the field. Only deny and ask take * for any.")
+    return texts
 
 
 def _by_pattern(key: str, value: Any) -> Mapping[str, Any]:

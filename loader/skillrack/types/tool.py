@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["builtin", "python", "mcp", "skill"]
+Kind = Literal["builtin", "python", "mcp", "skill", "prompt"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

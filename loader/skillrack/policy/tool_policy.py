@@ -1,0 +1,57 @@
+"""What a view's policy means for one tool, and for each call of it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from skillrack.catalog.snapshot import Entry
+from skillrack.policy.overrides import ArgumentOverrides
+from skillrack.policy.patterns import matcher
+from skillrack.policy.rules import ApprovingRules, Defaults, RestrictingRules, schema_defaults
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.rules import Rule
+from skillrack.types.tool import Tool
+
+ASKS = "the policy asks before it runs"
+
+
+@dataclass
+class ToolPolicy:
+    """What holds for one tool that a view may use. It does not change once it has been built."""
+
+    entry: Entry
+    tool: Tool
+    """Without its hidden and fixed arguments."""
+    approval_reason: str | None = None
+    """Why a call needs approval unless `approving_rules` match it, as a clause; None if it does not."""
+    overrides: ArgumentOverrides | None = None
+    deny_rules: RestrictingRules | None = None
+    ask_rules: RestrictingRules | None = None
+    ask_patterns: tuple[str, ...] = ()
+    """The patterns without conditions of a layer that asks about every call."""
+    approving_rules: tuple[ApprovingRules, ...] = ()
+    """One for each tier that asks. A call needs no approval if all of them approve it."""
+
+    def denying_rule(self, arguments: JsonObject) -> Rule | None:
+        return self.deny_rules.find(arguments, self._defaults) if self.deny_rules else None
+
+    def approval_reason_for(self, arguments: JsonObject) -> str | None:
+        """Why this call needs approval, as a clause; None if it does not."""
+        if self.ask_rules and (rule := self.ask_rules.find(arguments, self._defaults)):
+            return f'{ASKS} (rule "{rule.text}")'
+        if self.approval_reason is None:
+            return None
+        if self.ask_patterns:
+            pattern = next(each for each in self.ask_patterns if matcher((each,)).matches_any_name(self.entry))
+            return f'{ASKS} (rule "{pattern}")'
+        for rules in self.approving_rules:
+            if not rules.approve(arguments, self.entry.binding.explicit_arguments):
+                return f"{self.approval_reason}, and no auto_approve rule matches these arguments"
+        return None if self.approving_rules else self.approval_reason
+
+    def runs_same_call_as(self, other: "ToolPolicy") -> bool:
+        """Whether a call that was prepared under `other` would be the same call now."""
+        return self.entry.binding.behaves_like(other.entry.binding) and self.overrides == other.overrides
+
+    @cached_property
+    def _defaults(self) -> Defaults:
+        return schema_defaults(self.entry.tool.input_schema)
