@@ -3,7 +3,7 @@
 from skillrack.registry import Registry
 from skillrack.sandbox.sandbox import Completed, Sandbox
 from skillrack.sources.functions.decorator import tool
-from skillrack.terminal import ask_in_terminal
+from skillrack.terminal import TerminalApprover, ask_in_terminal
 from skillrack.types.call import ApprovalRequest, Call, Question
 from skillrack.types.context import Context, current_context
 from skillrack.types.diagnostic import Diagnostic
@@ -32,6 +32,7 @@ __all__ = [
     "Sandbox",
     "ServerStateChanged",
     "ServerStatus",
+    "TerminalApprover",
     "Tool",
     "ToolError",
     "View",

@@ -4,30 +4,82 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from typing import Any
 
+from skillrack.policy.approval import DO_NOT_RETRY
+from skillrack.policy.remembered import Answer, RememberedAnswers
+from skillrack.policy.suggestions import suggest_rule
 from skillrack.types.call import ApprovalRequest
+from skillrack.types.errors import ToolError
 from skillrack.types.text import printable
 
+# A terminal in canonical mode holds no longer line.
+_MAX_LINE_BYTES = 4096
+
 _one_at_a_time = threading.Lock()
-_always: set[tuple[str, str | None]] = set()
 
 
-def ask_in_terminal(request: ApprovalRequest) -> bool:
-    """Show the call and ask: yes, no, or always. Always holds for this tool as now defined, user and process."""
-    tool = request.tool
-    key = request.fingerprint, request.context.user_id
-    with _one_at_a_time:
-        if key in _always:
+class TerminalApprover:
+    """An approver that shows each call on stderr, and reads the answer from stdin.
+
+    The answers are yes, no, always for this tool and, where the call has such an argument, always for this folder,
+    script or command. Any other answer is a refusal, whose words the model reads. An "always" holds for one user, and
+    for the tool as it is defined now.
+
+    Args:
+        remember: A JSON file in which to keep the "always" answers. Without it they last until the process exits.
+            Keep it where no agent can write.
+    """
+
+    def __init__(self, remember: str | os.PathLike[str] | None = None) -> None:
+        self._answers = RememberedAnswers(remember)
+
+    def __call__(self, request: ApprovalRequest) -> bool:
+        """Return whether the call may run. Raises ToolError with the person's words, if they give a reason."""
+        if self._answers.cover(request):
             return True
-        arguments = json.dumps(request.arguments, indent=2, ensure_ascii=False)
-        print(printable(f"\n{request.reason}\n{tool.name} {arguments}"), file=sys.stderr)
-        answer = None
-        while answer not in ("", "n", "no", "y", "yes", "a", "always"):
-            print("Run it? [y]es, [n]o, [a]lways: ", end="", file=sys.stderr, flush=True)
-            answer = _read_line().strip().lower()
-        if answer.startswith("a"):
-            _always.add(key)
-        return answer.startswith(("y", "a"))
+        with _one_at_a_time:
+            # The answer to a call that was ahead of this one may cover it.
+            return self._answers.cover(request) or self._ask(request)
+
+    def _ask(self, request: ApprovalRequest) -> bool:
+        lines = ["", request.reason, request.tool.name, *_format_fields(request.arguments, "  ")]
+        choices = "[y]es, [n]o, [a]lways this tool"
+        always = dict.fromkeys(("a", "always"), request.tool.name)
+        if suggestion := suggest_rule(request):
+            subject = suggestion.subject
+            choices += f", always this [{subject[0]}]{subject[1:]}"
+            always |= dict.fromkeys((subject[0], subject), suggestion.rule)
+            lines.append(f"This {subject} means {suggestion.rule}")
+        lines.append(f"Run it? {choices}, or say why not: ")
+        print(printable("\n".join(lines)), end="", file=sys.stderr, flush=True)
+        words = _read_line().strip()
+        answer = words.lower()
+        if answer in always:
+            self._answers.add(Answer.to(request, always[answer]))
+            return True
+        if answer in ("", "n", "no", "y", "yes"):
+            return answer.startswith("y")
+        raise ToolError("denied", f"{request.tool.name} was not run. The user said: {words}", hint=DO_NOT_RETRY)
+
+
+ask_in_terminal = TerminalApprover()
+"""A TerminalApprover whose "always" answers last until the process exits."""
+
+
+def _format_fields(value: dict[str, Any] | list[Any], indent: str) -> Iterator[str]:
+    """Text of several lines is shown as such, each after a bar, so that it cannot pass for another field."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        label = f"{indent}{json.dumps(key, ensure_ascii=False)}:" if isinstance(key, str) else f"{indent}-"
+        if isinstance(item, str) and "\n" in item:
+            yield label
+            yield from (f"{indent}  | {line}" for line in item.split("\n"))
+        elif item and isinstance(item, dict | list):
+            yield label
+            yield from _format_fields(item, indent + "  ")
+        else:
+            yield f"{label} {json.dumps(item, ensure_ascii=False)}"
 
 
 def _read_line() -> str:
@@ -35,7 +87,7 @@ def _read_line() -> str:
         return ""
     if sys.stdin.isatty():
         # Not through sys.stdin: a thread that holds its lock at Ctrl-C makes the interpreter abort on exit.
-        return os.read(sys.stdin.fileno(), 1024).decode(errors="replace")
+        return os.read(sys.stdin.fileno(), _MAX_LINE_BYTES).decode(errors="replace")
     try:
         return input()
     except EOFError:

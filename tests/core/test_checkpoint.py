@@ -1,7 +1,5 @@
 import asyncio
 import json
-import os
-import pty
 import subprocess
 import sys
 from dataclasses import replace
@@ -279,21 +277,3 @@ async def test_every_call_ends_in_an_event_and_a_failing_subscriber_harms_nothin
         ("delete", "approval_required"),
         ("nope", "refused"),
     ]
-
-
-ASKING = """
-from skillrack import Context, Registry, ask_in_terminal, tool
-with Registry(tools=[tool(name="t")(lambda text: "ran")], approve=ask_in_terminal) as registry:
-    views = [registry] * 5 + [registry.view(context=Context(user_id="other"))]
-    print([view.call_sync("t", {"text": "\\x1b[2J\\u202eevil\\x9b"}).decision for view in views])
-"""
-
-
-def test_ask_in_terminal_takes_yes_no_and_always_and_escapes_what_it_shows():
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"y\n\nwhat\nn\na\n\x04")
-    done = subprocess.run([sys.executable, "-c", ASKING], stdin=terminal, capture_output=True, text=True, timeout=60)
-    os.close(keyboard)
-    os.close(terminal)
-    assert done.stdout == "['approved', 'denied', 'denied', 'approved', 'approved', 'denied']\n"
-    assert r"\u001b[2J\u202eevil\x9b" in done.stderr

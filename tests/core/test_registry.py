@@ -25,7 +25,17 @@ def python(script, *arguments):
 def test_the_public_surface_is_this_list():
     assert set(skillrack.__all__) == {
         *("Registry", "View", "Tool", "Result", "ToolError", "ConfigError", "tool", "Context", "current_context"),
-        *("Policy", "ApprovalRequest", "ask_in_terminal", "Call", "Question", "Sandbox", "Completed", "Diagnostic"),
+        *(
+            "Policy",
+            "ApprovalRequest",
+            "ask_in_terminal",
+            "TerminalApprover",
+            "Call",
+            "Question",
+            "Sandbox",
+            "Completed",
+            "Diagnostic",
+        ),
         *("Event", "CatalogChanged", "ServerStateChanged", "CallFinished", "ServerStatus", "__version__"),
     }
 

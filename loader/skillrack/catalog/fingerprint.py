@@ -17,9 +17,10 @@ def fingerprint(binding: ToolBinding) -> str:
 
 
 def call_digest(binding: ToolBinding, arguments: dict[str, Any], context: Context) -> str:
-    """A hash of all that the fingerprint covers, the arguments and the user."""
+    """A hash of all that the fingerprint covers, the arguments, the user and the tenant."""
     user = None if context.user_id is None else str(context.user_id)
-    return jsondata.digest([binding.identity, _definition(binding), arguments, user])
+    tenant = [] if context.tenant is None else [str(context.tenant)]
+    return jsondata.digest([binding.identity, _definition(binding), arguments, user, *tenant])
 
 
 def _definition(binding: ToolBinding) -> list[Any]:

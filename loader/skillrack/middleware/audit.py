@@ -69,6 +69,7 @@ def _record(call: Call) -> dict[str, object]:
         "execution_id": context.execution_id,
         "parent_execution_id": context.parent_execution_id,
         "user_id": context.user_id,
+        **({} if context.tenant is None else {"tenant": context.tenant}),
         "roles": sorted(context.roles),
         "agent_id": context.agent_id,
         "thread_id": context.thread_id,

@@ -50,6 +50,8 @@ def build_request(policy: ToolPolicy, arguments: dict[str, Any], context: Contex
         digest=call_digest(binding, arguments, context),
         visible_arguments=policy.overrides.visible(arguments) if policy.overrides else copied,
         fingerprint=fingerprint(binding),
+        rule=policy.asking_rule(arguments),
+        explicit_arguments=binding.explicit_arguments,
     )
 
 

@@ -34,15 +34,18 @@ class ToolPolicy:
     def denying_rule(self, arguments: JsonObject) -> Rule | None:
         return self.deny_rules.find(arguments, self._defaults) if self.deny_rules else None
 
+    def asking_rule(self, arguments: JsonObject) -> str | None:
+        if self.ask_rules and (rule := self.ask_rules.find(arguments, self._defaults)):
+            return rule.text
+        for pattern in self.ask_patterns:
+            if matcher((pattern,)).matches_any_name(self.entry):
+                return pattern
+        return None
+
     def approval_reason_for(self, arguments: JsonObject) -> str | None:
         """Why this call needs approval, as a clause; None if it does not."""
-        if self.ask_rules and (rule := self.ask_rules.find(arguments, self._defaults)):
-            return f'{ASKS} (rule "{rule.text}")'
-        if self.approval_reason is None:
-            return None
-        if self.ask_patterns:
-            pattern = next(each for each in self.ask_patterns if matcher((each,)).matches_any_name(self.entry))
-            return f'{ASKS} (rule "{pattern}")'
+        if (self.ask_rules or self.ask_patterns) and (rule := self.asking_rule(arguments)):
+            return f'{ASKS} (rule "{rule}")'
         for rules in self.approving_rules:
             if not rules.approve(arguments, self.entry.binding.explicit_arguments):
                 return f"{self.approval_reason}, and no auto_approve rule matches these arguments"

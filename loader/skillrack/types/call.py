@@ -40,6 +40,8 @@ class ApprovalRequest:
         digest: A hash of the tool, the arguments and the user, for `call(approved=...)`. Equal in every process.
         visible_arguments: `arguments` without the fixed ones, to show to someone who must not learn those.
         fingerprint: A hash of the tool's identity and definition, under which to remember an "always".
+        rule: The `ask` rule that matches the call; None if only the tier asks.
+        explicit_arguments: The arguments that an "always" covers only if it names their values.
     """
 
     tool: Tool
@@ -49,6 +51,8 @@ class ApprovalRequest:
     digest: str
     visible_arguments: dict[str, Any] = field(default_factory=dict, repr=False)
     fingerprint: str = ""
+    rule: str | None = None
+    explicit_arguments: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,7 @@ class Context:
         metadata: Anything else that the host's own functions and fixed arguments need.
         execution_id: The id of one call. The registry sets a new one for each call.
         parent_execution_id: The id of the call whose tool made this call.
+        tenant: The customer or team that the user belongs to. Approvals, limits and stored results are bound to it.
     """
 
     user_id: str | None
@@ -35,6 +36,7 @@ class Context:
     metadata: Mapping[str, Any] = field(repr=False, hash=False)
     execution_id: str | None
     parent_execution_id: str | None
+    tenant: str | None
 
     def __init__(
         self,
@@ -46,6 +48,7 @@ class Context:
         metadata: Mapping[str, Any] | None = None,
         execution_id: str | None = None,
         parent_execution_id: str | None = None,
+        tenant: str | None = None,
     ) -> None:
         # The class is frozen, and its arguments have wider types than its fields.
         vars(self).update(
@@ -57,6 +60,7 @@ class Context:
             metadata=dict(metadata or {}),
             execution_id=execution_id,
             parent_execution_id=parent_execution_id,
+            tenant=tenant,
         )
 
 
