@@ -164,8 +164,10 @@ async def test_changes_are_still_heard_of_after_a_proxy_has_reset_the_stream_aga
 
 
 async def test_credentials_in_the_address_are_sent(remote):
-    async with registry_of({"url": remote().url.replace("//", "//ada:lovelace@")}) as registry:
-        assert (await registry.call("s__read")).structured["headers"]["authorization"] == "Basic YWRhOmxvdmVsYWNl"
+    server = remote()
+    async with registry_of({"url": server.url.replace("//", "//ada:love%6Cace@")}) as registry:
+        assert (await registry.call("s__read", do(["quote_token"]))).text == "Bad token ***."
+    assert server.got("tools/call")[0]["user"] == "Basic YWRhOmxvdmVsYWNl"
 
 
 async def test_a_stated_transport_is_the_only_one_tried(remote):
@@ -287,8 +289,8 @@ import asyncio, json, sys, threading
 from skillrack import Registry
 
 def note(event, arguments):
-    if event == "import" and arguments[0] == "mcp":
-        print(threading.current_thread().name)
+    if event == "import" and arguments[0] in ("mcp", "aiohttp"):
+        print(arguments[0], threading.current_thread().name)
 
 async def main():
     async with Registry(config={"servers": {"s": json.loads(sys.argv[1])}}) as registry:
@@ -299,9 +301,11 @@ asyncio.run(main())
 """
 
 
-def test_the_sdk_is_imported_only_for_a_remote_server_and_off_the_loop(remote):
+def test_aiohttp_is_imported_only_for_a_url_and_the_sdk_only_for_oauth_and_both_off_the_loop(remote):
     def importers(entry):
-        return subprocess.check_output([sys.executable, "-c", WHO_IMPORTS, json.dumps(entry)], text=True).split()
+        command = [sys.executable, "-c", WHO_IMPORTS, json.dumps(entry)]
+        return subprocess.check_output(command, text=True).splitlines()
 
     assert importers(echo_entry()) == []
-    assert importers(remote().entry()) == ["skillrack-worker"]
+    assert importers(remote().entry()) == ["aiohttp skillrack-worker"]
+    assert importers(remote().entry(auth="oauth")) == ["aiohttp skillrack-worker", "mcp skillrack-worker"]

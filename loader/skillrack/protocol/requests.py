@@ -65,6 +65,9 @@ class PendingRequests:
         """Forget a request. Return True if it had no outcome, so that the other side may still be working on it."""
         return self._futures.pop(id, None) is not None
 
+    def __contains__(self, id: int) -> bool:
+        return id in self._futures
+
     def ids(self) -> list[int]:
         return list(self._futures)
 

@@ -35,13 +35,16 @@ async def command(
     """
     spec = _find(server, Setup(config=config).config_files)
 
-    from skillrack.sources.mcp.transports.http import oauth
+    from skillrack.sources.mcp.transports.http.network import ConnectionPool
+    from skillrack.sources.mcp.transports.http.oauth import OAuth
 
+    threads = ThreadPool()
+    oauth = OAuth(spec, ConnectionPool(threads), threads)
     try:
         if forget:
-            await oauth.logout(spec, ThreadPool())
+            await oauth.logout()
         else:
-            await oauth.login(spec, ThreadPool(), " ".join(scope or ()).split())
+            await oauth.login(" ".join(scope or ()).split())
     except DiagnosticError as problem:
         raise Misuse(spec.masker.text(f'server "{server}": {problem.message}'), problem.hint) from None
     except ToolError as error:
@@ -59,7 +62,7 @@ def _find(id: str, files: list[str]) -> "ServerSpec":
         remote = ", ".join(each.id for each in servers.values() if each.entry.url) or "none"
         raise Misuse(f'There is no server "{id}".', did_you_mean(id, servers) or f"Remote servers: {remote}.")
     if not (spec := servers[id]).usable:
-        raise Misuse(f'server "{id}": {spec.problem or "it is disabled."}', f"Mend its entry in {spec.source}.")
+        raise Misuse(f'server "{id}": {spec.problem or "it is disabled."}', f"Fix its entry in {spec.source}.")
     if spec.entry.url is None:
         raise Misuse(f'server "{id}" is not a remote server.', 'Give a local server its keys in "env".')
     return spec

@@ -69,6 +69,9 @@ class MessageHandler(Protocol):
     def http_headers(self, method: str, params: JsonObject) -> dict[str, str]:
         """Return the protocol's headers for a message, except the session id. A response has the method ""."""
 
+    def user_id(self, params: JsonObject) -> str | None:
+        """Return the id of the user on whose behalf we send a request with these params, if there is one."""
+
     def stream_opened(self) -> None:
         """The stream for the server's notifications has opened, or opened again."""
 

@@ -1,12 +1,10 @@
-"""The way to each kind of server. The SDK is imported only for one that needs it, and never on the loop."""
+"""Chooses how to connect to each kind of server."""
 
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Protocol
 
 from skillrack.config.spec import ServerSpec
-from skillrack.runtime.threads import ThreadPool
 from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.launch import StdioConnector
 from skillrack.sources.mcp.session import Session
@@ -26,42 +24,45 @@ class Connector(Protocol):
         """Return the last lines of the latest process's stderr, masked. A remote server has none."""
 
 
-Connect = Callable[[], AbstractAsyncContextManager[Session]]
-
-# A slow call may still quote the token before the last.
-_REMEMBERED_TOKENS = 4
-
-
 def connector(
-    spec: ServerSpec, new_session: Callable[[], Session], site: ServerContext, *, personal: bool = False
+    spec: ServerSpec, new_session: Callable[[], Session], context: ServerContext, *, personal: bool = False
 ) -> Connector:
-    """A `personal` one carries one user's own headers."""
+    """Return the connector for a server. `personal` means that the entry's headers are one user's own."""
     if spec.entry.command is not None:
-        return StdioConnector(spec, new_session, site.spawning)
-    return _OnTheSdk(spec, new_session, site.runner.threads, personal)
+        return StdioConnector(spec, new_session, context.spawning)
+    return _LazyConnector(spec, new_session, context, personal)
 
 
-class _OnTheSdk:
+class _LazyConnector:
+    """Imports aiohttp or the SDK at the first connection, in a thread, since either would block the loop."""
+
     def __init__(
-        self, spec: ServerSpec, new_session: Callable[[], Session], threads: ThreadPool, personal: bool
+        self, spec: ServerSpec, new_session: Callable[[], Session], context: ServerContext, personal: bool
     ) -> None:
-        self._spec, self._new_session, self._threads, self._personal = spec, new_session, threads, personal
-        self._loaded: Connect | None = None
-        self.secrets: deque[str] = deque(maxlen=_REMEMBERED_TOKENS)
+        self.secrets: Iterable[str] = ()
+        self._spec = spec
+        self._new_session = new_session
+        self._context = context
+        self._personal = personal
+        self._connect: Callable[[], AbstractAsyncContextManager[Session]] | None = None
 
     def stderr_tail(self) -> str:
         return ""
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
-        self._loaded = self._loaded or await self._threads.run(self._load)
-        async with self._loaded() as connection:
-            yield connection
+        self._connect = self._connect or await self._context.runner.threads.run(self._load)
+        async with self._connect() as session:
+            yield session
 
-    def _load(self) -> Connect:
-        from skillrack.sources.mcp.transports import external_client
-        from skillrack.sources.mcp.transports.http import dial
-
+    def _load(self) -> Callable[[], AbstractAsyncContextManager[Session]]:
         if self._spec.client is not None:
-            return external_client.ExternalClientConnector(self._spec.client, self._new_session).connect
-        return dial.Dialer(self._spec, self._new_session, self._threads, self.secrets, self._personal).connect
+            from skillrack.sources.mcp.transports.external_client import ExternalClientConnector
+
+            return ExternalClientConnector(self._spec.client, self._new_session).connect
+
+        from skillrack.sources.mcp.transports.http.connector import HttpConnector
+
+        http = HttpConnector(self._spec, self._new_session, self._context, personal=self._personal)
+        self.secrets = http.secrets
+        return http.connect

@@ -134,6 +134,10 @@ class Session:
         param_headers = headers.find_param_headers(call[1].input_schema) if call else None
         return {headers.VERSION: MODERN_VERSION} | headers.routing_headers(method, params, param_headers)
 
+    def user_id(self, params: JsonObject) -> str | None:
+        call = self._calls.get(requests.normalize_id(requests.progress_token(params)))
+        return call[0].context.user_id if call else None
+
     def connection_interrupted(self) -> None:
         self.outdated()
 

@@ -1,1 +1,4 @@
-"""Servers that are reached through the SDK. Importing any module here imports all of it, so do that in a thread."""
+"""Servers at a URL, over Streamable HTTP or the older HTTP+SSE transport.
+
+Importing aiohttp takes a tenth of a second, so import these modules in a thread. Only `oauth` imports the MCP SDK.
+"""

@@ -1,0 +1,94 @@
+"""Opens a session with a server at a URL, on the transport that it speaks."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from weakref import WeakValueDictionary
+
+from skillrack.config.spec import ServerSpec
+from skillrack.protocol.errors import RpcError
+from skillrack.protocol.headers import find_param_headers
+from skillrack.protocol.versions import MODERN_VERSION
+from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredError
+from skillrack.sources.mcp.context import ServerContext
+from skillrack.sources.mcp.session import Session
+from skillrack.sources.mcp.transports.http.credentials import Credentials
+from skillrack.sources.mcp.transports.http.endpoint import Endpoint
+from skillrack.sources.mcp.transports.http.network import ConnectionPool
+from skillrack.sources.mcp.transports.http.sse import SseTransport
+from skillrack.sources.mcp.transports.http.streamable import StreamableHttpTransport
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+
+# Every HTTP request gets some response, so only a slow or stuck server makes us wait this long.
+_PROBE_SECONDS = 10.0
+# What a server that speaks only HTTP+SSE answers to a POST at its address.
+_NOT_STREAMABLE = (400, 404, 405)
+
+# The host's connector and those of the users of one server find their common pool here.
+_pools: WeakValueDictionary[tuple[ServerContext, str], ConnectionPool] = WeakValueDictionary()
+
+
+class HttpConnector:
+    """Implements `Connector`. `personal` means that the entry's headers are one user's own."""
+
+    def __init__(
+        self, spec: ServerSpec, new_session: Callable[[], Session], context: ServerContext, *, personal: bool
+    ) -> None:
+        self._spec = spec
+        self._new_session = new_session
+        self._pool = _pools.setdefault((context, spec.id), ConnectionPool(context.runner.threads))
+        self._credentials = Credentials(spec, self._pool, context.runner.threads, personal=personal)
+        self.secrets = self._credentials.tokens
+
+    def stderr_tail(self) -> str:
+        return ""
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Session]:
+        async with self._pool.client() as client, AsyncExitStack() as stack:
+            endpoint = Endpoint(self._spec, client, self._credentials)
+            if self._spec.entry.transport == "sse":
+                yield await self._open_sse(endpoint, stack)
+            else:
+                yield await self._open_streamable(endpoint, stack)
+
+    async def _open_streamable(self, endpoint: Endpoint, stack: AsyncExitStack) -> Session:
+        session = self._new_session()
+        transport = StreamableHttpTransport(session, endpoint)
+        stack.push_async_callback(transport.close)
+        stack.callback(session.close)
+        try:
+            await session.open(transport, probe_seconds=_PROBE_SECONDS)
+        except (RpcError, ToolError) as refusal:
+            if self._spec.entry.transport is not None or transport.last_status not in _NOT_STREAMABLE:
+                raise
+            try:
+                return await self._open_sse(endpoint, stack)
+            except (RpcError, ToolError, ConnectionLostError) as error:
+                # The first error is the better explanation, unless the second one is about credentials or a delay.
+                raise error if _is_about_access(error) else refusal from None
+        if session.protocol_version == MODERN_VERSION:
+            session.check_schema = _check_param_headers
+        return session
+
+    async def _open_sse(self, endpoint: Endpoint, stack: AsyncExitStack) -> Session:
+        session = self._new_session()
+        transport = SseTransport(session, endpoint)
+        stack.push_async_callback(transport.close)
+        stack.callback(session.close)
+        await transport.start()
+        await session.open(transport, probe_seconds=None)
+        return session
+
+
+def _check_param_headers(input_schema: JsonObject) -> str | None:
+    try:
+        find_param_headers(input_schema)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _is_about_access(error: Exception) -> bool:
+    details = error.details if isinstance(error, ToolError) else {}
+    return isinstance(error, LoginRequiredError) or details.get("status") in (401, 429) or "retry_after" in details

@@ -1,0 +1,61 @@
+"""Which credentials a connection sends: headers from the config, a user's own headers, or OAuth tokens."""
+
+import os
+from collections import deque
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from skillrack.config.spec import ServerSpec
+from skillrack.runtime.threads import ThreadPool
+from skillrack.sources.mcp.transports.http import logins
+from skillrack.sources.mcp.transports.http.network import ConnectionPool
+from skillrack.types.errors import ToolError
+
+if TYPE_CHECKING:
+    from skillrack.sources.mcp.transports.http.oauth import OAuth
+
+# The response to a slow call may still quote a token that has been replaced since.
+_REMEMBERED_TOKENS = 4
+
+
+class Credentials:
+    """Lasts across reconnections. `personal` means that the entry's headers are one user's own."""
+
+    def __init__(self, spec: ServerSpec, pool: ConnectionPool, threads: ThreadPool, *, personal: bool) -> None:
+        self.tokens: deque[str] = deque(maxlen=_REMEMBERED_TOKENS)
+        """The latest credentials that the config does not hold in this form, for masking."""
+        self._spec = spec
+        self._pool = pool
+        self._threads = threads
+        self._personal = personal
+        self._oauth: OAuth | None = None
+        # The host's login never stands in for a user, unless "auth" says so.
+        self._login_folder = None if personal or logins.has_static_credentials(spec) else str(logins.folder(spec))
+
+    async def oauth(self) -> "OAuth | None":
+        """Return the OAuth client, or None while the server has neither "auth" nor a stored login.
+
+        Configs written for other hosts do not say that a server uses OAuth, and a login may appear at any time.
+        """
+        if self._oauth is None and (
+            self._spec.entry.auth or (self._login_folder and os.path.isdir(self._login_folder))
+        ):
+            module = await self._threads.run(import_module, f"{__package__}.oauth")
+            self._oauth = self._oauth or module.OAuth(self._spec, self._pool, self._threads)
+        return self._oauth
+
+    def remember(self, authorization: str) -> None:
+        """Add the token in an Authorization header to `tokens`."""
+        token = authorization.rpartition(" ")[2]
+        if token not in self.tokens:
+            self.tokens.append(token)
+
+    def unauthorized(self) -> ToolError:
+        """The error for a 401 to a request that was sent without OAuth."""
+        if self._personal:
+            message = "The server did not accept this user's credentials (HTTP 401)."
+            return ToolError("denied", message, {"status": 401}, "Ask the user to sign in again.")
+        if logins.has_static_credentials(self._spec):
+            message = "The server did not accept the Authorization header (HTTP 401)."
+            return ToolError("unavailable", message, {"status": 401}, 'Renew the token in its "headers".')
+        return logins.login_required(self._spec)

@@ -1,0 +1,113 @@
+"""HTTP requests to one server, with its headers and credentials, the redirect rule and `Retry-After`."""
+
+import time
+from base64 import b64encode
+from math import ceil
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from aiohttp import ClientResponse
+from yarl import URL
+
+from skillrack.config.spec import ServerSpec
+from skillrack.sources.mcp.transports.http import urls
+from skillrack.sources.mcp.transports.http.credentials import Credentials
+from skillrack.sources.mcp.transports.http.network import USER_AGENT, HttpClient
+from skillrack.sources.mcp.transports.http.refusals import Refusal
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.errors import ToolError
+
+_MAX_REDIRECTS = 20
+_REDIRECTS = (301, 302, 303, 307, 308)
+# The other redirects would turn a POST into a GET, and lose the message.
+_REDIRECTS_THAT_KEEP_THE_METHOD = (307, 308)
+
+
+class Endpoint:
+    def __init__(self, spec: ServerSpec, client: HttpClient, credentials: Credentials) -> None:
+        try:
+            self.url = urls.parse(spec.entry.url or "")
+        except ValueError:
+            raise DiagnosticError("server_invalid", 'its "url" is not a valid address.') from None
+        self._client = client
+        self._credentials = credentials
+        self._headers = {"user-agent": USER_AGENT}
+        if userinfo := urlsplit(spec.entry.url or "").netloc.rpartition("@")[0]:
+            name, _, password = userinfo.partition(":")
+            self._headers["authorization"] = f"Basic {b64encode(unquote_to_bytes(f'{name}:{password}')).decode()}"
+            credentials.remember(self._headers["authorization"])
+        self._headers |= {name.lower(): value for name, value in spec.entry.headers.items()}
+        self._throttled_by: Refusal | None = None
+        self._throttled_until = 0.0
+
+    def check_retry_after(self) -> None:
+        """Raise ToolError if the server has asked us to wait, and that time has not passed."""
+        if self._throttled_by and (remaining := self._throttled_until - time.monotonic()) > 0:
+            opening = "The request was not sent, because the server asked us to wait with"
+            raise self._throttled_by.tool_error(opening, ceil(remaining))
+
+    async def send(
+        self, method: str, url: URL, headers: dict[str, str], body: bytes | None = None
+    ) -> ClientResponse | Refusal:
+        """Return a successful response, which the caller must release, or the refusal.
+
+        Args:
+            headers: Added to those of the config. The names must be in lower case.
+
+        Raises:
+            UnreachableError: Nothing was sent.
+            ConnectionLostError: The request may have been sent.
+            ToolError: Authorization failed, or a redirect was not followed.
+            DiagnosticError: The server's "auth" is not valid.
+        """
+        headers = self._headers | headers
+
+        async def send_with_token(authorization: str | None) -> ClientResponse:
+            headers.pop("authorization", None)
+            if authorization:
+                headers["authorization"] = authorization
+                self._credentials.remember(authorization)
+            return await self._follow_redirects(method, url, headers, body)
+
+        if oauth := await self._credentials.oauth():
+            response = await oauth.send(send_with_token)
+        else:
+            response = await self._follow_redirects(method, url, headers, body)
+        if 200 <= response.status < 300:
+            return response
+        refusal = await Refusal.read(response)
+        if refusal.status == 401:
+            raise self._credentials.unauthorized()
+        if refusal.retry_after:
+            self._throttled_by = refusal
+            self._throttled_until = max(self._throttled_until, time.monotonic() + refusal.retry_after)
+        return refusal
+
+    async def _follow_redirects(
+        self, method: str, url: URL, headers: dict[str, str], body: bytes | None
+    ) -> ClientResponse:
+        for _ in range(_MAX_REDIRECTS + 1):
+            response = await self._client.send(method, url, headers, body)
+            if response.status not in _REDIRECTS or "Location" not in response.headers:
+                return response
+            response.release()
+            url = _redirect_target(method, url, response)
+        raise _not_followed(response, f"more than {_MAX_REDIRECTS} times")
+
+
+def _redirect_target(method: str, url: URL, response: ClientResponse) -> URL:
+    try:
+        target = urls.parse(response.headers["Location"], base=url)
+    except ValueError:
+        raise _not_followed(response, "to an address that is not valid") from None
+    if urls.is_same_origin(url, target) and (method == "GET" or response.status in _REDIRECTS_THAT_KEEP_THE_METHOD):
+        return target
+    # The query may hold a key.
+    where = f"to {target.with_query(None)}"
+    if url.scheme == "https" and target.scheme == "http":
+        raise _not_followed(response, where, 'That address is not encrypted. Try it as its "url" with https.')
+    raise _not_followed(response, where, 'If that is the right server, make that address its "url".')
+
+
+def _not_followed(response: ClientResponse, where: str, hint: str = 'Check its "url".') -> ToolError:
+    message = f"The server redirected the request {where} (HTTP {response.status}), which was not followed."
+    return ToolError("unavailable", message, {"status": response.status}, hint)

@@ -1,0 +1,36 @@
+"""Where logins are stored, and how to ask for one. A host that has none needs this much, but not the SDK."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from platformdirs import user_state_path
+
+from skillrack.config.spec import ServerSpec
+from skillrack.sources.mcp.connection import LoginRequiredError
+from skillrack.types import jsondata
+
+# The version of the stored format. A later version gets its own folder, so neither misreads the other.
+_FOLDER_NAME = "logins-v1"
+
+
+def folder(spec: ServerSpec) -> Path:
+    """A login belongs to the URL: every config that names that URL shares it, and no other server gets it."""
+    return user_state_path("skillrack", appauthor=False) / _FOLDER_NAME / jsondata.digest(spec.entry.url)[:32]
+
+
+def has_static_credentials(spec: ServerSpec) -> bool:
+    """Whether the entry has an Authorization header, or a user name in its URL."""
+    return "authorization" in map(str.lower, spec.entry.headers) or "@" in urlsplit(spec.entry.url or "").netloc
+
+
+def login_required(spec: ServerSpec, missing_scopes: Sequence[str] = ()) -> LoginRequiredError:
+    """The error that names the `skillrack login` command to run."""
+    command = f"skillrack login {shlex.quote(spec.id)}"
+    message = "The server requires a login."
+    if missing_scopes:
+        command += f" --scope {shlex.quote(' '.join(missing_scopes))}"
+        message = "The server requires a login with more scopes."
+    details = {"login": spec.id, "scopes": list(missing_scopes)}
+    return LoginRequiredError("unavailable", message, details, f"Run `{command}`.")

@@ -1,0 +1,212 @@
+"""The one place that opens connections for a remote server: to the server, to its OAuth endpoints, and to proxies."""
+
+import os
+import select
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import cache
+from io import BytesIO
+from typing import Any
+from urllib.request import getproxies
+from weakref import WeakSet
+
+import aiohttp
+from aiohttp.connector import Connection
+from yarl import URL
+
+from skillrack.runtime.threads import ThreadPool
+from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
+from skillrack.sources.mcp.transports.http.proxies import proxy_for
+from skillrack.types import limits
+from skillrack.types.version import __version__
+
+EVENT_STREAM = "text/event-stream"
+USER_AGENT = f"skillrack/{__version__}"
+
+# Only connecting has a timeout here. Calls have their own, and a stream may be silent for hours.
+_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=15)
+# Node and uvicorn close an idle connection after 5 s. A request sent at that moment would have an unknown outcome.
+_KEEPALIVE_SECONDS = 4.0
+# aiohttp's default of 8 KiB is too small for some cookies and OAuth challenges.
+_MAX_HEADER_BYTES = 64 * limits.KIB
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
+
+NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+"""What aiohttp raises when a connection breaks, or when a response is not valid HTTP."""
+
+
+class UnreachableError(NotSentError):
+    """No connection could be made, so nothing was sent."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"it could not be reached ({reason})")
+
+
+def connection_broke(error: BaseException) -> ConnectionLostError:
+    """Our error for one of `NETWORK_ERRORS`. Only the type is named, since the text may quote a URL or a header."""
+    return ConnectionLostError(f"the connection broke ({type(error).__name__})")
+
+
+async def read_start(response: aiohttp.ClientResponse, size: int) -> bytes:
+    """Return the first `size` bytes of the decompressed body, and release the response. Raises ConnectionLostError."""
+    body = bytearray()
+    try:
+        while len(body) < size and not response.content.at_eof():
+            body += await response.content.readany()
+    except NETWORK_ERRORS as error:
+        raise connection_broke(error) from None
+    finally:
+        response.release()
+    del body[size:]
+    return bytes(body)
+
+
+def is_event_stream(response: aiohttp.ClientResponse) -> bool:
+    # `response.content_type` would run the e-mail parser of the standard library.
+    return response.headers.get("Content-Type", "").lower().startswith(EVENT_STREAM)
+
+
+class ConnectionPool:
+    """The sockets to one server. Its users share them, so that a new user needs no TLS handshake and no buffers."""
+
+    def __init__(self, threads: ThreadPool) -> None:
+        self._threads = threads
+        self._connector: _Connector | None = None
+        self._open_clients = 0
+
+    @asynccontextmanager
+    async def client(self) -> AsyncIterator["HttpClient"]:
+        """Open a client with cookies of its own. The sockets are closed when the last client is."""
+        # No limit on sockets here: a reply to a server's question must not queue behind the calls that wait for it.
+        connector = self._connector or _Connector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
+        self._connector = connector
+        self._open_clients += 1
+        try:
+            async with aiohttp.ClientSession(
+                connector=connector,
+                connector_owner=False,
+                # `unsafe` accepts cookies from a server that is addressed by IP.
+                cookie_jar=aiohttp.CookieJar(unsafe=True, quote_cookie=False),
+                timeout=_TIMEOUT,
+                max_line_size=_MAX_HEADER_BYTES,
+                max_field_size=_MAX_HEADER_BYTES,
+            ) as session:
+                yield HttpClient(session, connector.proxy_variables, self._threads)
+        finally:
+            self._open_clients -= 1
+            if not self._open_clients:
+                self._connector = None
+                await connector.close()
+
+
+class HttpClient:
+    """Sends single requests. It follows no redirect and adds no credentials."""
+
+    def __init__(self, session: aiohttp.ClientSession, proxy_variables: Mapping[str, str], threads: ThreadPool) -> None:
+        self._session = session
+        self._proxy_variables = proxy_variables
+        self._threads = threads
+        self._url: URL | None = None
+        self._options: dict[str, Any] = {}
+
+    async def send(
+        self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None = None
+    ) -> aiohttp.ClientResponse:
+        """Return the response once its headers have arrived. The caller must release it.
+
+        Raises:
+            UnreachableError: Nothing was sent.
+            ConnectionLostError: The request may have been sent.
+        """
+        if url is not self._url:
+            self._options = await self._options_for(url)
+            self._url = url
+        # aiohttp warns about a large body in bytes, which it would write without letting the loop run.
+        data = BytesIO(body) if body and len(body) > limits.MIB else body
+        try:
+            return await self._session.request(
+                method, url, headers=headers, data=data, allow_redirects=False, **self._options
+            )
+        except aiohttp.InvalidURL:
+            raise UnreachableError("its address is not valid") from None
+        except NETWORK_ERRORS as error:
+            raise connection_broke(error) from None
+        except ValueError:
+            raise UnreachableError("a header holds a character that HTTP does not allow") from None
+
+    async def _options_for(self, url: URL) -> dict[str, Any]:
+        try:
+            proxy = proxy_for(url, self._proxy_variables)
+        except ValueError:
+            raise UnreachableError("the proxy in the environment is not an http:// or https:// address") from None
+        if url.scheme != "https" and not (proxy and proxy.scheme == "https"):
+            return {"proxy": proxy}
+        try:
+            context = await self._threads.run(_tls_context, os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
+        except OSError as error:
+            raise UnreachableError(f"the certificates in SSL_CERT_FILE cannot be loaded: {error.strerror}") from None
+        return {"proxy": proxy, "ssl": context}
+
+
+@cache
+def _tls_context(*cache_key: str | None) -> ssl.SSLContext:
+    """Loading the trusted certificates takes tens of milliseconds and a megabyte, so all servers share the result."""
+    import httpx2
+
+    return httpx2.create_ssl_context()
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Every request passes `connect` before any of it is written, whether its socket is new or reused."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.proxy_variables = getproxies()
+        self._used: WeakSet[object] = WeakSet()
+
+    async def connect(
+        self, req: aiohttp.ClientRequest, traces: list[Any], timeout: aiohttp.ClientTimeout
+    ) -> Connection:
+        while True:
+            try:
+                connection = await super().connect(req, traces, timeout)
+            except NETWORK_ERRORS as error:
+                raise UnreachableError(_describe_connect_error(error)) from None
+            if connection.protocol not in self._used:
+                self._used.add(connection.protocol)
+                return connection
+            if not _is_stale(connection):
+                return connection
+            connection.close()
+
+
+def _is_stale(connection: Connection) -> bool:
+    """Whether the server has closed this idle socket or sent stray data on it.
+
+    aiohttp notices a closed socket only when the loop runs, and a host may block the loop between two calls.
+    """
+    if connection.transport is None or connection.protocol is None or connection.protocol.should_close:
+        return True
+    poll = select.poll()
+    poll.register(connection.transport.get_extra_info("socket"), _PEER_CLOSED)
+    return bool(poll.poll(0))
+
+
+def _describe_connect_error(error: BaseException) -> str:
+    # aiohttp's own text may quote the URL of the server or the proxy, with their credentials.
+    match error:
+        case TimeoutError():
+            return "no answer"
+        case aiohttp.ClientHttpProxyError():
+            return f"the proxy answered HTTP {error.status}"
+        case aiohttp.ClientConnectorCertificateError(certificate_error=ssl.SSLCertVerificationError() as cause):
+            return f"its certificate was not accepted: {cause.verify_message}"
+        case aiohttp.ClientSSLError():
+            return "the TLS handshake failed"
+        case aiohttp.ClientConnectorDNSError():
+            return f"the name {error.host} was not found"
+        case aiohttp.ClientConnectorError(errno=int(number)):
+            proxy = "proxy " if isinstance(error, aiohttp.ClientProxyConnectionError) else ""
+            return f"{proxy}{error.host}:{error.port}: {os.strerror(number)}"
+    return type(error).__name__

@@ -1,0 +1,72 @@
+"""The HTTP+SSE transport of 2024: one stream carries all of the server's messages, and names the URL for ours."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import ClientResponse
+from yarl import URL
+
+from skillrack.runtime.threads import resolve_future
+from skillrack.sources.mcp.connection import ConnectionLostError, MessageHandler
+from skillrack.sources.mcp.transports.http import urls
+from skillrack.sources.mcp.transports.http.endpoint import Endpoint
+from skillrack.sources.mcp.transports.http.events import Event, EventParser
+from skillrack.sources.mcp.transports.http.network import read_start
+from skillrack.sources.mcp.transports.http.refusals import Refusal
+from skillrack.sources.mcp.transports.http.transport import HttpTransport, read_events
+from skillrack.types.jsondata import JsonObject
+
+_MAX_ACKNOWLEDGEMENT_BYTES = 1024
+
+
+class SseTransport(HttpTransport):
+    def __init__(self, handler: MessageHandler, endpoint: Endpoint) -> None:
+        super().__init__(handler, endpoint)
+        self._post_url: asyncio.Future[URL] = self._loop.create_future()
+
+    async def start(self) -> None:
+        """Open the stream, and wait for the URL to send to. Raises what `Transport.request` does."""
+        response = await self._open_stream({})
+        if isinstance(response, Refusal):
+            if response.status < 300:
+                raise ConnectionLostError("its response is not an event stream")
+            raise response.error()
+        self._spawn(self._listen(response))
+        outcomes: list[asyncio.Future[Any]] = [self._post_url, self.closed]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        if self.closed.done():
+            raise ConnectionLostError(self.closed.result())
+
+    async def _post(self, method: str, params: JsonObject, body: bytes) -> ClientResponse:
+        response = await self._send("POST", self._post_url.result(), {"content-type": "application/json"}, body)
+        if isinstance(response, Refusal):
+            raise self._refused(response, has_session=True)
+        return response
+
+    async def _read_response(self, response: ClientResponse, id: int, params: JsonObject) -> None:
+        # The body only acknowledges the POST. Reading it to its end lets the socket be reused.
+        with suppress(ConnectionLostError):
+            await read_start(response, _MAX_ACKNOWLEDGEMENT_BYTES)
+
+    async def _listen(self, response: ClientResponse) -> None:
+        try:
+            await read_events(response, EventParser(), self._handle_event)
+        except ConnectionLostError as error:
+            self._disconnect(str(error))
+        except ValueError as error:
+            self._disconnect(f"a message from it {error}")
+        else:
+            self._disconnect("it closed the connection")
+
+    def _handle_event(self, event: Event) -> None:
+        if event.type != b"endpoint":
+            self._receive_shared(event)
+            return
+        try:
+            url = urls.parse(event.data.decode(), base=self._endpoint.url)
+        except ValueError:
+            raise ConnectionLostError("it named an address for our messages that is not valid") from None
+        if not urls.is_same_origin(self._endpoint.url, url):
+            raise ConnectionLostError(f"it named another origin for our messages ({url.origin()})")
+        resolve_future(self._post_url, url)

@@ -1,0 +1,171 @@
+"""The Streamable HTTP transport, with sessions and resumable streams up to 2025, and without them from 2026 on."""
+
+import asyncio
+from contextlib import suppress
+from json import JSONDecodeError
+
+from aiohttp import ClientResponse
+
+from skillrack.protocol import jsonrpc, versions
+from skillrack.protocol.headers import SESSION_ID
+from skillrack.sources.mcp.connection import TOO_LARGE, ConnectionLostError, MessageHandler, unreadable_response
+from skillrack.sources.mcp.transports.http.endpoint import Endpoint
+from skillrack.sources.mcp.transports.http.events import Event, EventParser
+from skillrack.sources.mcp.transports.http.network import EVENT_STREAM, is_event_stream, read_start
+from skillrack.sources.mcp.transports.http.refusals import Refusal
+from skillrack.sources.mcp.transports.http.transport import (
+    SEND_ERRORS,
+    SESSION_EXPIRED,
+    HttpTransport,
+    read_events,
+)
+from skillrack.types import limits
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+
+_POST_HEADERS = {"accept": f"application/json, {EVENT_STREAM}", "content-type": "application/json"}
+# The delay before a stream is opened again, unless the server names one. The minimum prevents a busy loop.
+_RECONNECT_SECONDS = 1.0
+_MIN_RECONNECT_SECONDS = 0.05
+_MAX_RECONNECT_SECONDS = 60.0
+# As in the SDKs: a call whose stream cannot be resumed this many times in a row is lost.
+_MAX_RESUME_FAILURES = 2
+# Ending the session is a courtesy, which must not hold up the host's exit.
+_DELETE_SECONDS = 1.0
+# What a server that has no stream for notifications answers to a GET. The specification says 405.
+_NO_STREAM = (400, 404, 405, 406, 501)
+
+
+class StreamableHttpTransport(HttpTransport):
+    def __init__(self, handler: MessageHandler, endpoint: Endpoint) -> None:
+        super().__init__(handler, endpoint)
+        self.last_status = 0
+        """The status of the latest POST, which tells whether to try the older transport."""
+        self._session_id: str | None = None
+
+    async def notify(self, method: str, params: JsonObject) -> None:
+        await super().notify(method, params)
+        if method == "notifications/initialized" and self._session_id:
+            self._spawn(self._listen())
+
+    async def close(self) -> None:
+        has_session = self._session_id and not self.closed.done()
+        await super().close()
+        if has_session:
+            with suppress(*SEND_ERRORS, TimeoutError):
+                async with asyncio.timeout(_DELETE_SECONDS):
+                    response = await self._send("DELETE", self._endpoint.url, self._headers("", {}))
+                    if not isinstance(response, Refusal):
+                        response.release()
+
+    def _headers(self, method: str, params: JsonObject) -> dict[str, str]:
+        headers = self._handler.http_headers(method, params)
+        return headers | {SESSION_ID: self._session_id} if self._session_id else headers
+
+    # Requests
+
+    async def _post(self, method: str, params: JsonObject, body: bytes) -> ClientResponse:
+        headers = self._headers(method, params) | _POST_HEADERS
+        response = await self._send("POST", self._endpoint.url, headers, body)
+        self.last_status = response.status
+        if isinstance(response, Refusal):
+            raise self._refused(response, has_session=SESSION_ID in headers)
+        if method == "initialize":
+            self._session_id = response.headers.get(SESSION_ID)
+        return response
+
+    async def _read_response(self, response: ClientResponse, id: int, params: JsonObject) -> None:
+        try:
+            if is_event_stream(response):
+                await self._read_stream(response, id, params)
+                return
+            body = await read_start(response, limits.MESSAGE_BYTES + 1)
+            if len(body) > limits.MESSAGE_BYTES:
+                raise unreadable_response(TOO_LARGE)
+            self._receive(id, params, body)
+        except JSONDecodeError:
+            raise _not_json_rpc() from None
+        except ValueError as error:
+            raise unreadable_response(str(error)) from None
+        if id in self._pending:
+            raise _not_json_rpc()
+
+    def _receive(self, id: int, params: JsonObject, data: bytes) -> None:
+        for message in jsonrpc.parse_server_messages(data):
+            # A server that could not read a request answers with a null id.
+            if "method" not in message and message.get("id") is None:
+                message["id"] = id
+            self._dispatcher.receive(message, params)
+
+    async def _read_stream(self, response: ClientResponse, id: int, params: JsonObject) -> None:
+        """Read a request's stream, and resume it for as long as the response is missing."""
+
+        def handle(event: Event) -> None:
+            if event.type == b"message":
+                self._receive(id, params, event.data)
+
+        parser = EventParser()
+        while True:
+            reason = "it ended the stream without a response"
+            try:
+                await read_events(response, parser, handle)
+            except ConnectionLostError as error:
+                reason = str(error)
+            if id not in self._pending:
+                return
+            if parser.last_id is None or versions.has_envelope(params):
+                raise ConnectionLostError(reason)
+            response = await self._resume(parser)
+
+    async def _resume(self, parser: EventParser) -> ClientResponse:
+        """The server has the request by now, so this never raises NotSentError, which would have it sent again."""
+        for _ in range(_MAX_RESUME_FAILURES):
+            await asyncio.sleep(_reconnect_delay(parser))
+            with suppress(*SEND_ERRORS):
+                response = await self._get_stream(parser)
+                if not isinstance(response, Refusal):
+                    return response
+        raise ConnectionLostError("its response stream broke and could not be resumed")
+
+    # The stream for messages that belong to no request
+
+    async def _listen(self) -> None:
+        parser = EventParser()
+        was_open = False
+        backoff = _RECONNECT_SECONDS
+        while not self.closed.done():
+            try:
+                response = await self._get_stream(parser)
+                if not isinstance(response, Refusal):
+                    was_open = True
+                    backoff = 0
+                    self._handler.stream_opened()
+                    await read_events(response, parser, self._receive_shared)
+                elif not was_open and (response.status in _NO_STREAM or response.status < 300):
+                    return
+                elif response.is_unknown_session:
+                    self._disconnect(SESSION_EXPIRED)
+                elif response.retry_after is None:
+                    # The server may no longer have the events after that id. Opening the stream lists the tools again.
+                    parser.last_id = None
+            except SEND_ERRORS:
+                pass
+            except ValueError as error:
+                self._disconnect(f"a message from it {error}")
+            await asyncio.sleep(max(backoff, _reconnect_delay(parser)))
+            backoff = min(backoff * 2, _MAX_RECONNECT_SECONDS) or _RECONNECT_SECONDS
+
+    async def _get_stream(self, parser: EventParser) -> ClientResponse | Refusal:
+        self._endpoint.check_retry_after()
+        headers = self._headers("", {})
+        if parser.last_id:
+            headers["last-event-id"] = parser.last_id
+        return await self._open_stream(headers)
+
+
+def _reconnect_delay(parser: EventParser) -> float:
+    return _RECONNECT_SECONDS if parser.retry_seconds is None else max(parser.retry_seconds, _MIN_RECONNECT_SECONDS)
+
+
+def _not_json_rpc() -> ToolError:
+    return ToolError("invalid_output", "The server's response is not a JSON-RPC response to the request.")

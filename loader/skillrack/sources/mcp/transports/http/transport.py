@@ -1,0 +1,200 @@
+"""What both HTTP transports share: each message is a POST, and each of our requests is sent by a task of its own."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from json import JSONDecodeError
+from typing import Any
+
+from aiohttp import ClientResponse
+from pydantic_core import to_json
+from yarl import URL
+
+from skillrack.protocol import jsonrpc, requests, versions
+from skillrack.protocol.errors import RpcError
+from skillrack.runtime.threads import resolve_future
+from skillrack.sources.mcp.connection import (
+    ConnectionLostError,
+    MessageHandler,
+    NotSentError,
+    request_too_large,
+)
+from skillrack.sources.mcp.transports.dispatcher import Dispatcher
+from skillrack.sources.mcp.transports.http.endpoint import Endpoint
+from skillrack.sources.mcp.transports.http.events import Event, EventParser
+from skillrack.sources.mcp.transports.http.limiter import RequestLimiter
+from skillrack.sources.mcp.transports.http.network import (
+    EVENT_STREAM,
+    NETWORK_ERRORS,
+    UnreachableError,
+    connection_broke,
+    is_event_stream,
+)
+from skillrack.sources.mcp.transports.http.refusals import Refusal
+from skillrack.types import limits
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+
+SESSION_EXPIRED = "it no longer knows our session"
+SEND_ERRORS = (ConnectionLostError, ToolError, DiagnosticError)
+"""What `Endpoint.send` raises."""
+
+# The handshake waits for a notification to be accepted, and one that hangs must not stop it.
+_NOTIFICATION_SECONDS = 10.0
+# A socket can be reused only after the end of the body, which usually follows the response at once.
+_END_OF_BODY_SECONDS = 0.1
+# When one request finds the session gone, the others soon learn for themselves whether they can be sent again.
+_DRAIN_SECONDS = 3.0
+
+
+class HttpTransport(ABC):
+    """Implements `Transport`. Its owner must call `close`."""
+
+    def __init__(self, handler: MessageHandler, endpoint: Endpoint) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[str] = self._loop.create_future()
+        self._handler = handler
+        self._endpoint = endpoint
+        self._dispatcher = Dispatcher(handler, self._post_in_background)
+        self._pending = self._dispatcher.pending
+        self._limiter = RequestLimiter()
+        self._request_tasks: set[asyncio.Task[None]] = set()
+        self._background_tasks: set[asyncio.Task[None]] = set()
+
+    @abstractmethod
+    async def _post(self, method: str, params: JsonObject, body: bytes) -> ClientResponse:
+        """POST one message, and return the successful response. Raises what `Transport.request` does."""
+
+    @abstractmethod
+    async def _read_response(self, response: ClientResponse, id: int, params: JsonObject) -> None:
+        """Read and release the response to the POST of our request `id`. Raises what `Transport.request` does."""
+
+    async def request(self, method: str, params: JsonObject) -> JsonObject:
+        # With the method in the key, slow calls cannot hold up a listing either.
+        caller = (method, self._handler.user_id(params))
+        await self._limiter.acquire(caller)
+        try:
+            if self.closed.done():
+                raise NotSentError(self.closed.result())
+            self._endpoint.check_retry_after()
+            return await self._request(method, params)
+        finally:
+            self._limiter.release(caller)
+
+    async def notify(self, method: str, params: JsonObject) -> None:
+        await self._post_quietly(jsonrpc.notification(method, params))
+
+    async def close(self) -> None:
+        """End the requests in flight and close the streams."""
+        try:
+            if self.closed.done() and self._request_tasks:
+                await asyncio.wait(self._request_tasks, timeout=_DRAIN_SECONDS)
+        finally:
+            self._disconnect("it was stopped")
+            self._dispatcher.close()
+            for id in self._pending.ids():
+                self._pending.complete(id, ConnectionLostError(self.closed.result()))
+            tasks = self._request_tasks | self._background_tasks
+            for task in tasks:
+                task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
+
+    def _disconnect(self, reason: str) -> None:
+        resolve_future(self.closed, reason)
+
+    # Sending
+
+    async def _request(self, method: str, params: JsonObject) -> JsonObject:
+        id, future = self._pending.add()
+        task = self._loop.create_task(self._send_request(id, method, params))
+        self._request_tasks.add(task)
+        task.add_done_callback(self._request_tasks.discard)
+        try:
+            result: JsonObject = requests.unwrap(await future)
+            return result
+        finally:
+            if self._pending.discard(id):
+                task.cancel()
+                # From 2026 on, closing the request's socket is the cancellation.
+                if method not in requests.NOT_CANCELLABLE and not versions.has_envelope(params):
+                    self._post_in_background(requests.cancellation(id))
+            elif not task.done():
+                self._loop.call_later(_END_OF_BODY_SECONDS, task.cancel)
+
+    async def _send_request(self, id: int, method: str, params: JsonObject) -> None:
+        try:
+            body = to_json(jsonrpc.request(id, method, params))
+            if len(body) > limits.MESSAGE_BYTES:
+                raise request_too_large()
+            await self._read_response(await self._post(method, params, body), id, params)
+        except Exception as error:
+            self._pending.complete(id, error)
+
+    def _post_in_background(self, message: JsonObject) -> None:
+        self._spawn(self._post_quietly(message))
+
+    async def _post_quietly(self, message: JsonObject) -> None:
+        """Send a notification or a response. Nobody is waiting to hear that it failed."""
+        with suppress(*SEND_ERRORS, RpcError, TimeoutError):
+            async with asyncio.timeout(_NOTIFICATION_SECONDS):
+                body = jsonrpc.encode_message(message)
+                response = await self._post(message.get("method", ""), message.get("params", {}), body)
+                response.release()
+
+    async def _send(
+        self, method: str, url: URL, headers: dict[str, str], body: bytes | None = None
+    ) -> ClientResponse | Refusal:
+        try:
+            return await self._endpoint.send(method, url, headers, body)
+        except UnreachableError as error:
+            # Any other error may concern one socket only, so the requests on the others go on.
+            self._disconnect(str(error))
+            raise
+
+    async def _open_stream(self, headers: dict[str, str]) -> ClientResponse | Refusal:
+        headers = headers | {"accept": EVENT_STREAM, "cache-control": "no-store"}
+        response = await self._send("GET", self._endpoint.url, headers)
+        return response if isinstance(response, Refusal) or is_event_stream(response) else await Refusal.read(response)
+
+    def _refused(self, refusal: Refusal, *, has_session: bool) -> Exception:
+        """Return the error for a refused POST, and disconnect if the session is gone."""
+        if has_session and refusal.is_unknown_session:
+            self._disconnect(SESSION_EXPIRED)
+            if not refusal.is_error_of_the_call:
+                return NotSentError(SESSION_EXPIRED)
+        return refusal.error()
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(coroutine)
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
+
+    # Receiving
+
+    def _receive_shared(self, event: Event) -> None:
+        """Handle an event on a stream that belongs to no single request. Text that is not JSON is ignored."""
+        if event.type == b"message":
+            with suppress(JSONDecodeError):
+                for message in jsonrpc.parse_server_messages(event.data):
+                    self._dispatcher.receive(message)
+
+
+async def read_events(response: ClientResponse, parser: EventParser, handle: Callable[[Event], None]) -> None:
+    """Pass each event of a response to `handle` until the stream ends, and release the response.
+
+    Raises:
+        ConnectionLostError: The connection broke.
+        ValueError: A message is past a limit. The text completes the sentence "The response ...".
+    """
+    parser.restart()
+    try:
+        while not response.content.at_eof():
+            for event in parser.feed(await response.content.readany()):
+                handle(event)
+    except NETWORK_ERRORS as error:
+        raise connection_broke(error) from None
+    finally:
+        response.release()
