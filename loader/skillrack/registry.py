@@ -17,6 +17,7 @@ from skillrack.search import compact
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.functions.source import Function, FunctionSource
 from skillrack.state import RegistryState
+from skillrack.store.factory import connect_store
 from skillrack.types.call import Approver, Elicit, Middleware
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import Diagnostic
@@ -49,6 +50,8 @@ class Registry(View):
         sandbox: Where skills' scripts, and functions that take a Sandbox, run commands.
         watch: Whether to follow edits to the skills and the config.
         lazy: Whether to list servers' tools from a cache, and start each server at its first call.
+        store: The address of a Redis or Valkey server, in which replicas share approvals, rate limits and large
+            results. Without it they are kept in memory.
 
     Raises:
         ValueError: Two functions have the same name.
@@ -67,8 +70,10 @@ class Registry(View):
         sandbox: Sandbox | None = None,
         watch: bool = True,
         lazy: bool = False,
+        store: str | None = None,
     ) -> None:
         require_type("policy", policy, Policy)
+        require_type("store", store, str)
         require_type("sandbox", sandbox, Sandbox)
         self._policy = policy or Policy()
         self._state = RegistryState(tuple(_as_list(middleware)))
@@ -78,6 +83,7 @@ class Registry(View):
         self._sandbox = sandbox
         self._watch = watch
         self._lazy = lazy
+        self._store_url = store
         self._functions = FunctionSource(_as_list(tools), sandbox)
         self._servers: ServerSource | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -210,6 +216,8 @@ class Registry(View):
         self._watcher = Watcher(state.catalog)
         context = SourceContext(state.catalog, runner, self._watcher.add if self._watch else lambda _: None)
         try:
+            if self._store_url is not None:
+                state.store = await runner.threads.run(connect_store, self._store_url, runner.threads)
             state.catalog.update(compact.bindings())
             # The servers come first, so that they start while the rest loads.
             for create_sources in (self._server_sources, self._local_sources):
@@ -284,6 +292,7 @@ class Registry(View):
     async def _close_sources(self) -> None:
         runner = self._state.runner
         await asyncio.gather(runner.threads.run(self._watcher.close), *(each.aclose() for each in self._state.sources))
+        await self._state.store.aclose()
         await runner.cancel_tasks()
 
 

@@ -1,23 +1,25 @@
 """Who is calling, and which tools exist for them. Listing, search and calls all look tools up here."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
+from skillrack.catalog.cache import SnapshotCache
 from skillrack.catalog.snapshot import Entry, Snapshot
 from skillrack.policy.compiled import CompiledPolicy, PolicyStack
 from skillrack.policy.patterns import matcher
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.search import compact
-from skillrack.state import RegistryState
+from skillrack.state import RegistryState, TenantState
 from skillrack.types.binding import Invoker
 from skillrack.types.call import Approver, Elicit
 from skillrack.types.context import Context
+from skillrack.types.events import Event
 from skillrack.types.names import Identity
 from skillrack.types.tool import Tool
-
-# A search skips this many matches that the caller cannot see one by one, before it builds a mask of them.
-_MAX_SKIPPED_MATCHES = 50
 
 
 @dataclass(slots=True)
@@ -32,6 +34,7 @@ class Scope:
     compact: tuple[str, ...] | None = None
     """The patterns that a compact view lists besides the built-ins; None for a full view."""
     invoker: Invoker = "model"
+    tenant: TenantState | None = None
 
     @property
     def policy(self) -> CompiledPolicy:
@@ -39,14 +42,28 @@ class Scope:
 
     @property
     def snapshot(self) -> Snapshot:
+        """The registry's own tools."""
         self.state.require_opened()
         return self.state.catalog.snapshot
 
+    @property
+    def tenant_snapshot(self) -> Snapshot | None:
+        """The tenant's tools, if there are any."""
+        snapshot = self.tenant.catalog.snapshot if self.tenant else None
+        return snapshot if snapshot and snapshot.entries else None
+
+    def subscribe(self, callback: Callable[[Event], Any]) -> Callable[[], None]:
+        """Receive the events of the registry and of the tenant. They name tools that this caller may not see."""
+        unsubscribe = ExitStack()
+        unsubscribe.callback(self.state.subscribers.add(callback))
+        if self.tenant:
+            unsubscribe.callback(self.tenant.subscribers.add(callback))
+        return unsubscribe.close
+
     def find(self, name: str) -> ToolPolicy | None:
-        entry = self.snapshot.entries.get(name)
-        if entry is None or not self._is_for_caller(entry):
-            return None
-        return self.policy.for_tool(entry)
+        entry = self._entry(name)
+        policy = self.policy
+        return policy.for_tool(entry) if entry and self._is_for_caller(policy, entry) else None
 
     def get(self, name: str) -> Tool | None:
         found = self.find(name)
@@ -55,13 +72,16 @@ class Scope:
             return next(tool for tool in self.listed_tools() if tool.name == name)
         return found.tool if found else None
 
+    def name_of(self, identity: Identity) -> str | None:
+        found = self._find_identity(identity)
+        return found.entry.name if found else None
+
     def has(self, identity: Identity, *, without_approval: bool = False) -> bool:
-        entry = self.state.catalog.find(identity)
-        found = self.find(entry.name) if entry else None
+        found = self._find_identity(identity)
         return found is not None and not (without_approval and found.approval_reason)
 
     def callable_tools(self) -> tuple[Tool, ...]:
-        """All that can be called, whether or not a compact view lists it."""
+        """What a full view lists, even if this one is compact."""
         return self._listing(None)
 
     def listed_tools(self) -> tuple[Tool, ...]:
@@ -70,69 +90,94 @@ class Scope:
     def search(self, query: str, limit: int) -> list[Tool]:
         snapshot = self.snapshot
         policy = self.policy
-        limit = min(max(limit, 0), len(snapshot.entries))
-        ranking = self.state.search_index(policy.hidden_fields).rank(snapshot, policy.visible_tool, query)
+        index = self.state.search_index(policy.hidden_fields)
+        masks = policy.caches.of(snapshot).search_masks
+        mask_key = self.context.roles, self.invoker
+        found = index.search(
+            snapshot, policy.visible_tool, partial(self._is_searchable, policy), query, limit, masks, mask_key
+        )
+        if self.tenant and (own := self.tenant_snapshot):
+            found = self.state.tenant_search.merge(self.tenant.id, found, self._tenant_tools(policy, own), query, limit)
+        return found
 
-        def first_visible(positions: Iterable[int]) -> list[Tool]:
-            entries = (snapshot.ordered[position] for position in positions)
-            return list(islice(self._visible(policy, (e for e in entries if not e.binding.is_meta_tool)), limit))
-
-        masks = policy.cache(snapshot).search_masks
-        key = self.context.roles, self.invoker
-        mask = masks.get(key)
-        if mask is None:
-            # A mask costs a pass over all tools, which pays off only for a view that hides many of them.
-            positions = ranking.best_first()
-            found = first_visible(islice(positions, limit + _MAX_SKIPPED_MATCHES))
-            if len(found) == limit or next(positions, None) is None:
-                return found
-            mask = bytes(255 if self._is_for_caller(e) and policy.permits(e) else 0 for e in snapshot.ordered)
-            masks[key] = mask
-        return first_visible(ranking.best_first(mask))
-
-    def restricted_tool(self, server: str) -> str | None:
-        """The name of one of the server's tools that is restricted for this caller, if there is any."""
-        snapshot = self.snapshot
+    def restricted_tool(self, entry: Entry) -> str | None:
+        """The name of a tool of the entry's server that is restricted for this caller, if there is any."""
         policy = self.policy
-        known = policy.cache(snapshot).restricted_tools
-        key = self.context.roles, server
+        own = None if entry.trusted else self.tenant_snapshot
+        known = self._cache(policy, own).restricted_tools
+        key = self.context.roles, entry.identity.server
         if key not in known:
-            entries = snapshot.server_tools.get(server, ())
-            known[key] = next((e.name for e in entries if policy.restricts(e) or self._lacks_role(e)), None)
+            tools = (own or self.snapshot).server_tools.get(entry.identity.server, ())
+            known[key] = next((e.name for e in tools if policy.restricts(e) or self._lacks_role(policy, e)), None)
         return known[key]
 
-    def _lacks_role(self, entry: Entry) -> bool:
-        return bool(entry.binding.roles) and entry.binding.roles.isdisjoint(self.context.roles)
+    def _entry(self, name: str) -> Entry | None:
+        entry = self.snapshot.entries.get(name)
+        return self.tenant.catalog.snapshot.entries.get(name) if entry is None and self.tenant else entry
 
-    def _is_for_caller(self, entry: Entry) -> bool:
+    def _find_identity(self, identity: Identity) -> ToolPolicy | None:
+        entry = self.state.catalog.find(identity) or (self.tenant.catalog.find(identity) if self.tenant else None)
+        found = self.find(entry.name) if entry else None
+        return found if found and found.entry.identity == identity else None
+
+    def _lacks_role(self, policy: CompiledPolicy, entry: Entry) -> bool:
+        held = self.context.roles
+        if entry.binding.roles and entry.binding.roles.isdisjoint(held):
+            return True
+        return any(roles.isdisjoint(held) and tools.matches_any_name(entry) for tools, roles in policy.required_roles)
+
+    def _is_for_caller(self, policy: CompiledPolicy, entry: Entry) -> bool:
         binding = entry.binding
-        if self.invoker in binding.hidden_from or (binding.roles and self._lacks_role(entry)):
+        if self.invoker in binding.hidden_from:
             return False
-        if binding.needs_unrestricted_server and self.restricted_tool(entry.identity.server):
+        if (binding.roles or policy.required_roles) and self._lacks_role(policy, entry):
+            return False
+        if binding.needs_unrestricted_server and self.restricted_tool(entry):
             return False
         return not binding.is_meta_tool or self.compact is not None or entry.identity not in compact.IDENTITIES
 
-    def _visible(self, policy: CompiledPolicy, entries: Iterable[Entry]) -> Iterator[Tool]:
-        return map(policy.visible_tool, filter(policy.permits, filter(self._is_for_caller, entries)))
+    def _is_searchable(self, policy: CompiledPolicy, entry: Entry) -> bool:
+        return not entry.binding.is_meta_tool and self._is_for_caller(policy, entry) and policy.permits(entry)
+
+    def _visible(self, policy: CompiledPolicy, entries: Iterable[Entry]) -> tuple[Tool, ...]:
+        visible = [e for e in entries if e.binding.listed and self._is_for_caller(policy, e) and policy.permits(e)]
+        return tuple(map(policy.visible_tool, visible))
+
+    def _tenant_tools(self, policy: CompiledPolicy, own: Snapshot) -> tuple[Tool, ...]:
+        taken = self.snapshot.entries
+        return self._visible(policy, (entry for entry in own.ordered if entry.name not in taken))
+
+    def _cache(self, policy: CompiledPolicy, own: Snapshot | None) -> SnapshotCache:
+        return policy.caches.of(own, self.snapshot) if own else policy.caches.of(self.snapshot)
 
     def _listing(self, patterns: tuple[str, ...] | None) -> tuple[Tool, ...]:
-        snapshot = self.snapshot
         policy = self.policy
-        listings = policy.cache(snapshot).listings
+        own = self.tenant_snapshot
+        if self.tenant and own is None:
+            # Without the tenant, or a tool that it adds at this moment could get into a cache that others share.
+            return replace(self, tenant=None)._listing(patterns)
+        # Taken before the tools are read, so that a change in between leaves the listing in an outdated cache.
+        listings = self._cache(policy, own).listings
         key = self.context.roles, self.invoker, self.compact is None, patterns
         tools = listings.get(key)
         if tools is None:
-            tools = tuple(self._visible(policy, snapshot.ordered))
             if patterns is not None:
-                tools = tuple(_compact_listing(tools, patterns, snapshot))
+                tools = tuple(self._compact_listing(patterns))
+            elif own:
+                shared = replace(self, tenant=None).callable_tools()
+                tools = tuple(sorted((*shared, *self._tenant_tools(policy, own)), key=attrgetter("name")))
+            else:
+                tools = self._visible(policy, self.snapshot.ordered)
             listings[key] = tools
         return tools
 
-
-def _compact_listing(tools: tuple[Tool, ...], patterns: tuple[str, ...], snapshot: Snapshot) -> Iterator[Tool]:
-    also_listed = matcher(patterns)
-    for tool in tools:
-        if tool.name == compact.SEARCH_TOOLS.name:
-            yield replace(tool, description=compact.overview(tools))
-        elif tool.kind == "builtin" or (patterns and also_listed.matches_final_name(snapshot.entries[tool.name])):
-            yield tool
+    def _compact_listing(self, patterns: tuple[str, ...]) -> Iterator[Tool]:
+        tools = self.callable_tools()
+        also_listed = matcher(patterns)
+        for tool in tools:
+            if tool.name == compact.SEARCH_TOOLS.name:
+                yield replace(tool, description=compact.overview(tools))
+            elif tool.kind == "builtin" or (
+                patterns and (entry := self._entry(tool.name)) and also_listed.matches_final_name(entry)
+            ):
+                yield tool

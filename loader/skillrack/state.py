@@ -10,6 +10,10 @@ from skillrack.policy.layers import ViewPolicies
 from skillrack.runtime.loop import LOOP_STOPPED, LoopRunner
 from skillrack.runtime.subscribers import Subscribers
 from skillrack.search.index import SearchIndex
+from skillrack.search.ranker import Ranker
+from skillrack.search.tenants import TenantSearch
+from skillrack.store.base import Store
+from skillrack.store.memory import MemoryStore
 from skillrack.types.call import Middleware
 from skillrack.types.context import ExecutionIds
 from skillrack.types.events import CatalogChanged
@@ -33,6 +37,7 @@ class RegistryState:
 
     def __init__(self, middleware: Sequence[Middleware]) -> None:
         self.middleware = middleware
+        self.store: Store = MemoryStore()
         self.subscribers = Subscribers()
         self.policy_stack: Callable[[ViewPolicies], PolicyStack] = lru_cache(_MAX_POLICY_STACKS)(PolicyStack)
         self.config_policies: tuple[ConfigPolicy, ...] = ((),)
@@ -40,7 +45,10 @@ class RegistryState:
         self.sources: list[Source] = []
         self.was_opened = False
         self.closed = False
-        self.search_index: Callable[[HiddenFields], SearchIndex] = lru_cache(_MAX_SEARCH_INDEXES)(_new_search_index)
+        self.tenant_search = TenantSearch(_new_ranker)
+        self.search_index: Callable[[HiddenFields], SearchIndex] = lru_cache(_MAX_SEARCH_INDEXES)(
+            lambda _: SearchIndex(_new_ranker())
+        )
         """One for each set of hidden arguments, whose words must not match."""
 
     def open(self, runner: LoopRunner) -> None:
@@ -75,8 +83,17 @@ class RegistryState:
                 self.catalog.emit(CatalogChanged())
 
 
-def _new_search_index(_: HiddenFields) -> SearchIndex:
+class TenantState:
+    """What all views of one tenant share."""
+
+    def __init__(self, id: str, registry: RegistryState) -> None:
+        self.id = id
+        self.subscribers = Subscribers()
+        self.catalog = Catalog(lambda event: self.subscribers.deliver_soon(registry.runner, event), is_child=True)
+
+
+def _new_ranker() -> Ranker:
     # Imported here because most hosts never search.
     from skillrack.search.bm25 import Bm25Ranker
 
-    return SearchIndex(Bm25Ranker())
+    return Bm25Ranker()

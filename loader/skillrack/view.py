@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
 from skillrack.checkpoint.arguments import Arguments
@@ -138,6 +139,7 @@ class View:
 
         Raises:
             ConfigError: The config has no such profile.
+            ValueError: This is a tenant's view, and the context names another tenant.
         """
         parent = self._scope
         state = parent.state
@@ -154,13 +156,22 @@ class View:
         scope = Scope(
             state,
             stack,
-            context or parent.context,
+            _within_tenant(context, parent) if context else parent.context,
             parent.approve if approve is None else approve,
             parent.elicit if elicit is None else elicit,
             _compact_patterns(compact, parent.compact),
             invoker or parent.invoker,
+            parent.tenant,
         )
         return View(scope)
+
+
+def _within_tenant(context: Context, parent: Scope) -> Context:
+    if parent.tenant is None or context.tenant == parent.tenant.id:
+        return context
+    if context.tenant is not None:
+        raise ValueError(f"The context is of the tenant {context.tenant!r}, and the view of {parent.tenant.id!r}.")
+    return replace(context, tenant=parent.tenant.id)
 
 
 def _compact_patterns(

@@ -275,3 +275,13 @@ async def test_views_with_different_fixed_values_share_their_schemas():
     async with Registry(tools=[tool(name="t")(lambda tenant, query: 1)]) as registry:
         first, second = (registry.view(policy=Policy(fixed_arguments={"*": {"tenant": name}})) for name in "ab")
         assert first.tools()[0] is second.tools()[0]
+
+
+async def test_a_policys_roles_hide_tools_from_callers_without_one_and_every_layer_applies(registry):
+    view = registry.view(policy=Policy(roles={"server:git hub": ["dev", "ops"]}))
+    narrower = view.view(policy=Policy(roles={"*__delete": "ops"}))
+    assert names(view) == ["guide", "ping"]
+    assert await outcome(view, "git_hub__read") == "not_found"
+    assert view.search("git_hub__read") == []
+    assert names(narrower.view(context=Context(roles="dev"))) == ["git_hub__read", "git_hub__write", "guide", "ping"]
+    assert names(narrower.view(context=Context(roles="ops"))) == [*GITHUB, "guide", "ping"]

@@ -20,9 +20,14 @@ _Assignments = dict[Identity, tuple[str, ToolBinding] | None]
 
 
 class Catalog:
-    """The CatalogWriter that sources are given. Safe to use from any thread."""
+    """The CatalogWriter that sources are given. Safe to use from any thread.
 
-    def __init__(self, emit: Callable[[Event], None]) -> None:
+    A child catalog holds one tenant's tools. A view looks in it after the parent, so it cannot shadow a tool there, and
+    a change to either costs the other nothing.
+    """
+
+    def __init__(self, emit: Callable[[Event], None], *, is_child: bool = False) -> None:
+        self._trusted = not is_child
         self.snapshot = Snapshot({})
         self._emit = emit
         self._lock = threading.Lock()
@@ -104,7 +109,9 @@ class Catalog:
                 continue
             name, binding = assignment
             old = before.get(name)
-            after[name] = old if old and old.binding is binding else Entry(name, identity, binding)
+            after[name] = (
+                old if old and old.binding is binding else Entry(name, identity, binding, trusted=self._trusted)
+            )
             self._names[identity] = name
             affected.add(name)
         self.snapshot = Snapshot(after)

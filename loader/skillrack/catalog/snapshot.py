@@ -13,10 +13,12 @@ from skillrack.types.tool import Tool
 class Entry:
     """A binding under its final name, with what is derived from it on demand."""
 
-    def __init__(self, name: str, identity: Identity, binding: ToolBinding) -> None:
+    def __init__(self, name: str, identity: Identity, binding: ToolBinding, *, trusted: bool = True) -> None:
         self.name = name
         self.identity = identity
         self.binding = binding
+        self.trusted = trusted
+        """False for what a tenant has added."""
         self.tool = binding.tool if binding.tool.name == name else replace(binding.tool, name=name)
 
     @cached_property

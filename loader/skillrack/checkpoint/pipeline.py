@@ -17,6 +17,7 @@ from skillrack.policy.approval import ApprovalRequiredError
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.scope import Scope
 from skillrack.search import compact
+from skillrack.store.base import CURRENT_STORE
 from skillrack.types.call import ApprovalRequest, Call, OnProgress
 from skillrack.types.errors import ToolError, unexpected_error
 from skillrack.types.events import CallFinished
@@ -62,7 +63,12 @@ class CallPipeline:
         request = self._request
         if self._state.middleware:
             tool = request.unlisted.tool if request.unlisted else request.scope.get(self.name)
-            result = await self._middleware(0, Call(self.name, self._arguments, request.context, tool, request.dry_run))
+            call = Call(self.name, self._arguments, request.context, tool, request.dry_run)
+            token = CURRENT_STORE.set(self._state.store)
+            try:
+                result = await self._middleware(0, call)
+            finally:
+                CURRENT_STORE.reset(token)
         else:
             result = await self._checkpoint(self.name, self._arguments)
         if self._state.subscribers.callbacks and not request.dry_run:

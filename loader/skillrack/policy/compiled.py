@@ -1,10 +1,10 @@
 """What a view's layers mean for each tool. Every layer applies, so a new one can never undo another's restriction."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
-from skillrack.catalog.snapshot import Entry, Snapshot
+from skillrack.catalog.cache import SnapshotCaches
+from skillrack.catalog.snapshot import Entry
 from skillrack.policy.layers import Layer, ViewPolicies, layers, require_profile
 from skillrack.policy.overrides import ArgumentOverrides, Field, FixedArgument, hide_fields
 from skillrack.policy.patterns import Matcher, matcher
@@ -16,9 +16,8 @@ from skillrack.types.rules import parse_rule
 from skillrack.types.tool import Tool
 
 # Cache sizes. A cache is emptied when it is full.
-_MAX_ENTRIES = 50_000
+_MAX_TOOL_POLICIES = 50_000
 _MAX_VARIANTS = 8
-_MAX_LISTINGS = 256
 
 HiddenFields = tuple[tuple[Matcher, Field], ...]
 """Each hidden or fixed field, after the matcher for its tools."""
@@ -44,19 +43,38 @@ class _Restrictions:
         return bool((self.unconditional and self.unconditional.matches_any_name(entry)) or self.rules_for(entry))
 
 
-class SnapshotCache:
-    """What views have derived from one snapshot under one policy, by their roles and settings."""
+class _OverrideRules:
+    """`hidden_arguments` and `fixed_arguments`, from all layers."""
 
-    __slots__ = ("listings", "restricted_tools", "search_masks")
+    def __init__(self, stacks: list[list[Layer]], *, for_tenants: bool) -> None:
+        self.fixed = [
+            (matcher((pattern,)), FixedArgument(_field(path), value, by_name=is_exact(pattern), pending=index > 0))
+            for index, stack in enumerate(stacks)
+            for layer in stack
+            for pattern, values in layer.policy.fixed_arguments.items()
+            # A fixed value may be a secret of the host's, so a tenant's tool gets one only if a view names that tool.
+            if not for_tenants or (layer.from_view and is_exact(pattern))
+            for path, value in values.items()
+        ]
+        hidden = [
+            (matcher((pattern,)), _field(path))
+            for stack in stacks
+            for layer in stack
+            for pattern, paths in layer.policy.hidden_arguments.items()
+            for path in paths
+        ]
+        self.hidden: HiddenFields = tuple(
+            dict.fromkeys([*hidden, *((tools, each.field) for tools, each in self.fixed)])
+        )
 
-    def __init__(self) -> None:
-        self.listings: dict[Hashable, tuple[Tool, ...]] = {}
-        self.search_masks: dict[Hashable, bytes] = {}
-        self.restricted_tools: dict[Hashable, str | None] = {}
+    def hidden_fields_of(self, entry: Entry) -> tuple[Field, ...]:
+        return tuple([field for tools, field in self.hidden if tools.matches_any_name(entry)]) if self.hidden else ()
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.listings) + len(self.search_masks) > _MAX_LISTINGS or len(self.restricted_tools) > _MAX_ENTRIES
+    def for_tool(self, entry: Entry) -> ArgumentOverrides | None:
+        if not (hidden := self.hidden_fields_of(entry)):
+            return None
+        fixed = [argument for tools, argument in self.fixed if tools.matches_any_name(entry)]
+        return ArgumentOverrides(entry.tool.input_schema, list(hidden), fixed)
 
 
 class CompiledPolicy:
@@ -77,29 +95,12 @@ class CompiledPolicy:
         self._allow = [matcher(policy.allow) for policy in every if policy.allow is not None]
         self._deny = _Restrictions(text for policy in every for text in policy.deny)
         self._ask = _Restrictions(text for policy in every for text in policy.ask)
-        self._fixed = [
-            (matcher((pattern,)), FixedArgument(_field(path), value, by_name=is_exact(pattern), pending=index > 0))
-            for index, stack in enumerate(stacks)
-            for policy, _ in stack
-            for pattern, values in policy.fixed_arguments.items()
-            for path, value in values.items()
-        ]
-        self.hidden_fields: HiddenFields = tuple(
-            dict.fromkeys(
-                (matcher((pattern,)), _field(path))
-                for policy in every
-                for pattern, paths in (*policy.hidden_arguments.items(), *policy.fixed_arguments.items())
-                for path in paths
-            )
-        )
+        self.required_roles = [(matcher((each,)), roles) for policy in every for each, roles in policy.roles.items()]
+        self._overrides = _OverrideRules(stacks, for_tenants=False)
+        self._tenant_overrides = _OverrideRules(stacks, for_tenants=True)
+        self.hidden_fields = self._overrides.hidden
         self._tool_policies: dict[str, ToolPolicy] = {}
-        self._caches: WeakKeyDictionary[Snapshot, SnapshotCache] = WeakKeyDictionary()
-
-    def cache(self, snapshot: Snapshot) -> SnapshotCache:
-        cache = self._caches.get(snapshot)
-        if cache is None or cache.is_full:
-            cache = self._caches[snapshot] = SnapshotCache()
-        return cache
+        self.caches = SnapshotCaches()
 
     def permits(self, entry: Entry) -> bool:
         """Whether the tool exists under this policy."""
@@ -115,12 +116,12 @@ class CompiledPolicy:
 
     def restricts(self, entry: Entry) -> bool:
         """Whether `deny`, `ask` or `fixed_arguments` applies to the tool."""
-        is_fixed = any(tools.matches_any_name(entry) for tools, _ in self._fixed)
+        is_fixed = any(tools.matches_any_name(entry) for tools, _ in self._overrides_for(entry).fixed)
         return is_fixed or self._deny.applies_to(entry) or self._ask.applies_to(entry)
 
     def visible_tool(self, entry: Entry) -> Tool:
         """The tool without its hidden and fixed arguments."""
-        if not self.hidden_fields or not (fields := self._hidden_fields_of(entry)):
+        if not self.hidden_fields or not (fields := self._overrides_for(entry).hidden_fields_of(entry)):
             return entry.tool
         tool = entry.variants.get(fields)
         if tool is None:
@@ -137,7 +138,7 @@ class CompiledPolicy:
             return cached
         if not self.permits(entry):
             return None
-        policy = ToolPolicy(entry, self.visible_tool(entry), overrides=self._overrides(entry))
+        policy = ToolPolicy(entry, self.visible_tool(entry), overrides=self._overrides_for(entry).for_tool(entry))
         policy.deny_rules = self._deny.rules_for(entry)
         policy.ask_rules = self._ask.rules_for(entry)
         # An edit that chooses a tool's arguments does more than restrict it.
@@ -148,19 +149,15 @@ class CompiledPolicy:
             policy.ask_patterns = self._ask.patterns
         else:
             policy.approval_reason, policy.approving_rules = self._apply_tiers(entry)
-        if len(self._tool_policies) >= _MAX_ENTRIES:
-            self._tool_policies.clear()
-        self._tool_policies[entry.name] = policy
+        # Tenants reuse one another's names, and a closed tenant must leave nothing behind.
+        if entry.trusted:
+            if len(self._tool_policies) >= _MAX_TOOL_POLICIES:
+                self._tool_policies.clear()
+            self._tool_policies[entry.name] = policy
         return policy
 
-    def _hidden_fields_of(self, entry: Entry) -> tuple[Field, ...]:
-        return tuple([field for tools, field in self.hidden_fields if tools.matches_any_name(entry)])
-
-    def _overrides(self, entry: Entry) -> ArgumentOverrides | None:
-        if not self.hidden_fields or not (hidden := self._hidden_fields_of(entry)):
-            return None
-        fixed = [argument for tools, argument in self._fixed if tools.matches_any_name(entry)]
-        return ArgumentOverrides(entry.tool.input_schema, list(hidden), fixed)
+    def _overrides_for(self, entry: Entry) -> _OverrideRules:
+        return self._overrides if entry.trusted else self._tenant_overrides
 
     def _apply_tiers(self, entry: Entry) -> tuple[str | None, tuple[ApprovingRules, ...]]:
         """Why the tiers ask about a call of this tool, and the rules that lift them for some calls."""

@@ -22,9 +22,11 @@ class Layer(NamedTuple):
     policy: Policy
     server_auto_approve: frozenset[tuple[str, str]] = frozenset()
     """Server id and rule, from `auto_approve` in the servers' entries."""
+    from_view: bool = False
+    """The host gave it to a view, and so may have meant a tenant's own tools."""
 
     def approving_rules(self, entry: Entry) -> tuple[Rule, ...]:
-        if not entry.binding.auto_approvable:
+        if not entry.binding.auto_approvable or not (entry.trusted or self.from_view):
             return ()
         rules = tuple(_by_tool(self.policy.auto_approve).get(entry.name, ()))
         kind, server, name = entry.identity
@@ -58,7 +60,7 @@ def layers(policies: ViewPolicies, config: ConfigPolicy) -> Iterator[Layer]:
     """Outermost first. The config files come directly after the registry's own policy."""
     for index, policy in enumerate(policies):
         if isinstance(policy, Policy):
-            yield Layer(policy)
+            yield Layer(policy, from_view=index > 0)
         else:
             yield from (Layer(profiles[policy]) for profiles in _profile_tables(config) if policy in profiles)
         if index == 0:

@@ -24,6 +24,9 @@ class ToolLookup(Protocol):
 
     def search(self, query: str, limit: int) -> list[Tool]: ...
 
+    def name_of(self, identity: Identity) -> str | None:
+        """The name under which this caller can call the tool, or None."""
+
     def has(self, identity: Identity, *, without_approval: bool = False) -> bool:
         """Whether the tool exists for this caller and, with `without_approval`, would also run without approval."""
 
@@ -76,6 +79,8 @@ class ToolBinding:
     is_meta_tool: bool = False
     """It only gives access to other tools, so `allow` and `read_only` apply to those instead."""
     is_resource_reader: bool = False
+    listed: bool = True
+    """If false, `view.tools()` leaves it out, although it can be called."""
     yields_name: bool = False
     """In a collision it is renamed, and the other tools are named as if it did not exist."""
     needs_unrestricted_server: bool = False

@@ -12,6 +12,7 @@ ToolError     carried in a Result: one call that failed, by code
     timeout             the call ran out of time
     execution           the tool ran and failed
     invalid_output      the tool's answer breaks its output schema or a limit
+    rate_limited        the caller is past a rate limit; nothing ran
     dry_run             what middleware gets from `proceed` under `View.check`
 """
 

@@ -35,6 +35,7 @@ class Policy:
         auto_approve: Exact names of tools whose calls need no approval under this layer's tier or the default one.
         hidden_arguments: By pattern, the fields that a model neither sees nor sets, such as "options.force".
         fixed_arguments: By pattern, hidden fields and their values: JSON data, or a function of the Context.
+        roles: By pattern, the roles of which a caller needs one for those tools to exist.
 
     Raises:
         ConfigError: A key is unknown, or a value is malformed.
@@ -48,6 +49,7 @@ class Policy:
     auto_approve: tuple[str, ...]
     hidden_arguments: Mapping[str, tuple[str, ...]]
     fixed_arguments: Mapping[str, Mapping[str, Any]] = field(repr=False)
+    roles: Mapping[str, frozenset[str]]
 
     def __init__(
         self,
@@ -60,6 +62,7 @@ class Policy:
         auto_approve: Patterns = (),
         hidden_arguments: Mapping[str, Patterns] = MappingProxyType({}),
         fixed_arguments: Mapping[str, Mapping[str, Any]] = MappingProxyType({}),
+        roles: Mapping[str, str | Iterable[str]] = MappingProxyType({}),
         **unknown: Any,
     ) -> None:
         for key in unknown:
@@ -84,6 +87,7 @@ class Policy:
             fixed_arguments={
                 pattern: _fixed(values) for pattern, values in _by_pattern("fixed_arguments", fixed_arguments).items()
             },
+            roles={pattern: _roles(names) for pattern, names in _by_pattern("roles", roles).items()},
         )
 
     def __eq__(self, other: object) -> bool:
@@ -101,7 +105,8 @@ class Policy:
             for path, value in values.items()
         )
         hidden = tuple(self.hidden_arguments.items())
-        return self.tier, self.read_only, self.allow, self.deny, self.ask, self.auto_approve, hidden, fixed
+        roles = tuple(self.roles.items())
+        return self.tier, self.read_only, self.allow, self.deny, self.ask, self.auto_approve, hidden, fixed, roles
 
 
 @dataclass(frozen=True)
@@ -176,7 +181,7 @@ def _approving_rules(value: Any) -> tuple[str, ...]:
 
 def _by_pattern(key: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
-        raise ConfigError(f"{key} is not a mapping.", "Map each pattern of tools to their arguments.")
+        raise ConfigError(f"{key} is not a mapping.", f"Map each pattern of tools to their {key.rpartition('_')[2]}.")
     _patterns(key, value.keys())
     return value
 
@@ -187,6 +192,12 @@ def _paths(key: str, value: Any) -> tuple[str, ...]:
         if not all(path.split(".")) or "*" in path or "[" in path:
             raise ConfigError(f'{key} names the field "{path}".', 'Write "force", or "options.force" for a nested one.')
     return paths
+
+
+def _roles(value: Any) -> frozenset[str]:
+    if not (roles := _texts("roles", value)):
+        raise ConfigError("roles has no role for a pattern.", "Name at least one, or use deny.")
+    return frozenset(roles)
 
 
 def _fixed(values: Any) -> dict[str, Any]:

@@ -1,0 +1,40 @@
+"""What views derive from a snapshot under one policy. It is dropped together with the snapshot."""
+
+from collections.abc import Hashable
+from weakref import WeakKeyDictionary, ref
+
+from skillrack.catalog.snapshot import Snapshot
+from skillrack.types.tool import Tool
+
+# A cache that is past one of these is replaced by an empty one.
+_MAX_LISTINGS = 256
+_MAX_SERVER_CHECKS = 50_000
+
+
+class SnapshotCache:
+    """Each table's key has the roles and settings of the views that share its value."""
+
+    __slots__ = ("listings", "parent", "restricted_tools", "search_masks")
+
+    def __init__(self, parent: Snapshot | None) -> None:
+        self.parent = parent and ref(parent)
+        self.listings: dict[Hashable, tuple[Tool, ...]] = {}
+        self.search_masks: dict[Hashable, bytes] = {}
+        self.restricted_tools: dict[Hashable, str | None] = {}
+
+
+class SnapshotCaches:
+    def __init__(self) -> None:
+        self._caches: WeakKeyDictionary[Snapshot, SnapshotCache] = WeakKeyDictionary()
+
+    def of(self, snapshot: Snapshot, parent: Snapshot | None = None) -> SnapshotCache:
+        """For a child catalog's snapshot, the cache also depends on the `parent`."""
+        cache = self._caches.get(snapshot)
+        if (
+            cache is None
+            or (cache.parent and cache.parent()) is not parent
+            or len(cache.listings) + len(cache.search_masks) > _MAX_LISTINGS
+            or len(cache.restricted_tools) > _MAX_SERVER_CHECKS
+        ):
+            cache = self._caches[snapshot] = SnapshotCache(parent)
+        return cache

@@ -1,0 +1,48 @@
+"""A result's text in the store. Its key includes the user and the tenant, so nobody else can find it."""
+
+import json
+import os
+from typing import NamedTuple
+
+from skillrack.store.base import MAX_STORED_BYTES, Store
+from skillrack.types import jsondata
+from skillrack.types.context import Context
+from skillrack.types.errors import ToolError
+from skillrack.types.names import Identity
+
+KEPT_SECONDS = 3600
+_FORMAT_VERSION = 1
+
+
+class StoredResult(NamedTuple):
+    tool: Identity
+    page_chars: int
+    """How much of it one call of `read_result` returns."""
+    text: str
+
+
+async def save(store: Store, context: Context, result: StoredResult) -> str | None:
+    """Return its id, or None if it cannot be stored."""
+    value = f"{jsondata.compact([result.tool, result.page_chars])}\n{result.text}".encode(errors="replace")
+    if len(value) > MAX_STORED_BYTES:
+        return None
+    id = os.urandom(12).hex()
+    try:
+        await store.put(_key(id, context), value, KEPT_SECONDS)
+    except ToolError:
+        return None
+    return id
+
+
+async def load(store: Store, context: Context, id: str) -> StoredResult | None:
+    value = await store.get(_key(id, context))
+    if value is None:
+        return None
+    header, _, text = value.decode().partition("\n")
+    tool, page_chars = json.loads(header)
+    return StoredResult(Identity(*tool), page_chars, text)
+
+
+def _key(id: str, context: Context) -> str:
+    owner = [None if each is None else str(each) for each in (context.tenant, context.user_id)]
+    return jsondata.digest(["result", _FORMAT_VERSION, id, *owner])

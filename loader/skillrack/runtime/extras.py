@@ -1,0 +1,20 @@
+"""The error for a feature whose optional dependencies are not installed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from skillrack.types.errors import ConfigError
+
+
+def install_hint(extra: str) -> str:
+    return f'Install it with `pip install ".[{extra}]"` in a clone of skillrack, or "skillrack[{extra}] @ git+URL".'
+
+
+@contextmanager
+def requires_extra(extra: str, feature: str) -> Iterator[None]:
+    """Turn a failed import in the block into a ConfigError with the install command."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f'{feature} needs the extra "{extra}": {error.name} is not installed.'
+        raise ConfigError(message, install_hint(extra)) from error
