@@ -88,7 +88,7 @@ async def test_a_json_schema_may_stand_for_the_hints_and_never_supplies_the_cont
 
     described, result = await run(loose, {"n": 1, "context": {"user_id": "root"}})
     assert (described.input_schema, result.structured) == (schema, [{"n": 1}, None])
-    assert (await run(loose, {"n": "1"}))[1].error.code == "invalid_arguments"
+    assert (await run(loose, {"n": "one"}))[1].error.code == "invalid_arguments"
 
 
 @pytest.mark.parametrize(

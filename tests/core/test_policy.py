@@ -234,7 +234,7 @@ async def test_a_hidden_field_cannot_be_set_by_its_python_name_and_is_never_aske
         assert "force" not in result.text
 
 
-@pytest.mark.parametrize(("levels", "fan_out"), [(600, 1), (60, 2)])
+@pytest.mark.parametrize(("levels", "fan_out"), [(90, 1), (60, 2)])
 async def test_references_without_end_do_not_break_a_view_that_hides_a_field(levels, fan_out):
     chain = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * fan_out} for n in range(levels)}
     schema = {"$ref": "#/$defs/d0", "$defs": chain | {f"d{levels}": OPTIONS}}

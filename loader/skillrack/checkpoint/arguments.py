@@ -1,30 +1,36 @@
-"""From what a caller sent to arguments that fit the tool, or to an error that says how to mend them."""
+"""From what a caller sent to arguments that fit the tool, or to an error that says how to fix them."""
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from skillrack.policy.compiled import ToolPolicy
-from skillrack.schema.validator import format_path
+from skillrack.policy.tool_policy import ToolPolicy
+from skillrack.runtime.threads import ThreadPool
+from skillrack.schema.argument_repair import repair_arguments
+from skillrack.schema.cost import require_cheap_conversion
+from skillrack.schema.deadline import Deadline, WorkLimitError, run_with_deadline
+from skillrack.schema.traversal import format_path
 from skillrack.types import jsondata, limits
 from skillrack.types.errors import ToolError, invalid_arguments
+from skillrack.types.jsondata import JsonObject
 
 Arguments = Mapping[str, Any] | str | None
 
 _SEND_AN_OBJECT = 'Send one JSON object, such as {"name": "value"}.'
 
 
-def parse_arguments(arguments: Arguments) -> dict[str, Any]:
-    """A private copy, as plain JSON."""
+def parse_arguments(arguments: Arguments) -> JsonObject:
+    """Return a private copy of a mapping, or of an object in JSON text, as plain JSON. Raises `invalid_arguments`."""
+    if arguments is None:
+        return {}
     try:
         value = _parse(arguments) if isinstance(arguments, str) else arguments
-        if value is None:
-            return {}
         if type(value) is not dict and not isinstance(value, Mapping):
             raise ToolError("invalid_arguments", "The arguments are not a JSON object.", hint=_SEND_AN_OBJECT)
-        copied: dict[str, Any] = jsondata.copy(value)
+        copied: JsonObject = jsondata.copy(value) if value is arguments else dict(value)
     except jsondata.NotJsonError as error:
-        raise invalid_arguments([(format_path(tuple(error.path)), f"it {error.reason}")]) from None
+        raise _not_json(error) from None
     return copied
 
 
@@ -32,35 +38,77 @@ def _parse(text: str) -> Any:
     if len(text) > limits.MESSAGE_BYTES:
         raise jsondata.NotJsonError(f"is larger than the limit of {limits.format_size(limits.MESSAGE_BYTES)}")
     try:
-        return json.loads(text) if text.strip() else None
-    except RecursionError:
-        raise jsondata.NotJsonError(jsondata.TOO_DEEP) from None
+        value = jsondata.parse(text) if text.strip() else None
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        what = "they are cut off" if cut else f"{error.msg} at line {error.lineno}, column {error.colno}"
+        is_cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        what = "they are cut off" if is_cut_off else f"{error.msg} at line {error.lineno}, column {error.colno}"
         raise ToolError(
             "invalid_arguments", f"The arguments are not valid JSON: {what}.", hint=_SEND_AN_OBJECT
         ) from None
-    except ValueError:
-        raise jsondata.NotJsonError("holds a number with too many digits") from None
+    # Some models encode the object twice.
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return _parse(value)
+    return {} if value is None else value
 
 
-def validate(policy: ToolPolicy, arguments: dict[str, Any]) -> None:
-    checker, overrides = policy.entry.input_validator, policy.overrides
-    if checker.is_valid(arguments):
-        return
-    # The model cannot supply a hidden field, so whether it may be left out is for the tool to say.
-    ignore = (lambda path: overrides.hides(path) and not overrides.fixes(path)) if overrides else None
-    faults = checker.errors(arguments, suggest=policy.tool.input_schema.get("properties", ()), ignore=ignore)
-    if fields := [(format_path(path), what) for path, what in faults]:
-        raise hide_field_errors(policy, invalid_arguments(fields))
+def _not_json(error: jsondata.NotJsonError) -> ToolError:
+    return invalid_arguments([(format_path(tuple(error.path)), f"it {error.reason}")])
+
+
+async def finalize_arguments(
+    policy: ToolPolicy, arguments: JsonObject, fixed_values: list[Any], threads: ThreadPool
+) -> JsonObject:
+    """Repair `arguments`, drop the hidden ones, set the fixed ones, and validate. `arguments` may be changed.
+
+    Returns:
+        The arguments that are decided on, and that the tool gets.
+
+    Raises:
+        ToolError: `invalid_arguments`, or `denied` if it is a hidden or fixed field that does not fit.
+    """
+    validator = policy.entry.input_validator
+    overrides = policy.overrides
+    # Setting a nested field replaces a parent that was sent as text, so then the repairs have to come first.
+    if validator.cheap_check and not (overrides and overrides.fixes_nested_field):
+        if overrides:
+            overrides.apply(arguments, fixed_values)
+        if validator.cheap_check(arguments):
+            return arguments
+    try:
+        return await run_with_deadline(partial(_repair_and_validate, policy, arguments, fixed_values), threads.run)
+    except jsondata.NotJsonError as error:
+        raise _not_json(error) from None
+    except WorkLimitError as error:
+        raise invalid_arguments([("", f"it {error}")]) from error.__cause__
+
+
+def _repair_and_validate(
+    policy: ToolPolicy, arguments: JsonObject, fixed_values: list[Any], deadline: Deadline
+) -> JsonObject:
+    validator = policy.entry.input_validator
+    overrides = policy.overrides
+    final = repair_arguments(
+        validator.compiled,
+        overrides.visible(arguments) if overrides else arguments,
+        deadline,
+        hidden=overrides.fields if overrides else (),
+        read_only=policy.tool.read_only,
+    )
+    if overrides:
+        overrides.apply(final, fixed_values)
+    names = policy.tool.input_schema.get("properties", ())
+    if errors := validator.errors(final, deadline, suggest=names, optional=overrides.unset_fields if overrides else ()):
+        raise hide_field_errors(policy, invalid_arguments(errors))
+    # A schema that is cheap to validate has no union whose work multiplies.
+    if policy.entry.binding.convert_arguments and not validator.cheap_check:
+        require_cheap_conversion(validator.compiled.references, final, deadline)
+    return final
 
 
 def hide_field_errors(policy: ToolPolicy, error: ToolError) -> ToolError:
-    """A fault in a field that the model cannot see is the host's to mend, and the model is not told of the field."""
+    """Return `error`, or `denied` if it names a field that the model cannot see, which only the host can fix."""
     fields = error.details.get("fields", ()) if error.code == "invalid_arguments" else ()
-    paths = (tuple(part for part in field.split(".") if not part.isdigit()) for field in fields)
-    if policy.overrides and any(map(policy.overrides.hides, paths)):
+    if policy.overrides and any(map(policy.overrides.hides, fields)):
         hint = "The host must check hidden_arguments and fixed_arguments against the tool's schema."
         return ToolError("denied", "What the host's policy hides or sets does not fit this tool.", hint=hint)
     return error

@@ -81,7 +81,7 @@ class Execution:
             if self._reporter:
                 self._reporter.cancel()
             CURRENT_CONTEXT.reset(token)
-        return result if result.error else check_output(self._entry, result)
+        return result if result.error else await check_output(self._entry, result, runner.threads)
 
     async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
         return await self.view.state.runner.threads.run(function, *args, owner=self._entry.identity)

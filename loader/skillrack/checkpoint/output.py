@@ -1,21 +1,41 @@
 """Checking a successful result against the tool's output schema."""
 
+from functools import partial
+from typing import Any
+
 from skillrack.catalog.snapshot import Entry
-from skillrack.schema.validator import format_path
+from skillrack.runtime.threads import ThreadPool
+from skillrack.schema.deadline import WorkLimitError, run_with_deadline
+from skillrack.schema.validator import Validator
 from skillrack.types import jsondata
 from skillrack.types.errors import ToolError
-from skillrack.types.result import Result
+from skillrack.types.result import Result, replace_result
 
 
-def check_output(entry: Entry, result: Result) -> Result:
-    """Raises `invalid_output`."""
+async def check_output(entry: Entry, result: Result, threads: ThreadPool) -> Result:
+    """Return `result`, with the error `invalid_output` if it does not fit. Its content stays, as the tool has run."""
     data = result.structured
-    if data is not None and jsondata.too_deep(data):
-        raise ToolError("invalid_output", f"{entry.name} ran, but its result {jsondata.TOO_DEEP}.")
+    if data is not None and not jsondata.is_strict(data):
+        if jsondata.too_deep(data):
+            error = ToolError("invalid_output", f"{entry.name} ran, but its result {jsondata.TOO_DEEP}.")
+            return replace_result(result, error=error, structured=None)
+        data = jsondata.sanitize(data)
+        result = replace_result(result, structured=data)
     validator = entry.output_validator
-    if validator is None or validator.is_valid(data):
+    if validator is None or (validator.cheap_check and validator.cheap_check(data)):
         return result
-    fields = {format_path(path) or "result": problem for path, problem in validator.errors(data)}
+    fields = await _find_errors(validator, data, threads)
+    if not fields:
+        return result
     listed = "it has no structured data" if data is None else "; ".join(f"{k}: {v}" for k, v in fields.items())
     message = f"{entry.name} ran, but its result does not fit its output schema: {listed}."
-    raise ToolError("invalid_output", message, {"fields": fields}, "This is a bug in the tool. Tell its author.")
+    hint = "This is a bug in the tool. Tell its author."
+    return replace_result(result, error=ToolError("invalid_output", message, {"fields": fields}, hint))
+
+
+async def _find_errors(validator: Validator, data: Any, threads: ThreadPool) -> dict[str, str]:
+    try:
+        errors = await run_with_deadline(partial(validator.errors, data), threads.run)
+    except WorkLimitError as error:
+        return {"result": f"it {error}"}
+    return {path or "result": message for path, message in errors}

@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Iterator
 from typing import Any
 
-from skillrack.checkpoint.arguments import hide_field_errors, validate
+from skillrack.checkpoint.arguments import finalize_arguments, hide_field_errors
 from skillrack.checkpoint.request import CallRequest, PreparedCall
-from skillrack.policy.compiled import ToolPolicy
+from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.types.context import CURRENT_CONTEXT, Context
 from skillrack.types.errors import ToolError, mask_error
 from skillrack.types.text import Masker, shorten, similar_names
 
 
 async def prepare(request: CallRequest, name: str, arguments: dict[str, Any]) -> PreparedCall:
-    """Change `arguments` in place. Raises ToolError."""
+    """Return the call with its final arguments. `arguments` may be changed. Raises ToolError."""
     policy = _look_up(request, name)
     ensure_ready = policy.entry.binding.ensure_ready
     if ensure_ready and not request.dry_run and not request.parse_error and (becoming_ready := ensure_ready()):
@@ -25,9 +25,9 @@ async def prepare(request: CallRequest, name: str, arguments: dict[str, Any]) ->
         binding.authorize(request.context)
     if request.parse_error:
         raise request.parse_error
-    fixed_values = policy.overrides.apply(arguments, request.context) if policy.overrides else []
+    fixed_values = policy.overrides.fixed_values(request.context) if policy.overrides else []
     try:
-        validate(policy, arguments)
+        arguments = await finalize_arguments(policy, arguments, fixed_values, request.scope.state.runner.threads)
         converted = await _convert(policy, arguments, request.context) if binding.convert_arguments else arguments
     except ToolError as error:
         if fixed_values:
@@ -37,6 +37,7 @@ async def prepare(request: CallRequest, name: str, arguments: dict[str, Any]) ->
 
 
 def fixed_value_masker(values: list[Any]) -> Masker:
+    """Return a masker for each string and number in the fixed values."""
     return Masker(_scalars(values), shortest=1)
 
 

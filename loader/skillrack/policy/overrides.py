@@ -1,24 +1,27 @@
 """Arguments that a model neither sees nor sets. A field is matched in any letter case, and through lists."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from skillrack.schema.validator import BRANCH_KEYWORDS, Path, resolve_ref, split_pointer, subschemas
-from skillrack.types import jsondata, limits
+from skillrack.schema.fields import Field, Fields, casefold, drop_fields, is_within
+from skillrack.schema.hiding import hide_fields
+from skillrack.schema.references import References
+from skillrack.schema.traversal import ITEM_KEYWORDS, children
+from skillrack.types import jsondata
 from skillrack.types.context import Context
 from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+
+__all__ = ["ArgumentOverrides", "Field", "FixedArgument", "hide_fields"]
 
 log = logging.getLogger("skillrack")
 
-Field = tuple[str, ...]
-_SAME_FIELD = (*BRANCH_KEYWORDS, "items", "prefixItems")
-_DEEPEST_COPY = 40
-_LEAST_COST = 1024
-
 
 class FixedArgument(NamedTuple):
+    """A value that a policy sets, or a function of the context that returns it."""
+
     field: Field
     value: Any
     by_name: bool
@@ -31,63 +34,52 @@ class FixedArgument(NamedTuple):
 class ArgumentOverrides:
     """The hidden and fixed arguments of one tool. Of two values for a field, the outer layer's holds."""
 
-    _fields: list[Field]
-    _fixed: dict[Field, FixedArgument]
+    fields: Fields
+    """The hidden and the fixed fields."""
+    unset_fields: Fields
+    """The hidden fields that get no value. A model cannot supply one, so the tool decides if it may be missing."""
+    fixes_nested_field: bool
+    _fixed: list[FixedArgument]
+    """In the order in which they are set: the outer layer's last."""
 
-    def __init__(self, schema: dict[str, Any], hidden: list[Field], fixed: list[FixedArgument]) -> None:
-        self._fields = list(dict.fromkeys(_folded(field) for field in (*hidden, *(each.field for each in fixed))))
-        self._fixed = {}
+    def __init__(self, schema: JsonObject, hidden: list[Field], fixed: list[FixedArgument]) -> None:
+        self.fields = tuple(dict.fromkeys(casefold(field) for field in (*hidden, *(each.field for each in fixed))))
+        by_field: dict[Field, FixedArgument] = {}
         for each in fixed:
-            spelt = _as_spelt(schema, each.field)
+            declared = _as_declared(References(schema), each.field)
             # A broad pattern also catches tools that take no such field. Where the tool is named, the field is
-            # sent regardless, so that a slip in its name stops the call and does not leave it to the model.
-            if spelt or each.by_name:
-                self._fixed.setdefault(_folded(each.field), each._replace(field=spelt or each.field))
+            # sent regardless, so that a typo in its name stops the call and does not leave the field to the model.
+            if declared or each.by_name:
+                by_field.setdefault(casefold(each.field), each._replace(field=declared or each.field))
+        self._fixed = list(reversed(by_field.values()))
+        self.unset_fields = tuple(field for field in self.fields if not is_within(tuple(by_field), ".".join(field)))
+        self.fixes_nested_field = any(len(field) > 1 for field in by_field)
 
     @property
     def is_pending(self) -> bool:
-        return any(fixed.pending for fixed in self._fixed.values())
+        """Whether a value comes from an edit that has not been approved."""
+        return any(fixed.pending for fixed in self._fixed)
 
-    def visible(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A copy of `arguments` without the hidden and fixed ones."""
-        copied: dict[str, Any] = jsondata.copy(arguments)
-        for field in self._fields:
-            _drop(copied, field)
+    def visible(self, arguments: JsonObject) -> JsonObject:
+        """Return a copy of `arguments` without the hidden and fixed ones."""
+        copied: JsonObject = jsondata.copy(arguments)
+        drop_fields(copied, self.fields)
         return copied
 
-    def apply(self, arguments: dict[str, Any], context: Context) -> list[Any]:
-        """Drop and set fields in place. Gives the values that were set."""
-        for field in self._fields:
-            _drop(arguments, field)
-        values = []
-        for fixed in reversed(self._fixed.values()):
-            values.append(_value(fixed, context))
-            _put(arguments, fixed.field, values[-1])
-        return values
+    def fixed_values(self, context: Context) -> list[Any]:
+        """Return the fixed values for one call. Raises `denied` if a function fails or returns None."""
+        return [_value(fixed, context) for fixed in self._fixed]
 
-    def hides(self, path: Path) -> bool:
-        return any(_within(path, field) for field in self._fields)
+    def apply(self, arguments: JsonObject, fixed_values: list[Any]) -> None:
+        """Drop the hidden fields and set the fixed ones, in place."""
+        drop_fields(arguments, self.fields)
+        for fixed, value in zip(self._fixed, fixed_values, strict=True):
+            _set_field(arguments, fixed.field, value)
 
-    def fixes(self, path: Path) -> bool:
-        return any(_within(path, field) for field in self._fixed)
-
-
-def hide_fields(schema: dict[str, Any], fields: Iterable[Field]) -> dict[str, Any]:
-    """A copy of `schema` without these fields."""
-    shown: dict[str, Any] = jsondata.copy(schema)
-    hider = _Hider(schema)
-    for field in dict.fromkeys(map(_folded, fields)):
-        hider.hide(shown, field)
-    _drop_unused_definitions(shown)
-    return shown
-
-
-def _folded(field: Field) -> Field:
-    return tuple(part.casefold() for part in field)
-
-
-def _within(path: Path, field: Field) -> bool:
-    return _folded(tuple(part for part in path if isinstance(part, str)))[: len(field)] == field
+    def hides(self, path: str) -> bool:
+        """Return whether a dotted path, such as `items.0.force`, is within a hidden or fixed field."""
+        without_indexes = ".".join(name for name in path.split(".") if not name.isdigit())
+        return is_within(self.fields, path) or is_within(self.fields, without_indexes)
 
 
 def _value(fixed: FixedArgument, context: Context) -> Any:
@@ -103,24 +95,10 @@ def _value(fixed: FixedArgument, context: Context) -> Any:
     return value
 
 
-def _drop(data: Any, field: Field) -> None:
+def _set_field(data: Any, field: Field, value: Any) -> None:
     if isinstance(data, list):
         for item in data:
-            _drop(item, field)
-    elif isinstance(data, dict):
-        for key in list(data):
-            # A key may itself hold dots, and some servers read "options.force" as a path.
-            parts = _folded(tuple(key.split(".")))
-            if parts[: len(field)] == field:
-                del data[key]
-            elif parts == field[: len(parts)]:
-                _drop(data[key], field[len(parts) :])
-
-
-def _put(data: Any, field: Field, value: Any) -> None:
-    if isinstance(data, list):
-        for item in data:
-            _put(item, field, value)
+            _set_field(item, field, value)
     elif isinstance(data, dict):
         if len(field) == 1:
             data[field[0]] = jsondata.copy(value)
@@ -129,28 +107,15 @@ def _put(data: Any, field: Field, value: Any) -> None:
         for key in {field[0], *(key for key in data if key.casefold() == field[0].casefold())}:
             if not isinstance(data.get(key), dict | list):
                 data[key] = {}
-            _put(data[key], field[1:], value)
+            _set_field(data[key], field[1:], value)
 
 
-def _parts(schemas: list[Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Every schema that speaks of the same field as `schemas`."""
-    waiting, seen = list(schemas), set()
-    while waiting:
-        schema = waiting.pop()
-        if isinstance(schema, list):
-            waiting += reversed(schema)
-        elif isinstance(schema, dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            yield schema
-            waiting += [resolve_ref(root, schema.get("$ref")), *map(schema.get, _SAME_FIELD)]
-
-
-def _as_spelt(root: dict[str, Any], field: Field) -> Field | None:
-    """The field in the schema's own letter case, or None where the schema rules it out."""
-    spelt: list[str] = []
-    schemas: list[Any] = [root]
+def _as_declared(references: References, field: Field) -> Field | None:
+    """Return the field in the schema's own letter case, or None where the schema rules it out."""
+    declared: list[str] = []
+    schemas: list[Any] = [references.root]
     for name in field:
-        parts = list(_parts(schemas, root))
+        parts = list(_parts(schemas, references))
         found = [
             (key, child)
             for part in parts
@@ -160,73 +125,18 @@ def _as_spelt(root: dict[str, Any], field: Field) -> Field | None:
         if not found and any(part.get("additionalProperties") is False for part in parts):
             return None
         keys = [key for key, _ in found]
-        spelt.append(keys[0] if keys and name not in keys else name)
+        declared.append(keys[0] if keys and name not in keys else name)
         schemas = [child for _, child in found]
-    return tuple(spelt)
+    return tuple(declared)
 
 
-class _Hider:
-    """Takes fields out of a copy of `root`."""
-
-    def __init__(self, root: dict[str, Any]) -> None:
-        self._root = root
-        self._budget = limits.DEFINITION_BYTES
-
-    def hide(self, schema: Any, field: Field, followed: tuple[Any, ...] = (), depth: int = 0) -> None:
-        if isinstance(schema, list):
-            for item in schema:
-                self.hide(item, field, followed, depth + 1)
-        if not isinstance(schema, dict):
-            return
-        reference = schema.get("$ref")
-        if isinstance(target := resolve_ref(self._root, reference), dict) and reference not in followed:
-            self._inline(schema, target, depth)
-            self.hide(schema, field, (*followed, reference), depth + 1)
-            return
-        for key in _SAME_FIELD:
-            self.hide(schema.get(key), field, followed, depth + 1)
-        _drop([schema.get("default"), schema.get("examples")], field)
-        properties = schema.get("properties", {})
-        for key in list(properties):
-            if key.casefold() == ".".join(field):
-                del properties[key]
-            elif key.casefold() == field[0]:
-                self.hide(properties[key], field[1:], (), depth + 1)
-        if isinstance(schema.get("required"), list):
-            schema["required"] = [key for key in schema["required"] if key.casefold() != ".".join(field)]
-
-    def _inline(self, schema: dict[str, Any], target: dict[str, Any], depth: int) -> None:
-        """Other fields may share a definition, so this one gets a copy of its own."""
-        del schema["$ref"]
-        # References can multiply without end. Past the budget the model sees "anything"; calls are checked in full.
-        if self._budget < 0 or depth > _DEEPEST_COPY:
-            return
-        own = {key: jsondata.copy(value) for key, value in target.items() if key not in ("$defs", "definitions")}
-        self._budget -= max(len(jsondata.compact(own)), _LEAST_COST)
-        if own.keys() & schema.keys() <= {"title", "description", "default"}:
-            schema.update(own | schema)
-        else:
-            schema.setdefault("allOf", []).append(own)
-
-
-def _drop_unused_definitions(schema: dict[str, Any]) -> None:
-    """A definition that nothing refers to any more would still show the hidden field."""
-    books = {key: schema.pop(key) for key in ("$defs", "definitions") if isinstance(schema.get(key), dict)}
-    used: set[tuple[str, str]] = set()
-    waiting: list[Any] = [schema]
-    while waiting:
-        for part in subschemas(waiting.pop()):
-            reference = part.get("$ref") or part.get("$dynamicRef")
-            if not isinstance(reference, str):
-                continue
-            if not reference.startswith("#/") and reference != "#":
-                # An anchor or an id may lead to any of them.
-                schema.update(books)
-                return
-            book, name, *_ = (*split_pointer(reference), "", "")
-            if name in books.get(book, ()) and (book, name) not in used:
-                used.add((book, name))
-                waiting.append(books[book][name])
-    for book, definitions in books.items():
-        if kept := {name: each for name, each in definitions.items() if (book, name) in used}:
-            schema[book] = kept
+def _parts(schemas: list[Any], references: References) -> Iterator[JsonObject]:
+    """Yield every schema that describes the same field as `schemas`."""
+    pending = list(schemas)
+    seen = set()
+    for schema in pending:
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            pending += references.branches(schema)
+            pending += [child for _, child in children(schema, ITEM_KEYWORDS)]

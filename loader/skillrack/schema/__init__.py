@@ -1,1 +1,1 @@
-"""Working with JSON Schemas. Nothing here does I/O."""
+"""Working with JSON Schemas: traversal, validation, repairs and hidden fields. No reference is ever fetched."""

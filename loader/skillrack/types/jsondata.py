@@ -8,14 +8,15 @@ from hashlib import sha256
 from typing import Any
 
 from skillrack.types import limits
+from skillrack.types.text import replace_surrogates
 
 JsonObject = dict[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 TOO_DEEP = f"is nested past the limit of {limits.DATA_DEPTH} levels"
 
-compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
-readable = json.JSONEncoder(ensure_ascii=False).encode
+_COMPACT = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False, allow_nan=False)
+_READABLE = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 class NotJsonError(ValueError):
@@ -27,8 +28,80 @@ class NotJsonError(ValueError):
         self.path: list[str] = []
 
 
+def compact(value: Any) -> str:
+    """Return JSON text without spaces. NaN and infinity, which JSON does not have, are written as null."""
+    try:
+        return _COMPACT.encode(value)
+    except ValueError:
+        return _COMPACT.encode(sanitize(value))
+
+
+def readable(value: Any) -> str:
+    """Like `compact`, with a space after each comma and colon."""
+    try:
+        return _READABLE.encode(value)
+    except ValueError:
+        return _READABLE.encode(sanitize(value))
+
+
+def parse(text: str) -> Any:
+    """Return the value of JSON text, within the same bounds as `copy`.
+
+    Raises:
+        ValueError: `json.JSONDecodeError` for text that is not JSON, and NotJsonError for a value out of bounds.
+    """
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise NotJsonError(TOO_DEEP) from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise NotJsonError("holds a number with too many digits") from None
+    return copy(value)
+
+
+def sanitize(value: Any) -> Any:
+    """Return a copy of parsed JSON, with null for NaN and infinity (such as 1e999), and "?" for a lone surrogate."""
+    if isinstance(value, dict):
+        return {sanitize(key): sanitize(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [sanitize(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return replace_surrogates(value) if isinstance(value, str) else value
+
+
+def is_strict(value: Any) -> bool:
+    """Return whether parsed JSON is within the depth limit and has nothing that `sanitize` would replace."""
+    level: list[Any] = [value]
+    for _ in range(limits.DATA_DEPTH + 1):
+        below: list[Any] = []
+        is_nested = False
+        for item in level:
+            kind = type(item)
+            if kind is str:
+                if not item.isascii() and _SURROGATE.search(item):
+                    return False
+            elif kind is dict or kind is list:
+                is_nested = True
+                below += item
+                if kind is dict:
+                    below += item.values()
+            elif kind is float and not math.isfinite(item):
+                return False
+        if not is_nested:
+            return True
+        level = below
+    return False
+
+
 def copy(value: Any, depth: int = 0) -> Any:
-    """A private copy made of plain JSON types. Dates, paths, models and the like become their JSON form."""
+    """Return a private copy made of plain JSON types. Dates, paths, models and the like become their JSON form.
+
+    Raises:
+        NotJsonError: The value is too deep, or holds something that JSON cannot carry.
+    """
     kind = type(value)
     if kind is str:
         if not value.isascii() and _SURROGATE.search(value):
@@ -61,7 +134,7 @@ def copy(value: Any, depth: int = 0) -> Any:
 
 
 def convert(value: Any) -> Any:
-    """Any value that pydantic can serialise, as JSON data."""
+    """Return any value that pydantic can serialise as JSON data. Raises NotJsonError for other values."""
     from pydantic_core import to_jsonable_python
 
     try:
@@ -71,7 +144,7 @@ def convert(value: Any) -> Any:
 
 
 def too_deep(value: Any, allowance: int = 0) -> bool:
-    """Whether parsed JSON nests past the limit. `allowance` is for levels that only wrap it."""
+    """Return whether parsed JSON nests past the limit. `allowance` is for levels that only wrap it."""
     level: Iterable[Any] = (value,)
     for _ in range(limits.DATA_DEPTH + allowance + 1):
         nested = [item for item in level if type(item) is dict or type(item) is list]
@@ -82,5 +155,5 @@ def too_deep(value: Any, allowance: int = 0) -> bool:
 
 
 def digest(value: Any) -> str:
-    """A hash of JSON data that is equal in every process."""
+    """Return a hash of JSON data that is equal in every process."""
     return sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
