@@ -7,7 +7,7 @@ demo: .venv/.installed
 	@$(BIN)/python examples/demo.py
 
 test: lint tools
-	$(BIN)/pytest -n auto --dist worksteal -ra
+	$(BIN)/pytest -n auto --dist worksteal -ra --cov
 
 bench: .venv/.installed-dev tools .tools/peers/.installed
 	@$(BIN)/python benchmarks/run.py $(NAMES)

@@ -1,4 +1,4 @@
-"""What a benchmark is made of. See calls.py for a whole one.
+"""What a benchmark is made of. See calls.py for a short one.
 
 A module lists its own in BENCHMARKS, and run.py lists the modules. Each is imported in both environments, and while
 a process's start is being timed, so it imports every library inside the function that uses it.
@@ -21,7 +21,7 @@ Role = Literal["ours", "peer", "floor"]
 Unit = Literal["seconds", "per second", "bytes", "share"]
 
 
-class Standing(NamedTuple):
+class Comparison(NamedTuple):
     """What a goal judges, from the medians. A part is None where nobody measured it."""
 
     ours: float

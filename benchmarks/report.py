@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from harness import PEERS_PYTHON, Benchmark, Standing, Sweep
+from harness import PEERS_PYTHON, Benchmark, Comparison, Sweep
 
 SCALES = {"seconds": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "bytes": [(1e6, "MB"), (1e3, "KB"), (1, "B")]}
 
@@ -53,14 +53,14 @@ def _compared(outcome, figure):
     def labelled(items):
         return "; ".join(f"{contender.label}: {_spread(values, figure.unit)}" for contender, values in items)
 
-    standing = Standing(median(ours[0][1]) if ours else None, ratio(peers, ours), ratio(ours, floors))
+    comparison = Comparison(median(ours[0][1]) if ours else None, ratio(peers, ours), ratio(ours, floors))
     return [
         figure.title,
         _spread(ours[0][1], figure.unit) if ours else "",
         labelled(peers[:1]),
-        _times(standing.lead),
+        _times(comparison.lead),
         labelled(floors),
-        *_judged(outcome, figure, standing),
+        *_judged(outcome, figure, comparison),
         labelled(peers[1:]),
     ]
 
@@ -68,8 +68,8 @@ def _compared(outcome, figure):
 def _by_size(outcome):
     rows = []
     for figure in outcome.benchmark.figures:
-        cells, standing = _swept(outcome, figure)
-        rows.append([figure.title, *cells, _times(standing.growth), *_judged(outcome, figure, standing)])
+        cells, comparison = _swept(outcome, figure)
+        rows.append([figure.title, *cells, _times(comparison.growth), *_judged(outcome, figure, comparison)])
     return _table(
         [outcome.benchmark.title, *(f"{size:,}" for size in _sizes(outcome)), "Growth", "Goal", "Verdict"], rows
     )
@@ -78,9 +78,9 @@ def _by_size(outcome):
 def _grid(outcome):
     rows = {}
     for figure in outcome.benchmark.figures:
-        cells, standing = _swept(outcome, figure)
-        faults = [f" **missed: {_wording(g, figure)}**" for g in figure.goals if _verdict(g, standing) == "missed"]
-        rows.setdefault(figure.title, {})[figure.column] = " / ".join(cells) + "".join(faults)
+        cells, comparison = _swept(outcome, figure)
+        misses = [f" **missed: {_wording(g, figure)}**" for g in figure.goals if _verdict(g, comparison) == "missed"]
+        rows.setdefault(figure.title, {})[figure.column] = " / ".join(cells) + "".join(misses)
     columns = list(dict.fromkeys(figure.column for figure in outcome.benchmark.figures))
     title = f"{outcome.benchmark.title}: {' / '.join(f'{size:,}' for size in _sizes(outcome))}"
     return _table([title, *columns], [[name, *(row.get(each, "") for each in columns)] for name, row in rows.items()])
@@ -91,19 +91,19 @@ def _sizes(outcome):
 
 
 def _swept(outcome, figure):
-    """A cell for each size, and the standing: a limit holds for the worst size."""
+    """A cell for each size, and the comparison: a limit holds for the worst size."""
     samples = {contender.options["size"]: values for contender, values in outcome.samples[figure.key].items()}
     sizes = _sizes(outcome)
     cells = [_spread(samples[size], figure.unit) if size in samples else "**failed**" for size in sizes]
     if len(samples) < len(sizes):
-        return cells, Standing(None, None, None)
+        return cells, Comparison(None, None, None)
     *_, tenth, largest = medians = [median(samples[size]) for size in sizes]
-    return cells, Standing(max(medians), None, None, largest / tenth if tenth > 0 else None)
+    return cells, Comparison(max(medians), None, None, largest / tenth if tenth > 0 else None)
 
 
-def _judged(outcome, figure, standing):
+def _judged(outcome, figure, comparison):
     """The goal's cell and the verdict's."""
-    verdicts = [_verdict(goal, standing) for goal in figure.goals]
+    verdicts = [_verdict(goal, comparison) for goal in figure.goals]
     # With the best peer missing, a lead would flatter us.
     if outcome.failed:
         verdicts = [f"failed: {', '.join(contender.label for contender in outcome.failed)}"]
@@ -111,8 +111,8 @@ def _judged(outcome, figure, standing):
     return goals, "; ".join(each if each == "met" else f"**{each}**" for each in verdicts)
 
 
-def _verdict(goal, standing):
-    value = getattr(standing, goal.part)
+def _verdict(goal, comparison):
+    value = getattr(comparison, goal.part)
     if value is None:
         return "not measured"
     return "met" if (value >= goal.limit if goal.part == "lead" else value <= goal.limit) else "missed"

@@ -122,7 +122,7 @@ async def catalog(size, servers):
     def found(result):
         return wanted in result.text
 
-    # At the tier "full" an edited config applies unasked.
+    # At the tier "full" an edited config applies without approval.
     async with figures.opened(count, config=config, policy=Policy(tier="full")) as registry:
         compact = registry.view(compact=True)
         inner = {"name": "s0__echo", "arguments": {"text": "hi"}}

@@ -109,7 +109,7 @@ class Soak:
         self.samples.append((me.memory_info().rss / 2**20, me.num_fds(), threading.active_count()))
 
 
-def faults(soak, runs):
+def problems(soak, runs):
     calls = list(enumerate(soak.outcomes))
     (first_mib, first_fds, _) = soak.samples[1]
     (last_mib, last_fds, _) = soak.samples[-1]
@@ -142,7 +142,7 @@ async def main(options, folder):
     print("outcomes:", json.dumps(dict(Counter(soak.outcomes).most_common())))
     for label, values in zip(("MiB", "descriptors", "threads"), zip(*soak.samples, strict=True), strict=True):
         print(f"{label}:", *(round(value, 1) for value in values))
-    found = faults(soak, Counter(map(int, journal.read_bytes().split())))
+    found = problems(soak, Counter(map(int, journal.read_bytes().split())))
     for label, count in found.items():
         print(f"{label}: {count}")
     return int(any(found.values()))

@@ -56,6 +56,31 @@ async def measure(server):
         }
 
 
+async def measure_rules():
+    from skillrack import Policy, Registry, tool
+
+    @tool(destructive=True)
+    async def write(path: str, text: str) -> str:
+        return text
+
+    async def call_cost(view):
+        async def step(number):
+            result = await view.call("write", {"path": f"/srv/project-30/src/{number}.py", "text": "Hello, world"})
+            verify(result.decision == "allowed", result)
+
+        return (await cost(step, 0.02)).cpu
+
+    policy = Policy(
+        deny=[f"*(*=**/secret-{number}.*)" for number in range(33)],
+        ask=[f"write(path=/etc/service-{number}/**)" for number in range(33)],
+        auto_approve=[f"write(path=/srv/project-{number}/**)" for number in range(34)],
+    )
+    async with Registry(tools=[write]) as registry:
+        ruled = registry.view(policy=policy)
+        plain = registry.view(policy=Policy(tier="full"))
+        return {"rules": median([await call_cost(ruled) - await call_cost(plain) for _ in range(15)])}
+
+
 BENCHMARKS = [
     Benchmark(
         "views",
@@ -67,5 +92,11 @@ BENCHMARKS = [
         [Contender("ours", "skillrack", measure)],
         lambda folder: {"server": corpus.server_of(folder, SIZE)},
         rounds=3,
-    )
+    ),
+    Benchmark(
+        "rules",
+        [Figure("rules", "What 100 rules on arguments add to a call", (under(10e-6),))],
+        [Contender("ours", "skillrack", measure_rules)],
+        rounds=3,
+    ),
 ]
