@@ -34,7 +34,7 @@ TEMPLATE = """\
 
 
 def on_terminal(command: str, folder: Path) -> str:
-    near, far = pty.openpty()
+    parent_fd, child_fd = pty.openpty()
     env = {
         "PATH": os.environ["PATH"],
         "TERM": "xterm",
@@ -43,14 +43,14 @@ def on_terminal(command: str, folder: Path) -> str:
     }
     argv = [sys.executable, "-m", *shlex.split(command)]
     printed = b""
-    with subprocess.Popen(argv, cwd=folder, env=env, stdin=far, stdout=far, stderr=far):
-        os.close(far)
-        with suppress(OSError):  # The terminal's end.
-            while chunk := os.read(near, 65536):
+    with subprocess.Popen(argv, cwd=folder, env=env, stdin=child_fd, stdout=child_fd, stderr=child_fd):
+        os.close(child_fd)
+        with suppress(OSError):  # Raised when the terminal is closed.
+            while chunk := os.read(parent_fd, 65536):
                 printed += chunk
                 if printed.endswith(b"[a]lways: "):
-                    os.write(near, b"n\n")
-    os.close(near)
+                    os.write(parent_fd, b"n\n")
+    os.close(parent_fd)
     # The spinner erases its line when it is done.
     return printed.decode().rpartition("\x1b[2K")[2].replace("\r\n", "\n")
 
@@ -64,7 +64,7 @@ def picture(name: str, folder: Path, *commands: str) -> None:
     (HERE / name).write_text(re.sub(r"\n\s+", "\n", svg), encoding="utf-8")
 
 
-def add_slips(folder: Path) -> None:
+def add_mistakes(folder: Path) -> None:
     path = folder / "mcp_config.json"
     config = json.loads(path.read_text())
     config["servers"]["github"] = {"command": "github-mcp-server", "env": {"GITHUB_TOKEN": "${GITHUB_TOKEN}"}}
@@ -77,12 +77,10 @@ if __name__ == "__main__":
         project = Path(scratch)
         on_terminal("skillrack init", project)
         shutil.copytree(HERE.parents[1] / "skills", project / "skills", dirs_exist_ok=True)
-        write, delete = (
-            'skillrack call notes__write_note name=todo text="Buy milk"',
-            "skillrack call notes__delete_note name=todo",
-        )
+        write = 'skillrack call notes__write_note name=todo text="Buy milk"'
+        delete = "skillrack call notes__delete_note name=todo"
         picture("list.svg", project, "skillrack list", write, delete)
         for skill in ("commit-message", "review-code", "write-postmortem"):
             shutil.rmtree(project / "skills" / skill)
-        add_slips(project)
+        add_mistakes(project)
         picture("doctor.svg", project, "skillrack doctor")

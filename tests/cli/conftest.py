@@ -48,7 +48,8 @@ def run(tmp_path):
             stderr=subprocess.PIPE,
             timeout=4 * DEADLINE,
         )
-        out, err = (done.stdout or b"").decode(), done.stderr.decode()
+        out = (done.stdout or b"").decode()
+        err = done.stderr.decode()
         assert done.returncode == status, out + err
         assert ("Traceback" in err) == traceback, err
         return Done(done.returncode, out, err)
@@ -57,31 +58,31 @@ def run(tmp_path):
 
 
 class Running:
-    """A command that is still going. What it prints, on stdout and stderr, gathers in `raw`."""
+    """A running command. What it prints on stdout and stderr is collected in `raw`."""
 
     def __init__(self, words, folder, env, size):
         self.raw = ""
         if size:
-            self.fd, self.far_end = pty.openpty()
-            termios.tcsetwinsize(self.far_end, size)
+            self.fd, self.child_fd = pty.openpty()
+            termios.tcsetwinsize(self.child_fd, size)
         else:
-            self.fd, self.far_end = os.pipe()
+            self.fd, self.child_fd = os.pipe()
         self.process = subprocess.Popen(
             [*COMMAND, *words],
             cwd=folder,
             env=environment(env),
-            stdin=self.far_end if size else subprocess.DEVNULL,
-            stdout=self.far_end,
-            stderr=self.far_end,
+            stdin=self.child_fd if size else subprocess.DEVNULL,
+            stdout=self.child_fd,
+            stderr=self.child_fd,
             start_new_session=True,
         )
-        os.close(self.far_end)
+        os.close(self.child_fd)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     def _read(self):
         data = b""
-        # A terminal tells of its end by an error.
+        # Reading a terminal that was closed raises an error.
         with suppress(OSError):
             while chunk := os.read(self.fd, 65536):
                 data += chunk
@@ -93,7 +94,7 @@ class Running:
 
     @property
     def screen(self):
-        """All since the cursor last went home."""
+        """The text since the cursor last moved to the top left corner."""
         return ESCAPES.sub("", self.raw.rpartition("\x1b[H")[2])
 
     def wait_for(self, text):
@@ -129,7 +130,7 @@ def start(tmp_path):
 
 @pytest.fixture
 def module(tmp_path):
-    """Writes tools.py, and gives the options that load it."""
+    """Writes tools.py, and returns the options that load it."""
 
     def module(source):
         head = "from skillrack import Context, Result, ToolError, tool\n"

@@ -16,18 +16,18 @@ def test_malformed_or_conflicting_pairs_are_usage_errors(run, module, words, mes
     assert message in run("call", "count", *words, *options, status=2).err
 
 
-def test_pairs_are_laid_over_args_from_stdin(run, module):
+def test_pairs_override_args_from_stdin(run, module):
     options = module("@tool(read_only=True)\ndef pack(a: int, b: list[float], c: str): return [a, b, c]")
     done = run("call", "pack", "b=1", "b=2.5", "c=3", "--args", "-", *options, stdin='\ufeff{"a": 1, "c": "old"}')
     assert done.json == [1, [1.0, 2.5], "3"]
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [(["--args", '{"a": '], "cut off"), (["--args", "[1]"], "not a JSON object"), (["--timeout", "0"], "above 0")],
 )
-def test_wrong_usage_is_refused_before_anything_opens(run, words, said):
-    assert said in run("call", "any", *words, status=2).err
+def test_wrong_usage_is_refused_before_anything_opens(run, words, message):
+    assert message in run("call", "any", *words, status=2).err
 
 
 def test_invalid_arguments_are_named_field_by_field(run, tmp_path):
@@ -52,7 +52,7 @@ def test_a_terminal_is_asked(start, module, answer, status):
     assert ("wiped" in command.text) == (status == 0)
 
 
-def test_neither_yes_nor_tier_gets_round_the_config(run, tmp_path):
+def test_neither_yes_nor_tier_bypasses_the_config(run, tmp_path):
     write_config(tmp_path, {"servers": {"echo": echo_entry()}, "policy": {"tier": "ask", "deny": "echo__delete"}})
     assert "hides it" in run("call", "echo__delete", "--yes", status=1).err
     assert "approval_required" in run("call", "echo__write", "--tier", "full", status=1).err
@@ -79,7 +79,8 @@ def test_what_a_tools_child_process_or_exit_handler_prints_stays_out_of_the_data
         def noisy(): return os.system("echo child")
     """)
     done = run("call", "noisy", *options)
-    assert (done.out, done.err) == ("0\n", "child\nleaving\n")
+    assert done.out == "0\n"
+    assert done.err == "child\nleaving\n"
 
 
 def test_a_tool_that_raises_shows_its_author_the_traceback_once(run, module):
@@ -92,14 +93,14 @@ def test_a_stuck_tool_times_out_and_the_command_ends(run, module):
     assert "[timeout]" in run("call", "stuck", "--timeout", "0.05", *options, status=1).err
 
 
-def test_a_pipe_gets_text_whole_but_for_control_characters(run, module):
+def test_a_pipe_gets_text_unchanged_except_for_control_characters(run, module):
     options = module("@tool(read_only=True)\ndef text(): return 'a\\xa0\\u200db\\r\\n\\x1b[2J'")
     assert run("call", "text", *options).out == "a\xa0\u200db\r\n\\x1b[2J\n"
     assert run("call", "text", "--json", *options).json["text"].endswith("\x1b[2J")
 
 
 def logged_server(name):
-    """It notes each start, and takes its tools from a file."""
+    """It records each start, and takes its tools from a file."""
     entry = echo_entry()
     script = f'echo {name} >> starts; exec "$@" "$(cat tools.json)"'
     return {"command": "sh", "args": ["-c", script, "sh", entry["command"], *entry["args"]]}
@@ -120,6 +121,7 @@ def test_a_server_that_fails_is_explained_once_with_a_warm_cache_or_a_cold_one(r
     write_config(tmp_path, {"servers": {"s": {"command": "${python}", "args": ["-S", "server.py"]}}})
     run("list")
     (tmp_path / "server.py").write_text("raise SystemExit('no database')")
-    for cache, said in (({}, "[unavailable]"), ({"XDG_CACHE_HOME": str(tmp_path / "cold")}, "has listed no tools")):
+    for cache, message in (({}, "[unavailable]"), ({"XDG_CACHE_HOME": str(tmp_path / "cold")}, "has listed no tools")):
         err = run("call", "s__read", status=1, env=cache).err
-        assert (err.count("no database"), said in err) == (1, True), err
+        assert err.count("no database") == 1
+        assert message in err

@@ -13,16 +13,16 @@ def found(done, code=None):
 
 
 def by_skill(run, tmp_path, skills, status=0):
-    """Each skill's findings, but for the note on keys outside the specification."""
+    """Each skill's diagnostics, except the note on keys outside the specification."""
     for folder, text in skills.items():
         (tmp_path / "skills" / folder).mkdir(parents=True, exist_ok=True)
         (tmp_path / "skills" / folder / "SKILL.md").write_text(text, encoding="utf-8")
-    findings = {folder: [] for folder in skills}
+    diagnostics = {folder: [] for folder in skills}
     for each in found(run("doctor", "--json", status=status)):
         assert each["hint"]
         if each["code"] != "spec_extra_key":
-            findings[Path(each["source"]).parent.name].append((each["severity"], each["code"], each["line"]))
-    return findings
+            diagnostics[Path(each["source"]).parent.name].append((each["severity"], each["code"], each["line"]))
+    return diagnostics
 
 
 def check_skills(run, tmp_path, table, status=0):
@@ -43,16 +43,16 @@ def test_departures_from_the_specification(run, tmp_path):
         "hash": (skill_text("hash", description="Чинит #12"), ("warning", "spec_yaml", 3)),
         "twice": (skill_text("twice", header="description: again"), ("warning", "spec_yaml", 4)),
         "inline": (skill_text("inline", header="allowed-tools: [Read]"), ("info", "spec_yaml", 4)),
-        "slip": (skill_text("slip", header="disable_model_invocation: true"), ("warning", "skill_misspelt_key", 4)),
+        "typo": (skill_text("typo", header="disable_model_invocation: true"), ("warning", "skill_misspelt_key", 4)),
         "bodiless": ("---\nname: bodiless\ndescription: d\n---",),
     }
     check_skills(run, tmp_path, table)
 
 
 def test_bodies_that_do_not_agree_with_their_arguments(run, tmp_path):
-    sound = "{% set a = who %}{% macro m(b) %}{{ b }}{% endmacro %}{% for c in range(2) %}{{ loop.index ~ m(c) ~ a }}"
+    valid = "{% set a = who %}{% macro m(b) %}{{ b }}{% endmacro %}{% for c in range(2) %}{{ loop.index ~ m(c) ~ a }}"
     table = {
-        "sound": (skill_text("sound", sound + "{% endfor %}{{ d | default('') }}", JINJA),),
+        "valid": (skill_text("valid", valid + "{% endfor %}{{ d | default('') }}", JINJA),),
         "bomb": (skill_text("bomb", "{{ who }}{{ 9 ** (9 ** 9) }}{% set x = 'a' * 10 ** 12 %}", JINJA),),
         "syntax": (skill_text("syntax", "a\n{% if %}", JINJA), ("error", "skill_bad_template", 9)),
         "test": (skill_text("test", "{{ who is emty }}", JINJA), ("error", "skill_bad_template", 8)),
@@ -74,9 +74,10 @@ def test_links_to_files_that_a_skill_lacks(run, tmp_path):
     fine = "[a](my%20file.md#top) [b](https://example.com/b.md) [c](#c) [d](url) [e]({{name}}.md) `[f](f.md)`"
     path = write_skill(tmp_path / "skills", "links", f"{fine}\n\n![g](img/g.png) [h][1]\n\n[1]: {{baseDir}}/h.md")
     path.with_name("my file.md").touch()
-    (finding,) = found(run("doctor", "--json"))
-    assert (finding["code"], finding["line"]) == ("skill_missing_file", 7)
-    assert 'links to "img/g.png", "h.md", which' in finding["message"]
+    (diagnostic,) = found(run("doctor", "--json"))
+    assert diagnostic["code"] == "skill_missing_file"
+    assert diagnostic["line"] == 7
+    assert 'links to "img/g.png", "h.md", which' in diagnostic["message"]
 
 
 def test_warnings_fail_only_under_strict_and_each_is_shown_once(run, tmp_path):
@@ -92,7 +93,7 @@ def test_doctor_does_not_pass_in_a_folder_with_nothing_to_check(run):
     assert "skillrack init" in run("doctor", status=2).err
 
 
-def test_an_unreadable_config_is_a_finding_and_the_skills_are_still_checked(run, tmp_path):
+def test_an_unreadable_config_is_a_diagnostic_and_the_skills_are_still_checked(run, tmp_path):
     write_config(tmp_path, '{\n"servers": {]}')
     write_skill(tmp_path / "skills", "Bad")
     done = run("doctor", "--json", "--profile", "its-own", status=2)
@@ -105,10 +106,10 @@ def test_static_finds_what_is_missing_and_starts_nothing(run, tmp_path):
         "runtime": {"command": "sh", "requires_runtime": "no-such-runtime"},
         "variable": {"command": "sh", "env": {"A": "${NO_SUCH_VARIABLE}"}},
         "script": {"command": "${python}", "args": ["gone.py"]},
-        "slip": {"command": "touch", "args": ["started"], "timeout_secs": 5},
+        "typo": {"command": "touch", "args": ["started"], "timeout_secs": 5},
         "off": {"command": "no-such-program", "disabled": True},
     }
-    policy = {"deny": ["slip__delete", "*__drop", "server:slip", "slop__delete"]}
+    policy = {"deny": ["typo__delete", "*__drop", "server:typo", "tpyo__delete"]}
     write_config(tmp_path, {"servers": servers, "policy": policy, "profiles": {"mine": {}}})
     done = run("doctor", "--static", "--json", "--profile", "mine", status=1)
     assert {each["message"].split('"')[1]: each["code"] for each in done.json} == {
@@ -116,14 +117,14 @@ def test_static_finds_what_is_missing_and_starts_nothing(run, tmp_path):
         "runtime": "server_runtime_missing",
         "variable": "server_variable_unset",
         "script": "server_command_missing",
-        "slip": "config_unknown_key",
+        "typo": "config_unknown_key",
         "deny": "policy_unmatched",
     }
-    assert ["slop__delete" in each["message"] for each in found(done, "policy_unmatched")] == [True]
+    assert ["tpyo__delete" in each["message"] for each in found(done, "policy_unmatched")] == [True]
     assert not (tmp_path / "started").exists()
 
 
-def test_a_failed_start_quotes_stderr_and_the_rest_are_timed_and_weighed(run, tmp_path):
+def test_a_failed_start_quotes_stderr_and_the_rest_report_start_time_and_prompt_share(run, tmp_path):
     crash = {"command": sys.executable, "args": ["-S", "-c", "import sys; sys.exit('no database')"]}
     big, small = (echo_entry([{"name": "t", "description": "word " * count}]) for count in (800, 80))
     write_config(tmp_path, {"servers": {"crash": crash, "big": big, "small": small}})
@@ -166,7 +167,7 @@ def test_a_secret_in_the_file_is_named_by_its_field_and_never_shown(run, tmp_pat
     assert secret not in done.out + done.err
 
 
-def test_tools_that_a_model_or_a_provider_would_stumble_on(run, tmp_path):
+def test_tools_that_a_model_or_a_provider_cannot_use_as_they_are(run, tmp_path):
     read_only = {"annotations": {"readOnlyHint": True}, "description": "d", "inputSchema": {"properties": {}}}
     tools = [
         read_only | {"name": "silent", "description": ""},
@@ -208,22 +209,23 @@ def test_rules_that_match_nothing(run, tmp_path):
     write_config(
         tmp_path, {"servers": {"s": entry}, "policy": policy, "profiles": {"p": {"allow": ["s__a.b", "s__r*"]}}}
     )
-    findings = found(run("doctor", "--json"), "policy_unmatched")
-    hints = {each["message"].partition(", which")[0].split('"')[-2]: each["hint"] for each in findings}
-    assert len(findings) == len(hints)
+    diagnostics = found(run("doctor", "--json"), "policy_unmatched")
+    hints = {each["message"].partition(", which")[0].split('"')[-2]: each["hint"] for each in diagnostics}
+    assert len(diagnostics) == len(hints)
     lines = (tmp_path / "mcp_config.json").read_text().splitlines()
-    pointed_at = [lines[each["line"] - 1].strip(' ",') for each in findings if each["message"].startswith("in the")]
+    pointed_at = [lines[each["line"] - 1].strip(' ",') for each in diagnostics if each["message"].startswith("in the")]
     assert pointed_at == ["s__delte", "server:t", "froce", "s__a.b"]
     assert hints.keys() == {"raed", "gone", "none*", "s__delte", "server:t", "froce", "s__a.b"}
-    assert (hints["s__delte"], hints["froce"]) == ('Did you mean "s__delete"?', 'Did you mean "force"?')
+    assert hints["s__delte"] == 'Did you mean "s__delete"?'
+    assert hints["froce"] == 'Did you mean "force"?'
 
 
 def test_the_annotations_block_is_cautious_and_can_be_pasted(run, tmp_path):
     names = ["getIssue", "git_list_tags", "get_or_create", "mark_as_read", "delete_branch"]
     entry = echo_entry([{"name": name} for name in names])
     write_config(tmp_path, {"servers": {"git": entry}})
-    (finding,) = found(run("doctor", "--json"), "tool_undeclared")
-    write_config(tmp_path, {"servers": {"git": entry | json.loads("{" + finding["hint"].partition("\n")[2] + "}")}})
+    (diagnostic,) = found(run("doctor", "--json"), "tool_undeclared")
+    write_config(tmp_path, {"servers": {"git": entry | json.loads("{" + diagnostic["hint"].partition("\n")[2] + "}")}})
     assert found(run("doctor", "--json"), "tool_undeclared") == []
-    unasked = [each["original_name"] for each in run("list", "--json").json if not each["needs_approval"]]
-    assert unasked == ["getIssue", "git_list_tags"]
+    without_approval = [each["original_name"] for each in run("list", "--json").json if not each["needs_approval"]]
+    assert without_approval == ["getIssue", "git_list_tags"]

@@ -27,7 +27,7 @@ def test_version(run):
     assert run("--version").out == f"skillrack {__version__}\n"
 
 
-def test_a_misspelt_command_gets_a_suggestion(run):
+def test_a_misspelled_command_gets_a_suggestion(run):
     assert "Did you mean 'doctor'" in run("docter", status=2).err
 
 
@@ -41,7 +41,7 @@ def test_the_shell_completes_commands_and_options(run):
 
 
 @pytest.mark.parametrize("words", [["--help"], ["list"], ["call", "one", "--json"]])
-def test_a_run_on_skills_alone_leaves_the_heavy_libraries_out(run, tmp_path, words):
+def test_a_run_on_skills_alone_does_not_import_the_slow_libraries(run, tmp_path, words):
     write_skill(tmp_path / "skills", "one")
     imported = set(re.findall(r"\| +(\w+)", run(*words, env={"PYTHONPROFILEIMPORTTIME": "1"}).err))
     assert "typer" in imported
@@ -49,7 +49,7 @@ def test_a_run_on_skills_alone_leaves_the_heavy_libraries_out(run, tmp_path, wor
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         (["--config", "gone.json"], "gone.json: the config file does not exist"),
         (["--skills", "gone"], "--skills gone: there is no such folder"),
@@ -59,19 +59,19 @@ def test_a_run_on_skills_alone_leaves_the_heavy_libraries_out(run, tmp_path, wor
         (["--module", "gone.tools"], "No module named 'gone'"),
     ],
 )
-def test_a_wrong_option_is_named(run, words, said):
+def test_a_wrong_option_is_named(run, words, message):
     done = run("list", *words, status=2)
-    assert said in done.err
+    assert message in done.err
     assert done.out == ""
 
 
-def test_a_default_config_that_is_a_broken_link_is_not_passed_over(run, tmp_path):
+def test_a_default_config_that_is_a_broken_link_is_not_ignored(run, tmp_path):
     (tmp_path / "mcp_config.json").symlink_to("gone.json")
     assert "does not exist" in run("list", status=2).err
 
 
 @pytest.mark.parametrize(
-    ("source", "said"),
+    ("source", "message"),
     [
         ("def broken(:", "tools.py:2: SyntaxError"),
         ("x = 1\nx / 0", "tools.py:3: ZeroDivisionError"),
@@ -81,17 +81,17 @@ def test_a_default_config_that_is_a_broken_link_is_not_passed_over(run, tmp_path
         ("@tool(name='a')\ndef one(): ...\n@tool(name='a')\ndef two(): ...", 'two tools are named "a"'),
     ],
 )
-def test_a_module_that_cannot_be_used_says_why(run, module, source, said):
-    assert said in run("list", *module(source), status=2).err
+def test_a_module_that_cannot_be_used_says_why(run, module, source, message):
+    assert message in run("list", *module(source), status=2).err
 
 
-def test_a_module_is_found_by_name_or_path_and_imports_its_neighbours(run, tmp_path):
+def test_a_module_is_found_by_name_or_path_and_imports_its_siblings(run, tmp_path):
     (tmp_path / "app").mkdir()
-    (tmp_path / "app/neighbour.py").write_text("ANSWER = 42")
+    (tmp_path / "app/sibling.py").write_text("ANSWER = 42")
     source = "from skillrack import tool\nimport {} as n\n@tool(read_only=True)\ndef ask(): return n.ANSWER"
-    (tmp_path / "app/tools.py").write_text(source.format("app.neighbour"))
+    (tmp_path / "app/tools.py").write_text(source.format("app.sibling"))
     # Named like a module that is already imported.
-    (tmp_path / "app/json.py").write_text(source.format("neighbour"))
+    (tmp_path / "app/json.py").write_text(source.format("sibling"))
     assert run("call", "ask", "--module", "app.tools").out == "42\n"
     assert run("call", "ask", "--module", "app/json.py", "--json").json["structured"] == 42
 
@@ -101,6 +101,21 @@ def test_a_diagnostic_is_shown_once_even_if_a_module_sets_up_logging(run, module
     done = run("list", "--json", *module("import logging\nlogging.basicConfig()\n@tool\ndef fine(): ..."))
     assert done.err.count("skills/bad/SKILL.md: the skill has no description") == 1
     assert [each["name"] for each in done.json] == ["fine"]
+
+
+@pytest.mark.parametrize("command", ["list", "doctor", "watch"])
+@pytest.mark.parametrize("second", ["skills/group", "link"])
+def test_a_problem_is_shown_once_however_many_paths_lead_to_its_file(start, tmp_path, command, second):
+    write_skill(tmp_path / "skills/group", "bad", description="")
+    write_skill(tmp_path / "skills/group", "worse", description="")
+    (tmp_path / "link").symlink_to("skills")
+    running = start(command, "--skills", "skills", "--skills", second, size=None)
+    if command == "watch":
+        running.wait_for("ready")
+        running.process.terminate()
+    running.finish()
+    assert running.text.count("bad/SKILL.md") == 1
+    assert running.text.count("worse/SKILL.md") == 1
 
 
 @pytest.mark.parametrize("words", [["list"], ["show", "odd"], ["search", "odd"], ["call", "odd"], ["doctor"]])
@@ -196,4 +211,5 @@ def test_a_working_folder_that_is_gone_is_wrong_usage(tmp_path):
     (tmp_path / "gone").mkdir()
     command = ["sh", "-c", 'cd gone && rmdir ../gone && exec "$0" -m skillrack doctor', sys.executable]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr.splitlines()[0]) == (2, "error: The working folder has been deleted.")
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: The working folder has been deleted.")

@@ -10,19 +10,20 @@ def test_what_init_writes_passes_its_own_tests_and_the_strict_doctor(run):
     assert {each["severity"] for each in run("doctor", "--strict", "--json").json} == {"info"}
 
 
-def test_the_config_links_a_schema_that_accepts_it_and_catches_a_slip(run, tmp_path):
+def test_the_config_links_a_schema_that_accepts_it_and_catches_a_typo(run, tmp_path):
     run("init", "deep/er")
     folder = tmp_path / "deep/er"
     config = json.loads((folder / "mcp_config.json").read_text())
-    checker = Validator(json.loads((folder / config["$schema"]).read_text()))
-    assert checker.accepts(config)
+    validator = Validator(json.loads((folder / config["$schema"]).read_text()))
+    assert validator.is_valid(config)
     config["servers"]["notes"]["comand"] = "x"
-    assert not checker.accepts(config)
+    assert not validator.is_valid(config)
 
 
 def test_init_never_overwrites_nor_writes_through_a_link(run, tmp_path):
     run("init")
-    skill, tests = tmp_path / "skills/summarize-url/SKILL.md", tmp_path / "skillrack-tests.yaml"
+    skill = tmp_path / "skills/summarize-url/SKILL.md"
+    tests = tmp_path / "skillrack-tests.yaml"
     skill.write_text("mine")
     tests.unlink()
     tests.symlink_to("elsewhere")
@@ -32,7 +33,7 @@ def test_init_never_overwrites_nor_writes_through_a_link(run, tmp_path):
     assert not (tmp_path / "elsewhere").exists()
 
 
-def test_beside_a_config_of_ones_own_the_first_tests_still_pass(run, tmp_path):
+def test_with_an_existing_config_the_first_tests_still_pass(run, tmp_path):
     write_config(tmp_path, {"servers": {"echo": echo_entry()}})
     assert "kept  mcp_config.json" in run("init").out
     assert run("test").out.endswith("1 passed.\n")

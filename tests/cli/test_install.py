@@ -35,7 +35,9 @@ def git_url(source):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_a_clean_install_can_init_list_and_call_each_kind(tmp_path, package):
-    source, home, project = tmp_path / "source", tmp_path / "venv", tmp_path / "project"
+    source = tmp_path / "source"
+    home = tmp_path / "venv"
+    project = tmp_path / "project"
     shutil.copytree(REPO, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests", "docs", "benchmarks"))
     venv.create(home, symlinks=True)
     sh(tmp_path, *PIP, "--python", home / "bin/python", "install", "--no-compile", package(source))

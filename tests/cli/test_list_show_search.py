@@ -39,7 +39,7 @@ def test_the_earlier_of_two_folders_wins(run, tmp_path):
 
 
 @pytest.mark.parametrize("columns", [30, 60])
-def test_a_narrow_terminal_gets_whole_names_and_no_wrapped_row(start, project, columns):
+def test_a_narrow_terminal_gets_full_names_and_no_wrapped_row(start, project, columns):
     command = start("list", size=(24, columns))
     assert command.finish() == 0
     table = command.text[command.text.index("NAME") :].splitlines()[:5]
@@ -71,8 +71,8 @@ def test_show_gives_the_file_the_arguments_and_a_call_to_copy(run, project):
     assert run("show", "summarize", "--json").json["input_schema"]["required"] == ["url"]
 
 
-def test_show_says_why_a_call_asks(run, project):
-    assert "asks first: it is declared destructive" in run("show", "echo__delete").out
+def test_show_says_why_a_call_needs_approval(run, project):
+    assert "needed: it is declared destructive" in run("show", "echo__delete").out
 
 
 def test_show_of_an_unknown_tool_suggests_one(run, project):

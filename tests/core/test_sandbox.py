@@ -174,3 +174,11 @@ async def test_scripts_exist_only_with_a_sandbox_and_count_as_destructive(tmp_pa
         assert (await registry.call("shell", {"line": "true"})).error.code == "unavailable"
     async with Registry(skills=tmp_path, sandbox=Sandbox(tmp_path), policy=Policy(tier="auto")) as registry:
         assert await registry.check("run_skill_script", {"skill": "kit", "path": "x"})
+
+
+async def test_the_workspace_may_contain_the_running_virtual_environment(tmp_path, monkeypatch):
+    system_tool("bwrap")
+    (tmp_path / ".venv/lib").mkdir(parents=True)
+    (tmp_path / ".venv/lib64").symlink_to("lib")
+    monkeypatch.setattr("sys.prefix", str(tmp_path / ".venv"))
+    assert "Read-only" in (await Sandbox(tmp_path).run(["touch", ".venv/lib64/new"])).stderr

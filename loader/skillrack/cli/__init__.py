@@ -1,4 +1,4 @@
-"""The `skillrack` command. Data goes to stdout, and the rest to stderr."""
+"""The `skillrack` command. Data goes to stdout, and everything else to stderr."""
 
 from skillrack.cli.app import main
 

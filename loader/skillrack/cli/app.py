@@ -11,33 +11,34 @@ from typing import Annotated, Any
 import typer
 
 from skillrack.cli import commands, logs, output
-from skillrack.cli.options import Caller, Setup
-from skillrack.cli.status import INTERRUPTED, MISUSED, Failure, Misuse
+from skillrack.cli.options import CallerOptions, Setup
+from skillrack.cli.status import INTERRUPTED, USAGE_ERROR, CommandError, UsageError
 from skillrack.types.errors import ConfigError
 from skillrack.types.version import __version__
 
-# As a new user meets them. Any other follows.
+# The order in which a new user needs them. Other commands come after these.
 _ORDER = ("init", "list", "show", "call", "search", "watch", "doctor", "test", "login", "serve")
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its status."""
     output.prepare()
-    logs.show()
+    logs.install_handler()
     try:
         typer.main.get_command(_app())(prog_name="skillrack")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except Failure as failure:
-        if failure.message:
-            output.say_error(failure.message, failure.hint)
-        sys.exit(failure.status)
+    except CommandError as error:
+        if error.message:
+            output.say_error(error.message, error.hint)
+        sys.exit(error.status)
     except ConfigError as error:
-        logs.tell(error.diagnostic())
-        sys.exit(MISUSED)
+        logs.show_diagnostic(error.diagnostic())
+        sys.exit(USAGE_ERROR)
 
 
 def _app() -> typer.Typer:
-    # Plain help: laying it out with rich would take longer than all the rest of the run.
+    # Plain help: laying it out with rich would take longer than the rest of the run.
     app = typer.Typer(
         rich_markup_mode=None, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}
     )
@@ -46,7 +47,7 @@ def _app() -> typer.Typer:
     found = [file.removesuffix(".py") for file in files if file.endswith(".py") and not file.startswith("_")]
     for name in sorted(found, key=lambda name: (*_ORDER, name).index(name)):
         if command := getattr(importlib.import_module(f"{commands.__name__}.{name}"), "command", None):
-            app.command(name, **_help(command))(_wrapped(command))
+            app.command(name, **_help(command))(_typer_command(command))
     return app
 
 
@@ -72,29 +73,29 @@ def _skillrack(
 
 def _help(command: Callable[..., Any]) -> dict[str, Any]:
     text, heading, examples = (inspect.getdoc(command) or "").partition("\n\nExamples:")
-    # The mark keeps a paragraph from being rewrapped.
+    # \b tells typer not to rewrap the paragraph.
     return {"help": text, "epilog": f"\b\nExamples:{examples}" if heading else None}
 
 
-def _wrapped(command: Callable[..., Any]) -> Callable[..., None]:
-    """`command` as typer needs it: sync, and with each group of options spelt out."""
+def _typer_command(command: Callable[..., Any]) -> Callable[..., None]:
+    """Wrap `command` for typer: make it sync, and expand each group of options into separate parameters."""
     own = inspect.signature(command, eval_str=True).parameters
-    groups = {name: each.annotation for name, each in own.items() if each.annotation in (Setup, Caller)}
+    groups = {name: each.annotation for name, each in own.items() if each.annotation in (Setup, CallerOptions)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     def run(**given: Any) -> None:
         try:
             os.getcwd()
         except FileNotFoundError:
-            raise Misuse("The working folder has been deleted.", "Change to one that exists.") from None
+            raise UsageError("The working folder has been deleted.", "Change to one that exists.") from None
         for name, group in groups.items():
             given[name] = group(**{member: given.pop(member) for member in members[name]})
         try:
-            if inspect.iscoroutine(outcome := command(**given)):
-                asyncio.run(outcome)
+            if inspect.iscoroutine(result := command(**given)):
+                asyncio.run(result)
         except KeyboardInterrupt:
             if sys.stderr.isatty():
-                output.say()  # The shell's prompt would follow the ^C on its line.
+                output.say()  # So that the shell's prompt starts on a new line after ^C.
             raise
 
     parameters = [each for each in own.values() if each.name not in groups]

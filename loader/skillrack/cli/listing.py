@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from typing import Any
 
-from skillrack.cli import internals
 from skillrack.cli.output import Line, Span, Style, plural
 from skillrack.cli.table import table
 from skillrack.types.events import ServerStatus
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.tool import Kind, Tool
-from skillrack.view import View
+from skillrack.view import View, scope_of
 
 _FIELDS = [field.name for field in fields(Tool)]
 _KIND_STYLES: dict[Kind, Style] = {"skill": "magenta", "mcp": "cyan", "python": "blue", "builtin": "dim"}
@@ -18,9 +17,16 @@ _KIND_NOUNS: dict[Kind, str] = {"skill": "skill", "mcp": "server tool", "python"
 _STATE_STYLES: dict[str, Style] = {"ready": "green", "failed": "red", "starting": "yellow", "restarting": "yellow"}
 
 
-def tool_data(view: View, tool: Tool) -> dict[str, Any]:
+def approval_reason(view: View, name: str) -> str | None:
+    """Why a call of the tool would need approval, or None if it would not."""
+    policy = scope_of(view).find(name)
+    return policy.approval_reason if policy else None
+
+
+def tool_json(view: View, tool: Tool) -> JsonObject:
+    """The tool's fields, and `needs_approval`."""
     data = {name: getattr(tool, name) for name in _FIELDS}
-    return data | {"needs_approval": internals.why_it_asks(view, tool.name) is not None}
+    return data | {"needs_approval": approval_reason(view, tool.name) is not None}
 
 
 def tool_table(view: View, tools: Iterable[Tool], width: int | None) -> list[Line]:
@@ -28,7 +34,7 @@ def tool_table(view: View, tools: Iterable[Tool], width: int | None) -> list[Lin
         [
             (tool.name, "bold"),
             (tool.kind, _KIND_STYLES[tool.kind]),
-            ("asks", "yellow") if internals.why_it_asks(view, tool.name) else ("runs", "green"),
+            ("asks", "yellow") if approval_reason(view, tool.name) else ("runs", "green"),
             tool.description,
         ]
         for tool in tools
@@ -49,7 +55,8 @@ def server_table(servers: Iterable[ServerStatus], width: int | None) -> list[Lin
     return table(rows, width, ("SERVER", "STATE", "TOOLS", "STARTED IN"))
 
 
-def census(tools: Sequence[Tool]) -> str:
+def summarize_tools(tools: Sequence[Tool]) -> str:
+    """The number of tools of each kind, such as "3 tools: 1 skill, 2 server tools"."""
     counts = Counter(tool.kind for tool in tools)
     kinds = ", ".join(plural(counts[kind], noun) for kind, noun in _KIND_NOUNS.items() if kind in counts)
     return f"{plural(len(tools), 'tool')}: {kinds}" if len(counts) > 1 else kinds or "No tools"

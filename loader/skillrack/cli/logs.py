@@ -1,10 +1,10 @@
-"""Shows the library's log on stderr: each diagnostic once, and the traceback of a Python tool that raised."""
+"""Prints the library's log on stderr: diagnostics, and the traceback of a Python tool that raised."""
 
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from skillrack.cli import output
 from skillrack.cli.output import Line, Style
@@ -18,24 +18,72 @@ _log = logging.getLogger("skillrack")
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if diagnostic := _diagnostic(record):
-            tell(diagnostic)
+            show_diagnostic(diagnostic)
         else:
             severity: Severity = "error" if record.levelno >= logging.ERROR else "warning"
             output.say((f"{severity}: ", STYLES[severity]), self.format(record))
 
 
-def show() -> None:
+def install_handler() -> None:
+    """Print the library's warnings and errors from now on."""
     _log.addHandler(_Handler(logging.WARNING))
-    # A module that calls logging.basicConfig would otherwise have everything shown twice.
+    # Otherwise everything is printed twice once a user's module calls logging.basicConfig.
     _log.propagate = False
 
 
-@contextmanager
-def without_diagnostics() -> Iterator[None]:
-    """For a command that shows them in its own way."""
+def without_diagnostics() -> AbstractContextManager[None]:
+    """Print no diagnostics during the block, for a command that shows them itself."""
+    return _filter_diagnostics(lambda _: False)
 
+
+def without_duplicates() -> AbstractContextManager[None]:
+    """Print each problem only once during the block."""
+    return _filter_diagnostics(duplicate_filter())
+
+
+def duplicate_filter() -> Callable[[Diagnostic], bool]:
+    """A predicate that is true the first time it sees each problem.
+
+    Overlapping folders and symlinks lead to one file by several paths. Only the first line of a message counts,
+    because the rest may quote a server's stderr, which differs from one start to the next.
+    """
+    seen = set()
+
+    def is_new(diagnostic: Diagnostic) -> bool:
+        key = (diagnostic.code, os.path.realpath(diagnostic.source), diagnostic.line, diagnostic.message.split("\n")[0])
+        if key in seen:
+            return False
+        seen.add(key)
+        return True
+
+    return is_new
+
+
+def show_diagnostic(diagnostic: Diagnostic) -> None:
+    """Print a diagnostic on stderr."""
+    output.say_lines(diagnostic_lines(diagnostic, output.width(sys.stderr)))
+
+
+def diagnostic_lines(diagnostic: Diagnostic, width: int | None) -> list[Line]:
+    """Lay out a diagnostic for a terminal of `width` columns, or with None for a pipe."""
+    first, *rest = diagnostic.message.replace(f" {_cwd_prefix()}", " ").split("\n")
+    place = f"{display_path(diagnostic.place)}: " if diagnostic.source else ""
+    head: Line = [(f"{diagnostic.severity}: ", STYLES[diagnostic.severity]), (place, "bold"), first]
+    hints: list[Line] = [[(f"  {line}", "cyan")] for line in (diagnostic.hint or "").splitlines()]
+    lines: list[Line] = [[*head, (f" [{diagnostic.code}]", "dim")], *([f"  {line}"] for line in rest), *hints]
+    return [part for line in lines for part in output.wrap_line(line, width, indent=2)]
+
+
+def display_path(path: str) -> str:
+    """`path` relative to the working folder, if it is inside it."""
+    return path.removeprefix(_cwd_prefix())
+
+
+@contextmanager
+def _filter_diagnostics(keep: Callable[[Diagnostic], bool]) -> Iterator[None]:
     def passes(record: logging.LogRecord) -> bool:
-        return _diagnostic(record) is None
+        diagnostic = _diagnostic(record)
+        return diagnostic is None or keep(diagnostic)
 
     _log.addFilter(passes)
     try:
@@ -44,25 +92,7 @@ def without_diagnostics() -> Iterator[None]:
         _log.removeFilter(passes)
 
 
-def tell(diagnostic: Diagnostic) -> None:
-    output.say_lines(lines(diagnostic, output.width(sys.stderr)))
-
-
-def lines(diagnostic: Diagnostic, width: int | None) -> list[Line]:
-    first, *rest = diagnostic.message.replace(f" {_here()}", " ").split("\n")
-    place = f"{near_path(diagnostic.place)}: " if diagnostic.source else ""
-    head: Line = [(f"{diagnostic.severity}: ", STYLES[diagnostic.severity]), (place, "bold"), first]
-    hints: list[Line] = [[(f"  {line}", "cyan")] for line in (diagnostic.hint or "").splitlines()]
-    whole: list[Line] = [[*head, (f" [{diagnostic.code}]", "dim")], *([f"  {line}"] for line in rest), *hints]
-    return [part for line in whole for part in output.broken(line, width, indent=2)]
-
-
-def near_path(path: str) -> str:
-    """A path inside the working folder, as the user would type it."""
-    return path.removeprefix(_here())
-
-
-def _here() -> str:
+def _cwd_prefix() -> str:
     return os.getcwd() + os.sep
 
 

@@ -1,48 +1,81 @@
-"""Finding one tool by name in a lazy registry, which starts no server but the tool's own."""
+"""Finding tools and skills in a registry, including those that the caller cannot see."""
 
-from skillrack.cli import internals, output
-from skillrack.cli.status import Failure
+from typing import TYPE_CHECKING
+
+from skillrack.catalog.snapshot import Entry
+from skillrack.cli import output
+from skillrack.cli.status import CommandError
 from skillrack.registry import Registry
 from skillrack.types.events import ServerStatus
 from skillrack.types.names import sanitize
 from skillrack.types.text import shorten, similar_names
 from skillrack.types.tool import Tool
-from skillrack.view import View
+from skillrack.view import View, scope_of
+
+if TYPE_CHECKING:
+    from skillrack.sources.skills.skill import Skill
+    from skillrack.sources.skills.source import SkillSource
 
 
-async def current(registry: Registry, view: View, name: str) -> Tool | None:
-    """The tool as its server defines it now: the cache may be older than the server's code."""
+async def find_tool(registry: Registry, view: View, name: str) -> Tool | None:
+    """Start the tool's server, and no other, and return its current definition. The cached one may be outdated."""
     tool = view.get(name)
-    if tool is None and any(entry.name == name for entry in internals.entries(view)):
+    if tool is None and name in scope_of(view).snapshot.entries:
         return None
     own = [server for server in registry.servers().values() if tool and server.id == tool.server]
-    for server in own if tool else _suspects(registry, name):
+    for server in own if tool else _servers_by_prefix(registry, name):
         if server.state in ("idle", "starting"):
             with output.spinner(f"Starting {server.id}"):
                 await registry.start_server(server.id)
     return view.get(name)
 
 
-def missing(registry: Registry, view: View, name: str) -> Failure:
-    """A model is not told why it cannot see a tool. Whoever owns the files may be."""
-    return Failure(f"There is no tool {shorten(name)!r}. [not_found]", _why_not(registry, view, name))
+def not_found_error(registry: Registry, view: View, name: str) -> CommandError:
+    """The error for a tool that the view lacks. Unlike a model, the owner of the files is told why."""
+    return CommandError(f"There is no tool {shorten(name)!r}. [not_found]", _not_found_hint(registry, view, name))
 
 
-def _suspects(registry: Registry, name: str) -> list[ServerStatus]:
-    """The prefix only chooses whom to ask. Whether the tool exists is for the view to say."""
+def permitted_entries(view: View) -> list[Entry]:
+    """The tools that the view's policy permits to some caller, with any role and as any invoker."""
+    scope = scope_of(view)
+    permitted = filter(scope.policy.permits, scope.snapshot.ordered)
+    return [entry for entry in permitted if not entry.binding.is_meta_tool or view.get(entry.name)]
+
+
+def find_skill(registry: Registry, tool: Tool) -> "Skill | None":
+    """The skill behind `tool`, or None for another kind of tool."""
+    source = _skill_source(registry) if tool.kind == "skill" else None
+    return source.named(tool.original_name) if source else None
+
+
+def skills_by_root(registry: Registry) -> dict[str, list["Skill"]]:
+    """The skills in each skills folder, including overridden ones."""
+    source = _skill_source(registry)
+    return {root.tree.root.path: list(root.skills.values()) for root in (source.roots if source else ())}
+
+
+def _skill_source(registry: Registry) -> "SkillSource | None":
+    from skillrack.sources.skills.source import SkillSource
+
+    return scope_of(registry).state.source(SkillSource)
+
+
+def _servers_by_prefix(registry: Registry, name: str) -> list[ServerStatus]:
+    """The servers that may have a tool of this name."""
     return [server for server in registry.servers().values() if name.startswith(f"{sanitize(server.id)}__")]
 
 
-def _why_not(registry: Registry, view: View, name: str) -> str:
-    for entry in internals.permitted(view):
-        if entry.name == name and entry.binding.roles:
-            return f"It needs a role: add --role {' or --role '.join(sorted(entry.binding.roles))}."
-        if entry.name == name and "user" not in entry.binding.hidden_from:
-            return "This skill is for users only: add --invoker user."
-    if any(entry.name == name for entry in internals.entries(view)):
+def _not_found_hint(registry: Registry, view: View, name: str) -> str:
+    scope = scope_of(view)
+    if entry := scope.snapshot.entries.get(name):
+        if entry in permitted_entries(view):
+            if entry.binding.roles:
+                return f"It needs a role: add --role {' or --role '.join(sorted(entry.binding.roles))}."
+            if "user" not in entry.binding.hidden_from:
+                return "This skill is for users only: add --invoker user."
         return "The policy, the profile or the invoker hides it."
-    for server in _suspects(registry, name):
+    for server in _servers_by_prefix(registry, name):
         if server.state != "ready":
             return f'Server "{server.id}" has listed no tools: its state is {server.state}.'
     names = similar_names(name, (tool.name for tool in view.tools()))
-    return f"Did you mean {' or '.join(names)}?" if names else "`skillrack list` shows what there is."
+    return f"Did you mean {' or '.join(names)}?" if names else "Run `skillrack list` to see the tools."

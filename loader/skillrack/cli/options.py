@@ -1,15 +1,15 @@
 """The options that commands share, and the registry and view that they describe."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from skillrack.cli import modules, output
-from skillrack.cli.status import Misuse
+from skillrack.cli import logs, modules, output
+from skillrack.cli.status import UsageError
 from skillrack.registry import Registry
 from skillrack.sources.functions.decorator import DeclarationError
 from skillrack.types.binding import Invoker
@@ -20,7 +20,7 @@ from skillrack.view import View
 SKILLS = "skills"
 CONFIG = "mcp_config.json"
 TESTS = "skillrack-tests.yaml"
-START_HERE = "Run `skillrack init`, or give --skills, --config or --module."
+GETTING_STARTED_HINT = "Run `skillrack init`, or give --skills, --config or --module."
 
 Skills = Annotated[
     list[str] | None,
@@ -32,15 +32,17 @@ Configs = Annotated[
 ]
 Modules = Annotated[
     list[str] | None,
-    typer.Option("--module", metavar="FILE_OR_MODULE", help="Python code whose @tool functions to add. Repeatable."),
+    typer.Option(
+        "--module", metavar="FILE_OR_MODULE", help="A Python file or module with @tool functions. Repeatable."
+    ),
 ]
 Profile = Annotated[
     str | None, typer.Option("--profile", metavar="NAME", help='A profile of the config, or "observe" (read-only).')
 ]
 TierOption = Annotated[
-    Tier | None, typer.Option("--tier", help="What runs unasked. A stricter tier in the config still holds.")
+    Tier | None, typer.Option("--tier", help="Which calls need approval. A stricter tier in the config still applies.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class Opened(NamedTuple):
@@ -50,20 +52,23 @@ class Opened(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Caller:
+class CallerOptions:
     """The options that say who is calling."""
 
     user: Annotated[str | None, typer.Option("--user", metavar="ID", help="The caller's user id.")] = None
     role: Annotated[list[str] | None, typer.Option("--role", metavar="NAME", help="A role. Repeatable.")] = None
-    invoker: Annotated[Invoker, typer.Option("--invoker", help="Whose skills to offer.")] = "model"
+    invoker: Annotated[
+        Invoker, typer.Option("--invoker", help="Use the skills that a model, or a user, may invoke.")
+    ] = "model"
 
-    def within(self, view: View) -> View:
+    def apply(self, view: View) -> View:
+        """`view` for this caller."""
         return view.view(context=Context(user_id=self.user, roles=self.role or ()), invoker=self.invoker)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The common options, as they were typed."""
+    """The common options, which say what to load and under which policy."""
 
     skills: Skills = None
     config: Configs = None
@@ -73,57 +78,48 @@ class Setup:
 
     @property
     def skill_folders(self) -> list[str]:
-        return self.skills or [SKILLS] * os.path.isdir(SKILLS)
+        return self.skills or ([SKILLS] if os.path.isdir(SKILLS) else [])
 
     @property
     def config_files(self) -> list[str]:
-        # A broken link counts, so that a policy which has gone missing is an error.
-        return self.config or [CONFIG] * os.path.lexists(CONFIG)
+        # A broken link counts, so that a missing policy is an error and not ignored.
+        return self.config or ([CONFIG] if os.path.lexists(CONFIG) else [])
 
-    def require_something(self) -> None:
-        """For a check, which must not pass by having been run in the wrong folder."""
-        if not (self.skill_folders or self.config_files or self.module):
-            raise Misuse(f"There is no ./{SKILLS} and no ./{CONFIG} here.", START_HERE)
+    @property
+    def has_sources(self) -> bool:
+        return bool(self.skill_folders or self.config_files or self.module)
 
-    def registry(self, **more: Any) -> Registry:
-        """Not yet open. `more` goes to `Registry`, and outranks the options; `watch` is off unless it says so."""
-        for folder in self.skills or ():
-            if not os.path.isdir(os.path.expanduser(folder)):
-                raise Misuse(f"--skills {folder}: there is no such folder.", "Name the folder that holds the skills.")
-        given: dict[str, Any] = {
-            "skills": self.skill_folders,
-            "config": self.config_files,
-            "tools": modules.tools(self.module or ()),
-            "policy": Policy(tier=self.tier),
-            "watch": False,
-        }
-        return Registry(**given | more)
+    def require_sources(self) -> None:
+        """Raise UsageError if there is nothing to load, so that a check cannot pass in the wrong folder."""
+        if not self.has_sources:
+            raise UsageError(f"There is no ./{SKILLS} and no ./{CONFIG} here.", GETTING_STARTED_HINT)
 
     @asynccontextmanager
-    async def open(self, **more: Any) -> AsyncIterator[Opened]:
-        """The open registry and its view, for an async command."""
-        registry = self.registry(**more)
+    async def open(self, **overrides: Any) -> AsyncIterator[Opened]:
+        """Open the registry for the block. `overrides` are arguments of `Registry`; `watch` is off by default."""
+        registry = self._registry(overrides)
         try:
-            with self._opening():
-                await registry.open()
+            try:
+                spinner = output.spinner("Starting servers") if self.config_files else nullcontext()
+                with spinner, logs.without_duplicates():
+                    await registry.open()
+            except DeclarationError as error:
+                raise UsageError(f"--module: {error}") from None
             yield Opened(registry, registry.view(profile=self.profile))
         finally:
             await registry.aclose()
 
-    @contextmanager
-    def open_sync(self, **more: Any) -> Iterator[Opened]:
-        registry = self.registry(**more)
-        try:
-            with self._opening():
-                registry.open_sync()
-            yield Opened(registry, registry.view(profile=self.profile))
-        finally:
-            registry.close()
-
-    @contextmanager
-    def _opening(self) -> Iterator[None]:
-        try:
-            with output.spinner("Starting servers") if self.config_files else nullcontext():
-                yield
-        except DeclarationError as error:
-            raise Misuse(f"--module: {error}") from None
+    def _registry(self, overrides: dict[str, Any]) -> Registry:
+        for folder in self.skills or ():
+            if not os.path.isdir(os.path.expanduser(folder)):
+                raise UsageError(
+                    f"--skills {folder}: there is no such folder.", "Name the folder that holds the skills."
+                )
+        arguments: dict[str, Any] = {
+            "skills": self.skill_folders,
+            "config": self.config_files,
+            "tools": modules.load_tools(self.module or ()),
+            "policy": Policy(tier=self.tier),
+            "watch": False,
+        }
+        return Registry(**arguments | overrides)

@@ -1,4 +1,4 @@
-"""All that the commands print passes here, so that no text of a skill or server is obeyed by a terminal."""
+"""All output of the commands. Control characters are escaped, so that no skill or server can control the terminal."""
 
 import io
 import json
@@ -13,23 +13,26 @@ from typing import Any, Literal, TextIO
 
 import typer
 
-from skillrack.cli.status import PIPE_CLOSED, Failure
+from skillrack.cli.status import PIPE_CLOSED, CommandError
 from skillrack.types.text import printable
 
 Style = Literal["", "bold", "dim", "red", "green", "yellow", "blue", "magenta", "cyan"]
 Span = str | tuple[str, Style]
 Line = Sequence[Span]
 
-# All controls but tab and line endings. What is piped often reaches a terminal later.
+# All control characters except tab and line endings. Piped output often reaches a terminal later.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
-_NARROWEST, _USUAL_WIDTH, _WIDEST_PROSE = 20, 80, 100
+_MIN_WIDTH = 20
+_DEFAULT_WIDTH = 80
+_MAX_PROSE_WIDTH = 100
 
-# Where data goes. After `reserve_stdout`, nothing else leads there.
+# Where data goes. After `reserve_stdout`, nothing else writes to it.
 _stdout: TextIO = sys.stdout or io.StringIO()
 
 
 def prepare() -> None:
+    """Make the standard streams safe to use. Call it before anything is printed."""
     # A stream that was closed at the start, as by 2>&-, is None.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
@@ -42,13 +45,14 @@ def on_terminal() -> bool:
     return _stdout.isatty()
 
 
-def can_ask() -> bool:
+def is_interactive() -> bool:
+    """Whether the user can be asked a question."""
     return sys.stdin.isatty()
 
 
 @cache
 def reserve_stdout() -> None:
-    """Before a user's own code runs: what it, its threads or its child processes print goes to stderr from now on."""
+    """Redirect stdout to stderr for the user's code and its child processes, so that stdout has only our data."""
     global _stdout
     if isinstance(_stdout, io.TextIOWrapper):
         shared = _stdout.fileno()
@@ -61,7 +65,7 @@ def data_stream() -> TextIO:
     return _stdout
 
 
-def can_draw(stream: TextIO | None = None) -> bool:
+def supports_ansi(stream: TextIO | None = None) -> bool:
     return (stream or _stdout).isatty() and os.environ.get("TERM") != "dumb"
 
 
@@ -70,14 +74,14 @@ def width(stream: TextIO | None = None) -> int | None:
     stream = stream or _stdout
     if not stream.isatty():
         return None
-    # Of this stream: the standard library would ask stdout, which may be a pipe.
-    stated = os.environ.get("COLUMNS", "")
-    columns = (int(stated) if stated.isdecimal() else 0) or os.get_terminal_size(stream.fileno()).columns
-    return max(columns or _USUAL_WIDTH, _NARROWEST)
+    # Not shutil.get_terminal_size, which always measures stdout.
+    configured = os.environ.get("COLUMNS", "")
+    columns = (int(configured) if configured.isdecimal() else 0) or os.get_terminal_size(stream.fileno()).columns
+    return max(columns or _DEFAULT_WIDTH, _MIN_WIDTH)
 
 
 def out(*spans: Span) -> None:
-    """One line of data, on stdout."""
+    """Print one line of data on stdout."""
     _write(_stdout, [spans])
 
 
@@ -86,7 +90,7 @@ def out_lines(lines: Iterable[Line]) -> None:
 
 
 def out_text(text: str) -> None:
-    """A tool's own text. In a pipe only control characters are spelt out; `--json` keeps those too."""
+    """Print a tool's text on stdout. In a pipe, only control characters are escaped."""
     if on_terminal():
         text = printable(text.replace("\r\n", "\n"))
     else:
@@ -95,12 +99,12 @@ def out_text(text: str) -> None:
 
 
 def out_json(data: Any, *, one_line: bool = False) -> None:
-    """In ASCII, which is the same data in every encoding and holds nothing that a terminal obeys."""
+    """Print JSON on stdout, in ASCII, which is valid in every encoding and has no control characters."""
     _send(_stdout, json.dumps(data, indent=None if one_line or not on_terminal() else 2, default=str) + "\n")
 
 
 def say(*spans: Span) -> None:
-    """One line for the person, on stderr."""
+    """Print one line for the user on stderr."""
     _write(sys.stderr, [spans])
 
 
@@ -112,25 +116,27 @@ def say_error(message: str, hint: str | None = None) -> None:
     first, *rest = message.split("\n")
     lines: list[Line] = [[("error: ", "red"), first], *([f"  {line}"] for line in rest)]
     lines += ([(f"  {line}", "cyan")] for line in (hint or "").splitlines())
-    say_lines(part for line in lines for part in broken(line, width(sys.stderr), indent=2))
+    say_lines(part for line in lines for part in wrap_line(line, width(sys.stderr), indent=2))
 
 
-def wrapped(text: str, indent: int = 0) -> list[Line]:
-    """Prose for stdout."""
-    return [part for line in text.strip().splitlines() for part in broken([" " * indent + line], width(), indent)]
+def wrap_text(text: str, indent: int = 0) -> list[Line]:
+    """Indent `text`, and wrap it to the width of stdout."""
+    return [part for line in text.strip().splitlines() for part in wrap_line([" " * indent + line], width(), indent)]
 
 
-def broken(line: Line, columns: int | None, indent: int) -> list[Line]:
-    """`line`, broken between words to fit a terminal. A word is never cut, so that a path can be copied."""
+def wrap_line(line: Line, columns: int | None, indent: int) -> list[Line]:
+    """Wrap `line` to `columns`, or not at all for None. A word is never split, so that a path can be copied."""
     if columns is None:
         return [line]
     lines: list[list[Span]] = [[]]
-    used, room = 0, min(columns, _WIDEST_PROSE)
-    for text, style in map(parts, line):
+    used = 0
+    room = min(columns, _MAX_PROSE_WIDTH)
+    for text, style in map(text_and_style, line):
         for word in re.findall(r" *[^ ]+| +", printable(text)):
             if used > indent and used + len(word) > room:
                 lines.append([" " * indent])
-                used, word = indent, word.lstrip()
+                used = indent
+                word = word.lstrip()
             lines[-1].append((word, style))
             used += len(word)
     return list(lines)
@@ -142,8 +148,8 @@ def plural(count: int, noun: str) -> str:
 
 @contextmanager
 def spinner(text: str) -> Iterator[None]:
-    """Shown on stderr while the block runs, where that is a terminal."""
-    if not can_draw(sys.stderr):
+    """Show a spinner while the block runs, if stderr is a terminal."""
+    if not supports_ansi(sys.stderr):
         yield
         return
     from rich.console import Console
@@ -156,41 +162,42 @@ def spinner(text: str) -> Iterator[None]:
         yield
 
 
-def parts(span: Span) -> tuple[str, Style]:
+def text_and_style(span: Span) -> tuple[str, Style]:
     return (span, "") if isinstance(span, str) else span
 
 
-def rendered(line: Line, colour: bool) -> str:
-    runs = groupby(map(parts, line), key=lambda span: span[1] if colour else "")
-    return "".join(_painted(style).format(printable("".join(text for text, _ in run))) for style, run in runs)
+def render(line: Line, colour: bool) -> str:
+    """`line` as escaped text, with ANSI styles if `colour` is set."""
+    runs = groupby(map(text_and_style, line), key=lambda span: span[1] if colour else "")
+    return "".join(_style_template(style).format(printable("".join(text for text, _ in run))) for style, run in runs)
 
 
 @cache
-def _painted(style: Style) -> str:
+def _style_template(style: Style) -> str:
     if style in ("bold", "dim"):
         return typer.style("{}", bold=style == "bold" or None, dim=style == "dim" or None)
     return typer.style("{}", fg=style) if style else "{}"
 
 
-def has_colour(stream: TextIO | None = None) -> bool:
-    return can_draw(stream) and not os.environ.get("NO_COLOR")
+def uses_colour(stream: TextIO | None = None) -> bool:
+    return supports_ansi(stream) and not os.environ.get("NO_COLOR")
 
 
 def _write(stream: TextIO, lines: Iterable[Line]) -> None:
-    colour = has_colour(stream)
-    _send(stream, "".join(rendered(line, colour) + "\n" for line in lines))
+    colour = uses_colour(stream)
+    _send(stream, "".join(render(line, colour) + "\n" for line in lines))
 
 
 def _send(stream: TextIO, text: str) -> None:
-    # Flushed at once, so that the two streams keep their order and a closed pipe is met inside the command.
+    # Flushed at once, so that the two streams keep their order and a closed pipe is detected before exit.
     try:
         stream.write(text)
         stream.flush()
     except OSError as error:
-        # The interpreter flushes once more at exit, and would complain.
+        # The interpreter flushes once more at exit, which would print a second error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if stream is not _stdout:
             return
         if isinstance(error, BrokenPipeError):
-            raise Failure(status=PIPE_CLOSED) from None
-        raise Failure(f"The output cannot be written: {error.strerror}.") from None
+            raise CommandError(status=PIPE_CLOSED) from None
+        raise CommandError(f"The output cannot be written: {error.strerror}.") from None

@@ -1,16 +1,16 @@
-"""Exit statuses. A command that returns ends with 0, and one that raises ConfigError with 2."""
+"""Exit statuses. A command that returns exits with 0, and one that raises ConfigError exits with 2."""
 
 FAILED = 1
 """The call or the check failed."""
-MISUSED = 2
+USAGE_ERROR = 2
 """Wrong usage, or a file that cannot be read."""
-# As a shell reports a program that SIGINT or SIGPIPE has ended.
+# What a shell reports for a program that was ended by SIGINT or SIGPIPE.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
-class Failure(Exception):
-    """Ends the command. `message` and `hint` go to stderr; leave them out when all has been said."""
+class CommandError(Exception):
+    """Ends the command. `message` and `hint` go to stderr; omit them if the error has been printed."""
 
     def __init__(self, message: str | None = None, hint: str | None = None, *, status: int = FAILED) -> None:
         super().__init__(message)
@@ -19,6 +19,13 @@ class Failure(Exception):
         self.status = status
 
 
-class Misuse(Failure):
+class UsageError(CommandError):
+    """A wrong option or argument, or a file that cannot be read."""
+
     def __init__(self, message: str, hint: str | None = None) -> None:
-        super().__init__(message, hint, status=MISUSED)
+        super().__init__(message, hint, status=USAGE_ERROR)
+
+
+# Until commands/serve.py and commands/login.py use the new names.
+Failure = CommandError
+Misuse = UsageError

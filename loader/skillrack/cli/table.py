@@ -1,36 +1,41 @@
-"""Columns of text, at a cost that grows with the rows alone. Only the last column is cut, so names can be copied."""
+"""Plain-text tables, in linear time. Only the last column is truncated, so that names can be copied."""
 
 from collections.abc import Sequence
 
-from skillrack.cli.output import Line, Span, Style, parts
+from skillrack.cli.output import Line, Span, Style, text_and_style
 from skillrack.types.text import printable
 
 _GAP = 2
-# Less of the last column than this says nothing, so it is left out.
-_NARROWEST = 12
+# A last column that would be narrower than this is not useful, and is omitted.
+_MIN_LAST_COLUMN = 12
 
 
 def table(rows: Sequence[Sequence[Span]], width: int | None, heading: Sequence[str] = ()) -> list[Line]:
-    """Without a `width`, nothing is cut."""
+    """Lay out `rows` in at most `width` columns. With None, nothing is truncated."""
     titles: list[Sequence[Span]] = [[(title, "dim") for title in heading]] if heading and rows else []
     cells = [[_cell(span) for span in row] for row in (*titles, *rows)]
     widths = [max(_length(text) for text, _ in column) + _GAP for column in list(zip(*cells, strict=True))[:-1]]
     room = None if width is None else width - sum(widths)
-    if room is not None and room < _NARROWEST and len(widths) > 1 and any(_length(row[-1][0]) > room for row in cells):
+    if (
+        room is not None
+        and room < _MIN_LAST_COLUMN
+        and len(widths) > 1
+        and any(_length(row[-1][0]) > room for row in cells)
+    ):
         return table([row[:-1] for row in rows], width, heading[:-1])
     lines: list[Line] = []
     for *first, (last, style) in cells:
         line: list[Span] = []
         for cell, column in zip(first, widths, strict=True):
             line += (cell, " " * (column - _length(cell[0])))
-        shown = last if room is None else _cut(last, max(room, _NARROWEST))
+        shown = last if room is None else _truncate(last, max(room, _MIN_LAST_COLUMN))
         lines.append([*line, (shown, style)] if shown else line[:-1])
     return lines
 
 
 def _cell(span: Span) -> tuple[str, Style]:
-    """On one line, and escaped before it is measured."""
-    text, style = parts(span)
+    """The text on one line, escaped first so that its width is measured correctly."""
+    text, style = text_and_style(span)
     return printable(" ".join(text.split())), style
 
 
@@ -42,7 +47,7 @@ def _length(text: str) -> int:
     return cell_len(text)
 
 
-def _cut(text: str, room: int) -> str:
+def _truncate(text: str, room: int) -> str:
     if _length(text[: 4 * room]) <= room:
         return text[: 4 * room]
     text = text[: room - 1]

@@ -86,7 +86,9 @@ def failure_hint(stderr: str) -> str:
 def _binds(workspace: str, network: bool, readable: Iterable[str]) -> dict[str, str]:
     """Each path of the host that the sandbox sees, with the option that mounts it."""
     etc = (f"/etc/{name}" for name in (*_ETC, *(_ETC_FOR_NETWORK if network else ())))
-    binds = dict.fromkeys((*_SYSTEM_FOLDERS, *etc, *_python_folders()), "--ro-bind-try")
+    # A virtual environment in the workspace has the link lib64, and nothing can be mounted on a link.
+    python = (path for path in _python_folders() if not (Path(path).is_relative_to(workspace) and os.path.islink(path)))
+    binds = dict.fromkeys((*_SYSTEM_FOLDERS, *etc, *python), "--ro-bind-try")
     binds[workspace] = "--bind"
     for path in sorted(readable):
         # A path that is already visible needs no mount. In the workspace, it could be a link that a command made.

@@ -1,6 +1,6 @@
-"""One module for each subcommand, named as it is typed. Every run imports them all, so each imports what is heavy late.
+"""One module for each subcommand, named after it. Every run imports them all, so each defers its slow imports.
 
 A module's `command` function, sync or async, takes typer's parameters. One of type `Setup` stands for the common
 options. The docstring is the help, and its last paragraph, which starts with "Examples:", is shown as written.
-To end with a message and an exit status, raise `Failure`.
+To end with a message and an exit status, raise `CommandError`.
 """

@@ -1,28 +1,29 @@
 """`skillrack call`."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from skillrack.checkpoint import arguments as given_arguments
-from skillrack.cli import internals, lookup, output
-from skillrack.cli.options import Caller, Json, Setup
-from skillrack.cli.status import Failure, Misuse
+from skillrack.checkpoint.arguments import parse_arguments
+from skillrack.cli import lookup, output
+from skillrack.cli.options import CallerOptions, JsonFlag, Setup
+from skillrack.cli.status import CommandError, UsageError
 from skillrack.policy import approval
 from skillrack.registry import Registry
 from skillrack.schema import text_values
 from skillrack.terminal import ask_in_terminal
 from skillrack.types import limits
 from skillrack.types.errors import ToolError
-from skillrack.types.result import Result
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.result import Result, raw_content
 from skillrack.types.text import shorten
 
 
 async def command(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The tool, as `list` names it.")],
     setup: Setup,
-    caller: Caller,
+    caller: CallerOptions,
     words: Annotated[
         list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Arguments, typed by the tool's schema.")
     ] = None,
@@ -31,14 +32,14 @@ async def command(
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve the call, if it needs approval.")] = False,
     timeout: Annotated[
-        float | None, typer.Option("--timeout", metavar="SECONDS", help="Instead of the tool's own.")
+        float | None, typer.Option("--timeout", metavar="SECONDS", help="Replaces the tool's own timeout.")
     ] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Call a tool through the checkpoint.
 
-    A call that needs approval asks on a terminal, and fails elsewhere. Repeat a key for a list, and write
-    outer.inner for a field of an object.
+    If the call needs approval, you are asked on a terminal; without a terminal it fails. Repeat a key for a list,
+    and write outer.inner for a field of an object.
 
     Examples:
       skillrack call summarize-url url=https://example.com
@@ -46,41 +47,43 @@ async def command(
       skillrack call notes__delete_note --args '{"name": "todo"}' --yes
     """
     if timeout is not None and not 0 < timeout < float("inf"):
-        raise Misuse(f"--timeout is {timeout:g}.", "Give a number of seconds above 0.")
+        raise UsageError(f"--timeout is {timeout:g}.", "Give a number of seconds above 0.")
     pairs = _split_pairs(words or [])
-    arguments = _read(args)
-    approve = (lambda _: True) if yes else ask_in_terminal if output.can_ask() else None
+    arguments = _read_args(args)
+    approve = (lambda _: True) if yes else ask_in_terminal if output.is_interactive() else None
     async with setup.open(lazy=True) as (registry, view):
-        view = caller.within(view).view(approve=approve)
-        if tool := await lookup.current(registry, view, name):
+        view = caller.apply(view).view(approve=approve)
+        if tool := await lookup.find_tool(registry, view, name):
             try:
                 arguments = text_values.parse_pairs(pairs, tool.input_schema, arguments)
             except text_values.ConflictingArgumentsError as error:
-                raise Misuse(str(error)) from None
-        result = await view.call(name, arguments, timeout=timeout, on_progress=_progress)
+                raise UsageError(str(error)) from None
+        result = await view.call(name, arguments, timeout=timeout, on_progress=_show_progress)
         if as_json:
-            output.out_json(_data(result))
+            output.out_json(_result_json(result))
         elif result.error is None:
             output.out_text(result.text)
         if result.error and as_json:
-            raise Failure
+            raise CommandError
         if result.error:
-            raise _failure(result.error, name, registry) if tool else lookup.missing(registry, view, name)
+            raise _command_error(result.error, name, registry) if tool else lookup.not_found_error(registry, view, name)
 
 
-def _failure(error: ToolError, name: str, registry: Registry) -> Failure:
-    """The checkpoint's hints are written for a model. These say what to type."""
-    message, hint = error.message, error.hint
+def _command_error(error: ToolError, name: str, registry: Registry) -> CommandError:
+    """The checkpoint's hints are written for a model. This replaces them with hints for the command line."""
+    message = error.message
+    hint = error.hint
     if error.code == "approval_required":
-        hint = "Add --yes to approve it. You are asked only where stdin is a terminal."
+        hint = "Add --yes to approve it. You are asked only if stdin is a terminal."
     elif error.code == "invalid_arguments":
-        hint = f"`skillrack show {name}` says what it takes."
+        hint = f"Run `skillrack show {name}` to see its arguments."
     elif error.hint == approval.DO_NOT_RETRY:
         hint = None
     elif any(server.error and server.error in message for server in registry.servers().values()):
-        message, hint = f"{name} was not called: its server failed, as shown above.", None
+        message = f"{name} was not called: its server failed, as shown above."
+        hint = None
     first, newline, rest = message.partition("\n")
-    return Failure(f"{first} [{error.code}]{newline}{rest}", hint)
+    return CommandError(f"{first} [{error.code}]{newline}{rest}", hint)
 
 
 def _split_pairs(words: list[str]) -> list[tuple[str, str]]:
@@ -89,34 +92,46 @@ def _split_pairs(words: list[str]) -> list[tuple[str, str]]:
         key, equals, text = word.partition("=")
         if not equals or not key:
             hint = 'Write key=value, with quotes around a value that has spaces: text="two words".'
-            raise Misuse(f"Argument {number}, {shorten(word, 40)!r}, is not key=value.", hint)
+            raise UsageError(f"Argument {number}, {shorten(word, 40)!r}, is not key=value.", hint)
         pairs.append((key, text))
     return pairs
 
 
-def _read(args: str | None) -> dict[str, Any]:
+def _read_args(args: str | None) -> JsonObject:
     try:
         if args == "-":
             args = sys.stdin.buffer.read(limits.MESSAGE_BYTES + 1).decode("utf-8-sig")
-        return given_arguments.parse_arguments(args)
+        return parse_arguments(args)
     except UnicodeDecodeError:
-        raise Misuse("--args: the input is not UTF-8 text.", "Save it as UTF-8.") from None
+        raise UsageError("--args: the input is not UTF-8 text.", "Save it as UTF-8.") from None
     except ToolError as error:
-        raise Misuse(f"--args: {error.message}", """Put it in single quotes: --args '{"name": "value"}'.""") from None
+        raise UsageError(
+            f"--args: {error.message}", """Put it in single quotes: --args '{"name": "value"}'."""
+        ) from None
 
 
-async def _progress(progress: float, total: float | None, message: str | None) -> None:
+async def _show_progress(progress: float, total: float | None, message: str | None) -> None:
     if sys.stderr.isatty():
         output.say((f"{progress:g}{f'/{total:g}' if total else ''} {message or ''}", "dim"))
 
 
-def _data(result: Result) -> dict[str, Any]:
+def _result_json(result: Result) -> JsonObject:
     error = result.error
     return {
         "is_error": result.is_error,
         "text": result.text,
         "structured": result.structured,
-        "content": internals.content(result),
+        "content": _content_json(result),
         "error": error and {"code": error.code, "message": error.message, "details": error.details, "hint": error.hint},
         "duration": result.duration,
     }
+
+
+def _content_json(result: Result) -> list[JsonObject]:
+    """Avoids `result.content`, which imports the SDK's block types. That would double the time of a run."""
+    return [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else part.model_dump(mode="json", by_alias=True, exclude_none=True)
+        for part in raw_content(result)
+    ]

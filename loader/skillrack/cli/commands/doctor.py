@@ -7,77 +7,80 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from skillrack.cli import listing, logs, output
-from skillrack.cli.options import Json, Setup
+from skillrack.cli.options import JsonFlag, Setup
 from skillrack.cli.output import Line, Span, plural
-from skillrack.cli.status import MISUSED, Failure
+from skillrack.cli.status import USAGE_ERROR, CommandError
 from skillrack.cli.table import table
 
 if TYPE_CHECKING:
-    from skillrack.cli.doctor.examination import Findings
+    from skillrack.cli.doctor.run import Report
 
-_IN_TABLES = ("server_start_time", "tool_prompt_share")
-# Beyond this many, notes of one kind only push the errors off the screen.
-_MOST_NOTES = 10
+_SHOWN_IN_TABLES = ("server_start_time", "tool_prompt_share")
+# More notes of one kind than this would push the rest off the screen.
+_MAX_NOTES = 10
 
 
 async def command(
     setup: Setup,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     static: Annotated[bool, typer.Option("--static", help="Start no server.")] = False,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check skills, servers, tools and policy.
 
-    Each finding has a place, a code and a cure. The exit status is 1 if there is an error.
+    Each problem is shown with its location, its code and how to fix it.
+    The exit status is 1 if there is an error.
 
     Examples:
       skillrack doctor
       skillrack doctor --static --strict --json
     """
-    from skillrack.cli.doctor.examination import examine
+    from skillrack.cli.doctor.run import run_checks
 
-    setup.require_something()
+    setup.require_sources()
     with logs.without_diagnostics():
-        findings = await examine(setup, static=static)
+        report = await run_checks(setup, static=static)
     if as_json:
-        output.out_json([asdict(each) for each in findings.diagnostics])
+        output.out_json([asdict(each) for each in report.diagnostics])
     else:
-        blocks = [*_tables(findings), *_problems(findings), [_verdict(findings, static)]]
+        blocks = [*_tables(report), *_problems(report), [_summary(report, static)]]
         output.out_lines([line for block in filter(None, blocks) for line in (*block, [])][:-1])
-    if findings.config_is_unreadable:
-        raise Failure(status=MISUSED)
-    if any(each.severity == "error" or (strict and each.severity == "warning") for each in findings.diagnostics):
-        raise Failure
+    if report.config_is_unreadable:
+        raise CommandError(status=USAGE_ERROR)
+    if any(each.severity == "error" or (strict and each.severity == "warning") for each in report.diagnostics):
+        raise CommandError
 
 
-def _tables(findings: "Findings") -> list[list[Line]]:
+def _tables(report: "Report") -> list[list[Line]]:
     rows: list[list[Span]] = [
-        [(each.source.label, "bold"), f"{each.tools:,}", f"~{each.tokens:,}", f"{each.fraction:.0%}"]
-        for each in findings.shares
+        [(each.origin.label, "bold"), f"{each.tools:,}", f"~{each.tokens:,}", f"{each.fraction:.0%}"]
+        for each in report.shares
     ]
     width = output.width()
-    return [listing.server_table(findings.servers, width), table(rows, width, ("SOURCE", "TOOLS", "TOKENS", "SHARE"))]
+    return [listing.server_table(report.servers, width), table(rows, width, ("SOURCE", "TOOLS", "TOKENS", "SHARE"))]
 
 
-def _problems(findings: "Findings") -> list[list[Line]]:
-    """The worst come last, where a terminal leaves them in sight."""
+def _problems(report: "Report") -> list[list[Line]]:
+    """The most severe come last, so that they stay visible on a terminal."""
     blocks: list[list[Line]] = []
     notes: Counter[str] = Counter()
-    for each in findings.diagnostics:
-        if each.severity == "info" and each.code not in _IN_TABLES:
+    for each in report.diagnostics:
+        if each.severity == "info" and each.code not in _SHOWN_IN_TABLES:
             notes[each.code] += 1
-            blocks += [logs.lines(each, output.width())] if notes[each.code] <= _MOST_NOTES else []
+            blocks += [logs.diagnostic_lines(each, output.width())] if notes[each.code] <= _MAX_NOTES else []
     for code, count in notes.items():
-        if count > _MOST_NOTES:
-            blocks.append([[(f"{count - _MOST_NOTES:,} more of [{code}]. --json has them all.", "dim")]])
+        if count > _MAX_NOTES:
+            blocks.append([[(f"{count - _MAX_NOTES:,} more of [{code}]. Use --json to see all of them.", "dim")]])
     for severity in ("warning", "error"):
-        blocks += [logs.lines(each, output.width()) for each in findings.diagnostics if each.severity == severity]
+        blocks += [
+            logs.diagnostic_lines(each, output.width()) for each in report.diagnostics if each.severity == severity
+        ]
     return blocks
 
 
-def _verdict(findings: "Findings", static: bool) -> Line:
-    counts: Counter[str] = Counter(each.severity for each in findings.diagnostics)
+def _summary(report: "Report", static: bool) -> Line:
+    counts: Counter[str] = Counter(each.severity for each in report.diagnostics)
     found = " and ".join(plural(counts[severity], severity) for severity in ("error", "warning") if counts[severity])
-    verdict: Span = (f"{found}.", "red" if counts["error"] else "yellow") if found else ("No problems.", "green")
-    unstarted = " No server was started." if static or findings.config_is_unreadable else ""
-    return [verdict, f" {listing.census(findings.tools)}.{unstarted}"]
+    totals: Span = (f"{found}.", "red" if counts["error"] else "yellow") if found else ("No problems.", "green")
+    unstarted = " No server was started." if static or report.config_is_unreadable else ""
+    return [totals, f" {listing.summarize_tools(report.tools)}.{unstarted}"]

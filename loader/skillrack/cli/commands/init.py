@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from skillrack.cli import output
-from skillrack.cli.options import CONFIG, TESTS, Json
-from skillrack.cli.status import Failure
+from skillrack.cli.options import CONFIG, TESTS, JsonFlag
+from skillrack.cli.status import CommandError
 
 _SKILL = "skills/summarize-url/SKILL.md"
 _SERVER = "examples/notes_server.py"
@@ -54,12 +54,14 @@ _SERVER_CASES = """
 
 
 def command(
-    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Where to write. It is made if need be.")] = ".",
-    as_json: Json = False,
+    folder: Annotated[
+        str, typer.Argument(metavar="FOLDER", help="Where to write. It is created if it is missing.")
+    ] = ".",
+    as_json: JsonFlag = False,
 ) -> None:
     """Write a first skill, config, server and test file.
 
-    A file that is already there is kept as it is.
+    Existing files are never overwritten.
 
     Examples:
       skillrack init
@@ -70,7 +72,7 @@ def command(
         written = {name: _create(root / name, text) for name, text in _files(root).items()}
     except OSError as error:
         message = f"{error.filename or root} cannot be written: {error.strerror}."
-        raise Failure(message, "Name a folder that you may write to.") from None
+        raise CommandError(message, "Name a folder that you may write to.") from None
     if as_json:
         output.out_json([{"path": str(root / name), "written": is_new} for name, is_new in written.items()])
         return
@@ -87,14 +89,14 @@ def _files(root: Path) -> dict[str, str]:
 
     config = _starter("mcp_config.example.json").replace("{", f'{{\n  "$schema": "./{_SCHEMA}",', 1)
     files = {_SKILL: _starter(_SKILL), CONFIG: config, _SCHEMA: json.dumps(json_schema(), indent=2) + "\n"}
-    # Beside a config of the user's own, the server would never start and its cases would fail.
+    # The user's own config does not start the example server, so its cases would fail.
     if (root / CONFIG).is_file() and _SERVER.encode() not in (root / CONFIG).read_bytes():
         return files | {TESTS: _SKILL_CASES}
     return files | {_SERVER: _starter(_SERVER), TESTS: _SKILL_CASES + _SERVER_CASES}
 
 
 def _starter(name: str) -> str:
-    """A wheel carries copies of these files of the repository. An editable install runs in the repository."""
+    """Read a starter file: from the copy in the wheel, or in an editable install from the repository."""
     cli = Path(__file__).parents[1]
     folder = cli / "starter" if (cli / "starter").is_dir() else cli.parents[2]
     return (folder / name).read_text(encoding="utf-8")

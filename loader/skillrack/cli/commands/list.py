@@ -2,39 +2,39 @@
 
 from collections.abc import Iterator
 
-from skillrack.cli import internals, listing, output
-from skillrack.cli.options import START_HERE, Caller, Json, Setup
+from skillrack.cli import listing, lookup, output
+from skillrack.cli.options import GETTING_STARTED_HINT, CallerOptions, JsonFlag, Setup
 from skillrack.registry import Registry
 from skillrack.view import View
 
 
-async def command(setup: Setup, caller: Caller, as_json: Json = False) -> None:
+async def command(setup: Setup, caller: CallerOptions, as_json: JsonFlag = False) -> None:
     """List the skills, server tools and functions.
 
-    CALL says whether a call runs at once or asks first.
+    The CALL column says whether a call runs at once or asks for approval first.
 
     Examples:
       skillrack list
       skillrack list --profile observe --json
     """
     async with setup.open() as (registry, view):
-        view = caller.within(view)
+        view = caller.apply(view)
         tools = view.tools()
         if as_json:
-            output.out_json([listing.tool_data(view, tool) for tool in tools])
+            output.out_json([listing.tool_json(view, tool) for tool in tools])
         else:
             output.out_lines(listing.tool_table(view, tools, output.width()))
-        notes = list(_left_out(registry, view))
-        if not (setup.skill_folders or setup.config_files or setup.module):
-            notes.append(f"No tools. {START_HERE}")
+        notes = list(_omissions(registry, view))
+        if not setup.has_sources:
+            notes.append(f"No tools. {GETTING_STARTED_HINT}")
         elif not as_json and (output.on_terminal() or not tools):
-            notes.insert(0, f"{listing.census(tools)}.")
+            notes.insert(0, f"{listing.summarize_tools(tools)}.")
         output.say_lines([(note, "dim")] for note in notes)
 
 
-def _left_out(registry: Registry, view: View) -> Iterator[str]:
-    """What someone would look for in the list, and find neither there nor in a diagnostic."""
-    if others := sum(view.get(entry.name) is None for entry in internals.permitted(view)):
+def _omissions(registry: Registry, view: View) -> Iterator[str]:
+    """Notes on tools that are not listed, where no diagnostic explains why."""
+    if others := sum(view.get(entry.name) is None for entry in lookup.permitted_entries(view)):
         yield f"Not listed: {output.plural(others, 'tool')} for another --role or --invoker."
     for server in registry.servers().values():
         if server.state == "starting":

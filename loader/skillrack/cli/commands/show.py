@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from skillrack.cli import internals, listing, lookup, output
-from skillrack.cli.logs import near_path
-from skillrack.cli.options import Caller, Json, Setup
+from skillrack.cli import listing, lookup, output
+from skillrack.cli.logs import display_path
+from skillrack.cli.options import CallerOptions, JsonFlag, Setup
 from skillrack.cli.output import Line, Span
 from skillrack.cli.table import table
 from skillrack.registry import Registry
@@ -20,42 +20,43 @@ from skillrack.view import View
 async def command(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The tool, as `list` names it.")],
     setup: Setup,
-    caller: Caller,
-    as_json: Json = False,
+    caller: CallerOptions,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Show what a tool does and takes.
+    """Show a tool's description and arguments.
 
-    With --json, the whole definition, schemas included.
+    With --json, print the full definition, including schemas.
 
     Examples:
       skillrack show notes__write_note
       skillrack show summarize-url --json
     """
     async with setup.open(lazy=True) as (registry, view):
-        view = caller.within(view)
-        tool = await lookup.current(registry, view, name)
+        view = caller.apply(view)
+        tool = await lookup.find_tool(registry, view, name)
         if tool is None:
-            raise lookup.missing(registry, view, name)
+            raise lookup.not_found_error(registry, view, name)
         if as_json:
-            output.out_json(listing.tool_data(view, tool))
+            output.out_json(listing.tool_json(view, tool))
         else:
-            heading: list[Line] = [[(tool.name, "bold")], *output.wrapped(tool.description), []]
-            output.out_lines([*heading, *_facts(registry, view, tool), [], *_arguments(tool), [], _example(tool)])
+            heading: list[Line] = [[(tool.name, "bold")], *output.wrap_text(tool.description), []]
+            output.out_lines([*heading, *_details(registry, view, tool), [], *_arguments(tool), [], _example(tool)])
 
 
-def _facts(registry: Registry, view: View, tool: Tool) -> list[Line]:
-    skill, reason = internals.skill_of(registry, tool), internals.why_it_asks(view, tool.name)
+def _details(registry: Registry, view: View, tool: Tool) -> list[Line]:
+    skill = lookup.find_skill(registry, tool)
+    reason = listing.approval_reason(view, tool.name)
     declared = {"read-only": tool.read_only, "idempotent": tool.idempotent, "destructive": tool.destructive}
     declared["not destructive"] = tool.destructive is False and not tool.read_only
-    facts = {
+    rows = {
         "Kind": tool.kind,
-        "File": near_path(skill.path) if skill else None,
+        "File": display_path(skill.path) if skill else None,
         "Server": tool.server and f"{tool.server}, which calls it {tool.original_name}",
         "Version": tool.version,
-        "Declared": ", ".join(word for word, holds in declared.items() if holds) or "nothing",
-        "A call": f"asks first: {reason}" if reason else "runs unasked",
+        "Declared": ", ".join(word for word, is_set in declared.items() if is_set) or "nothing",
+        "Approval": f"needed: {reason}" if reason else "not needed",
     }
-    return table([[(label, "dim"), text] for label, text in facts.items() if text], None)
+    return table([[(label, "dim"), text] for label, text in rows.items() if text], None)
 
 
 def _arguments(tool: Tool) -> list[Line]:
@@ -67,7 +68,7 @@ def _arguments(tool: Tool) -> list[Line]:
         if "default" in details:
             need = f"default {jsondata.readable(details['default'])}", "dim"
         lines.append(["  ", (name, "bold"), "  ", (describe_type(field, schema), "cyan"), "  ", need])
-        lines += output.wrapped(str(details.get("description", "")), indent=6)
+        lines += output.wrap_text(str(details.get("description", "")), indent=6)
     return [[("Arguments", "dim")], *lines] if lines else [[("No arguments.", "dim")]]
 
 

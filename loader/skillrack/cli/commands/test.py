@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from skillrack.cli import internals, logs, lookup, output
-from skillrack.cli.options import TESTS, Json, Setup
-from skillrack.cli.status import MISUSED, Failure, Misuse
+from skillrack.cli import logs, lookup, output
+from skillrack.cli.options import TESTS, JsonFlag, Setup
+from skillrack.cli.status import USAGE_ERROR, CommandError, UsageError
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
 from skillrack.types.text import did_you_mean, shorten
-from skillrack.view import View
+from skillrack.view import View, scope_of
 
 if TYPE_CHECKING:
     from skillrack.cli.cases.case import Case
@@ -26,7 +26,7 @@ async def command(
     ] = "",
     coverage: Annotated[bool, typer.Option("--coverage", help="List the tools that no case calls.")] = False,
     junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Write JUnit XML there.")] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Run test cases through the checkpoint.
 
@@ -41,19 +41,21 @@ async def command(
     cases = [case for file in files or [TESTS] for case in _load(file)]
     chosen = [case for case in cases if any(only.casefold() in text.casefold() for text in (case.name, case.tool))]
     if not chosen:
-        raise Misuse(f"--only {only}: no case has that in its name or tool.")
-    setup.require_something()
+        raise UsageError(f"--only {only}: no case has that in its name or tool.")
+    setup.require_sources()
     outcomes = []
     async with setup.open() as (registry, view):
         for case in chosen:
-            await lookup.current(registry, view, case.tool)
+            await lookup.find_tool(registry, view, case.tool)
             outcomes.append(await judge.run(view, case))
             if not as_json:
                 output.out_lines(report.lines(outcomes[-1]))
             if not outcomes[-1].faults and case.expect.get("error") == "not_found":
-                _warn_if_vacuous(case, view)
+                _warn_if_unknown_tool(case, view)
         called = {case.tool for case in cases}
-        uncalled = [entry.name for entry in internals.permitted(view) if entry.name not in called] if coverage else None
+        uncalled = (
+            [entry.name for entry in lookup.permitted_entries(view) if entry.name not in called] if coverage else None
+        )
     if as_json:
         output.out_json(report.data(outcomes, uncalled))
     else:
@@ -61,7 +63,7 @@ async def command(
     if junit:
         _write(Path(junit), report.junit(outcomes))
     if any(outcome.faults for outcome in outcomes):
-        raise Failure
+        raise CommandError
 
 
 def _load(file: str) -> list["Case"]:
@@ -69,18 +71,18 @@ def _load(file: str) -> list["Case"]:
 
     try:
         return load(file)
-    except DiagnosticError as problem:
-        logs.tell(Diagnostic("error", problem.code, file, problem.message, problem.hint, problem.line))
-        raise Failure(status=MISUSED) from None
+    except DiagnosticError as error:
+        logs.show_diagnostic(Diagnostic("error", error.code, file, error.message, error.hint, error.line))
+        raise CommandError(status=USAGE_ERROR) from None
 
 
-def _warn_if_vacuous(case: "Case", view: View) -> None:
-    """A case that is meant to show a tool hidden also passes if the name is misspelt, or its server is down."""
-    names = [entry.name for entry in internals.entries(view)]
+def _warn_if_unknown_tool(case: "Case", view: View) -> None:
+    """A case that checks that a tool is hidden also passes if the name is misspelled or its server is down."""
+    names = scope_of(view).snapshot.entries
     if case.tool not in names:
         message = f"no source offers {shorten(case.tool)}, so this case would pass under any policy."
-        hint = did_you_mean(case.tool, names) or 'That is as it should be if "tool_filter" leaves it out.'
-        logs.tell(Diagnostic("warning", "tests_unknown_tool", case.file, message, hint, case.line))
+        hint = did_you_mean(case.tool, names) or 'That is expected if "tool_filter" excludes it.'
+        logs.show_diagnostic(Diagnostic("warning", "tests_unknown_tool", case.file, message, hint, case.line))
 
 
 def _write(path: Path, report: bytes) -> None:
@@ -88,4 +90,4 @@ def _write(path: Path, report: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(report)
     except OSError as error:
-        raise Misuse(f"--junit {path} cannot be written: {error.strerror}.", "Name another file.") from None
+        raise UsageError(f"--junit {path} cannot be written: {error.strerror}.", "Name another file.") from None

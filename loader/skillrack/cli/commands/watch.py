@@ -6,68 +6,80 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from skillrack.cli import logs, output
-from skillrack.cli.options import SKILLS, Json, Setup
+from skillrack.cli.options import SKILLS, JsonFlag, Setup
 from skillrack.registry import Registry
 from skillrack.types.errors import ConfigError
 from skillrack.view import View
 
-# Below what the eye notices after a save.
-_BETWEEN_LOOKS = 0.1
+# Short enough that a save appears to show at once.
+_REFRESH_SECONDS = 0.1
 
 
-async def command(setup: Setup, as_json: Json = False) -> None:
+async def command(setup: Setup, as_json: JsonFlag = False) -> None:
     """Show servers, tools and problems as files are saved.
 
-    A terminal gets a live screen. A pipe gets one line for each change, or with --json one object a line.
+    On a terminal it shows a live screen, which scrolls with the arrow keys, Page Up, Page Down, Home and End.
+    In a pipe it prints one line for each change, or with --json one object for each.
 
     Examples:
       skillrack watch
       skillrack watch | tee changes.log
     """
-    setup.require_something()
+    setup.require_sources()
     with logs.without_diagnostics():
         async with setup.open(watch=True, skills=setup.skills or [SKILLS]) as (registry, view):
             await _watch(registry, view, None if setup.skills else SKILLS, as_json)
 
 
 async def _watch(registry: Registry, view: View, default_folder: str | None, as_json: bool) -> None:
-    from skillrack.cli.watching.journal import Journal
+    from skillrack.cli.watching.changes import ChangeTracker
 
-    is_screen = output.can_draw() and not as_json
-    how = f"If the edit is yours, {'press r' if is_screen and output.can_ask() else 'start this command again'}."
-    journal = Journal(registry, view, ignored_folder=default_folder, how_to_apply=how)
-    typed: asyncio.Queue[str] = asyncio.Queue()
-    # So that the terminal is put back, and the servers are closed in order.
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, typed.put_nowait, "q")
+    is_screen = output.supports_ansi() and not as_json
+    how = f"If the edit is yours, {'press r' if is_screen and output.is_interactive() else 'start this command again'}."
+    tracker = ChangeTracker(registry, view, ignored_folder=default_folder, how_to_apply=how)
+    actions: asyncio.Queue[str] = asyncio.Queue()
+    # So that the terminal is restored and the servers are shut down cleanly.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, actions.put_nowait, "quit")
 
-    def print_news() -> None:
-        for happening in journal.news():
+    def print_changes() -> None:
+        for change in tracker.poll():
             if as_json:
-                output.out_json(happening.as_json(), one_line=True)
+                output.out_json(change.as_json(), one_line=True)
             else:
-                output.out(*happening.line())
+                output.out(*change.line())
 
     if not is_screen:
-        await _until_quit(registry, typed, print_news)
+        await _run_until_quit(registry, actions, print_changes)
         return
-    from skillrack.cli.watching.screen import Screen, keys
+    from skillrack.cli.watching import keyboard
+    from skillrack.cli.watching.screen import Screen
 
     screen = Screen(registry, view)
-    with keys(typed.put_nowait), screen.live:
-        await _until_quit(registry, typed, lambda: screen.show(journal.news(), journal.problems))
+
+    def on_action(action: str) -> None:
+        if action not in ("reload", "quit"):
+            screen.scroll(action)
+            # One redraw covers any number of scroll steps.
+            if not actions.empty():
+                return
+        actions.put_nowait(action)
+
+    with keyboard.listen(on_action), screen.live:
+        await _run_until_quit(registry, actions, lambda: screen.update(tracker.poll(), tracker.problems))
 
 
-async def _until_quit(registry: Registry, typed: asyncio.Queue[str], look: Callable[[], None]) -> None:
+async def _run_until_quit(registry: Registry, actions: asyncio.Queue[str], refresh: Callable[[], None]) -> None:
+    """Call `refresh` after each action, and at intervals while there is none."""
     reloading: asyncio.Task[None] | None = None
-    key = ""
-    while key != "q":
-        if key == "r" and (reloading is None or reloading.done()):
+    action = None
+    while action != "quit":
+        if action == "reload" and (reloading is None or reloading.done()):
             reloading = asyncio.create_task(_reload(registry))
-        look()
-        key = ""
+        refresh()
+        action = None
         with suppress(TimeoutError):
-            async with asyncio.timeout(_BETWEEN_LOOKS):
-                key = (await typed.get()).lower()
+            async with asyncio.timeout(_REFRESH_SECONDS):
+                action = await actions.get()
 
 
 async def _reload(registry: Registry) -> None:

@@ -1,15 +1,15 @@
-"""The checks of `skillrack doctor`: what the registry lets pass, and an author would still want to know."""
+"""The checks of `skillrack doctor`: problems that the registry tolerates, but that an author wants to know about."""
 
 from collections.abc import Iterable
 from itertools import islice
 
 from skillrack.types.text import shorten
 
-_MOST_NAMED = 8
+_MAX_LISTED = 8
 
 
-def some(names: Iterable[str]) -> str:
-    """Names for a message, which stays short however many there are."""
+def quote_names(names: Iterable[str]) -> str:
+    """A list of quoted names for a message, shortened if there are many."""
     listed = list(names)
-    named = ", ".join(f'"{shorten(name, 64)}"' for name in islice(listed, _MOST_NAMED))
-    return named if len(listed) <= _MOST_NAMED else f"{named} and {len(listed) - _MOST_NAMED:,} more"
+    named = ", ".join(f'"{shorten(name, 64)}"' for name in islice(listed, _MAX_LISTED))
+    return named if len(listed) <= _MAX_LISTED else f"{named} and {len(listed) - _MAX_LISTED:,} more"

@@ -1,4 +1,4 @@
-"""A server's entry against the machine, and against the tools that the server really has."""
+"""Checks that a server's command exists, and that the tools which its entry names do too."""
 
 import os
 import re
@@ -14,41 +14,42 @@ from skillrack.types.text import did_you_mean, shorten
 
 _INTERPRETER = re.compile(r"(python|node|bun|ruby|bash|sh)[\d.]*")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
-_MOST_GUESSES = 20
+_MAX_SUGGESTIONS = 20
 
 
 def check(spec: ServerSpec, status: ServerStatus | None) -> Iterator[Diagnostic]:
-    """`status` is None where nothing was started."""
+    """Check one server. `status` is None if no server was started."""
     if not spec.usable:
         return
     if status and status.state == "ready":
         message = f"started in {status.startup_seconds or 0:.2f} s."
         hint = 'If that is too slow, open the registry with lazy=True, or set "auto_start": false.'
         yield spec.diagnostic("info", "server_start_time", message, hint)
-        yield from _names(spec)
+        yield from _check_tool_names(spec)
     elif spec.entry.command and (status is None or status.state == "idle"):
-        yield from _program(spec)
+        yield from _check_command(spec)
 
 
-def _program(spec: ServerSpec) -> Iterator[Diagnostic]:
+def _check_command(spec: ServerSpec) -> Iterator[Diagnostic]:
     entry = spec.entry
     try:
         program = launch.program(entry)
-    except DiagnosticError as problem:
-        yield spec.diagnostic("error", problem.code, f"would not start: {problem.message}", problem.hint)
+    except DiagnosticError as error:
+        yield spec.diagnostic("error", error.code, f"would not start: {error.message}", error.hint)
         return
     script = entry.args[0] if entry.args and _INTERPRETER.fullmatch(os.path.basename(program)) else ""
     if script.endswith(_SCRIPTS) and script[0] != "-" and not os.path.exists(os.path.join(entry.cwd or ".", script)):
-        message, hint = f"would not start: there is no {script}.", 'Mend "args". A path starts at the config\'s folder.'
+        message = f"would not start: there is no {script}."
+        hint = 'Fix "args". A relative path starts at the config\'s folder.'
         yield spec.diagnostic("error", "server_command_missing", message, hint)
 
 
-def _names(spec: ServerSpec) -> Iterator[Diagnostic]:
-    # The server has just written its cache, which unlike the registry holds what tool_filter leaves out.
+def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
+    # The server has just written its cache, which, unlike the registry, also has what tool_filter excludes.
     definitions = cache.read(spec.launch)
     if definitions is None:
         return
-    own = {spelling for each in definitions for spelling in (each["name"], strip_server_prefix(spec.id, each["name"]))}
+    own = {alias for each in definitions for alias in (each["name"], strip_server_prefix(spec.id, each["name"]))}
     entry = spec.entry
     exact = {"auto_approve": entry.auto_approve, "annotations": tuple(entry.annotations)}
     unmatched = [(key, name) for key, names in exact.items() for name in names if name not in own]
@@ -56,8 +57,8 @@ def _names(spec: ServerSpec) -> Iterator[Diagnostic]:
         if glob not in own and not any(fnmatchcase(name, glob) for name in own):
             unmatched.append(("tool_filter", glob))
     for number, (key, name) in enumerate(unmatched):
-        guess = did_you_mean(name.removeprefix(f"{spec.id}__"), own) if number < _MOST_GUESSES else None
-        message = f': "{key}" holds "{shorten(name)}", which matches none of its tools.'
+        suggestion = did_you_mean(name.removeprefix(f"{spec.id}__"), own) if number < _MAX_SUGGESTIONS else None
+        message = f': "{key}" contains "{shorten(name)}", which matches none of its tools.'
         yield spec.diagnostic(
-            "warning", "policy_unmatched", message, guess or "Use the server's own name for the tool."
+            "warning", "policy_unmatched", message, suggestion or "Use the server's own name for the tool."
         )

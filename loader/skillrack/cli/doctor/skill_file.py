@@ -1,4 +1,4 @@
-"""A loaded skill beside its text as written, so that a finding can name its line."""
+"""A loaded skill with the text of its file, so that a diagnostic can give a line number."""
 
 import re
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class SkillFile:
 
     @classmethod
     def read(cls, skill: Skill) -> Self | None:
-        """None if the file has gone since it was loaded."""
+        """Read the skill's file. Returns None if it is no longer readable."""
         try:
             raw, _ = read_bounded(skill.path, limits.SKILL_BYTES)
         except OSError:
@@ -28,7 +28,7 @@ class SkillFile:
 
     @cached_property
     def head(self) -> str:
-        """All that stands before the body."""
+        """Everything before the body."""
         return self.text[: self.text.rfind(self.skill.text)] if self.skill.text else self.text
 
     def line_of_key(self, key: str) -> int | None:
@@ -38,5 +38,5 @@ class SkillFile:
     def line_in_body(self, offset: int = 0) -> int:
         return self.head.count("\n") + self.skill.text.count("\n", 0, max(offset, 0)) + 1
 
-    def finding(self, severity: Severity, code: str, message: str, hint: str, line: int | None) -> Diagnostic:
+    def diagnostic(self, severity: Severity, code: str, message: str, hint: str, line: int | None) -> Diagnostic:
         return Diagnostic(severity, code, self.skill.path, message, hint, line)

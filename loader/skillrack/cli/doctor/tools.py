@@ -1,4 +1,4 @@
-"""Tools as a model and its provider meet them."""
+"""Checks tools' names, descriptions, schemas and annotations, and estimates their share of the prompt."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from skillrack.catalog.snapshot import Entry
-from skillrack.cli import internals
-from skillrack.cli.doctor import some
+from skillrack.cli import lookup
+from skillrack.cli.doctor import quote_names
 from skillrack.cli.output import plural
 from skillrack.config.spec import ServerSpec
 from skillrack.hosts import objections
@@ -20,123 +20,136 @@ from skillrack.types.tool import Tool
 from skillrack.view import View
 
 # A rule of thumb for English and JSON. Each provider counts in its own way.
-_CHARACTERS_A_TOKEN = 4
-_READS = frozenset({"get", "list", "read", "search", "find", "show", "describe"})
-_DESTROYS = frozenset({"delete", "remove", "drop", "destroy", "purge", "reset", "kill", "truncate", "clear"})
-_MAY_WRITE = frozenset({"and", "or", "create", "update", "set", "write", "replace"})
+_CHARACTERS_PER_TOKEN = 4
+_READ_VERBS = frozenset({"get", "list", "read", "search", "find", "show", "describe"})
+_DESTRUCTIVE_VERBS = frozenset({"delete", "remove", "drop", "destroy", "purge", "reset", "kill", "truncate", "clear"})
+_WRITE_WORDS = frozenset({"and", "or", "create", "update", "set", "write", "replace"})
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     label: str
     file: str
     line: int | None = None
 
 
-class Sources:
+class Origins:
     """Where each tool comes from."""
 
     def __init__(self, registry: Registry, servers: Mapping[str, ServerSpec]) -> None:
-        self._registry, self._servers = registry, servers
-        self._roots = {
-            skill.path: root for root, skills in internals.skills_by_root(registry).items() for skill in skills
-        }
+        self._registry = registry
+        self._servers = servers
+        self._roots = {skill.path: root for root, skills in lookup.skills_by_root(registry).items() for skill in skills}
 
-    def of(self, tool: Tool) -> Source:
+    def of(self, tool: Tool) -> Origin:
         if tool.server:
             spec = self._servers[tool.server]
-            return Source(f'server "{spec.id}"', spec.source, spec.line)
-        if skill := internals.skill_of(self._registry, tool):
+            return Origin(f'server "{spec.id}"', spec.source, spec.line)
+        if skill := lookup.find_skill(self._registry, tool):
             root = self._roots[skill.path]
-            return Source(f"skills in {os.path.basename(root)}/", root)
-        return Source("functions", "--module") if tool.kind == "python" else Source("built-ins", "skillrack")
+            return Origin(f"skills in {os.path.basename(root)}/", root)
+        return Origin("functions", "--module") if tool.kind == "python" else Origin("built-ins", "skillrack")
 
-    def finding(self, tool: Tool, severity: Severity, code: str, message: str, hint: str) -> Diagnostic:
-        skill, source = internals.skill_of(self._registry, tool), self.of(tool)
-        return Diagnostic(severity, code, skill.path if skill else source.file, message, hint, source.line)
+    def diagnostic(self, tool: Tool, severity: Severity, code: str, message: str, hint: str) -> Diagnostic:
+        skill = lookup.find_skill(self._registry, tool)
+        origin = self.of(tool)
+        return Diagnostic(severity, code, skill.path if skill else origin.file, message, hint, origin.line)
 
 
-class Share(NamedTuple):
-    source: Source
+class PromptShare(NamedTuple):
+    origin: Origin
     tools: int
     tokens: int
     fraction: float
 
     def diagnostic(self) -> Diagnostic:
         size = f"{plural(self.tools, 'tool')}, about {self.tokens:,} tokens, {self.fraction:.0%} of the prompt's tools"
-        hint = 'To save some, use "tool_filter", a profile or a compact view.'
-        source = self.source
-        return Diagnostic("info", "tool_prompt_share", source.file, f"{source.label}: {size}.", hint, source.line)
+        hint = 'To use fewer tokens, use "tool_filter", a profile or a compact view.'
+        origin = self.origin
+        return Diagnostic("info", "tool_prompt_share", origin.file, f"{origin.label}: {size}.", hint, origin.line)
 
 
-def shares(permitted: Sequence[Entry], view: View, sources: Sources) -> list[Share]:
-    """Largest first."""
-    counts: Counter[Source] = Counter()
-    sizes: Counter[Source] = Counter()
+def prompt_shares(permitted: Sequence[Entry], view: View, origins: Origins) -> list[PromptShare]:
+    """How much of the tool definitions in a prompt comes from each origin, largest first."""
+    counts: Counter[Origin] = Counter()
+    sizes: Counter[Origin] = Counter()
     for entry in permitted:
         if "model" not in entry.binding.hidden_from:
-            tool, source = view.get(entry.name) or entry.tool, sources.of(entry.tool)
-            counts[source] += 1
-            sizes[source] += len(jsondata.compact([tool.name, tool.description, tool.input_schema]))
+            tool = view.get(entry.name) or entry.tool
+            origin = origins.of(entry.tool)
+            counts[origin] += 1
+            sizes[origin] += len(jsondata.compact([tool.name, tool.description, tool.input_schema]))
     total = sizes.total()
-    return [Share(each, counts[each], size // _CHARACTERS_A_TOKEN, size / total) for each, size in sizes.most_common()]
+    return [
+        PromptShare(each, counts[each], size // _CHARACTERS_PER_TOKEN, size / total)
+        for each, size in sizes.most_common()
+    ]
 
 
-def check(entries: Sequence[Entry], sources: Sources) -> Iterator[Diagnostic]:
-    by_source: dict[Source, list[Tool]] = {}
+def check(entries: Sequence[Entry], origins: Origins) -> Iterator[Diagnostic]:
+    by_origin: dict[Origin, list[Tool]] = {}
     for entry in entries:
         if entry.tool.kind == "builtin":
             continue
-        by_source.setdefault(sources.of(entry.tool), []).append(entry.tool)
-        yield from _name(entry, sources)
-        yield from _providers(entry.tool, sources)
-    for tools in by_source.values():
-        if silent := [tool.name for tool in tools if not tool.description.strip()]:
-            message = f"a model has no description to choose {some(silent)} by."
+        by_origin.setdefault(origins.of(entry.tool), []).append(entry.tool)
+        yield from _check_name(entry, origins)
+        yield from _check_providers(entry.tool, origins)
+    for tools in by_origin.values():
+        if undescribed := [tool.name for tool in tools if not tool.description.strip()]:
+            message = f"there is no description for {quote_names(undescribed)}, and a model needs one to choose a tool."
             hint = "Ask the server's author to add one." if tools[0].server else "Give the function a docstring."
-            yield sources.finding(tools[0], "warning", "tool_no_description", message, hint)
-        yield from _undeclared(tools, sources)
+            yield origins.diagnostic(tools[0], "warning", "tool_no_description", message, hint)
+        yield from _check_annotations(tools, origins)
 
 
-def _name(entry: Entry, sources: Sources) -> Iterator[Diagnostic]:
+def _check_name(entry: Entry, origins: Origins) -> Iterator[Diagnostic]:
     identity = entry.identity
     if entry.name != identity.preferred_name:
-        message = f'"{identity.qualified_name}" is listed as {entry.name}, as another tool would be named {identity.preferred_name} too.'
+        message = (
+            f'"{identity.qualified_name}" is listed as {entry.name}, '
+            f"because another tool would also be named {identity.preferred_name}."
+        )
         hint = "Rename one of the two, or their server. Until then a model must choose by the descriptions."
-        yield sources.finding(entry.tool, "warning", "tool_name_collision", message, hint)
+        yield origins.diagnostic(entry.tool, "warning", "tool_name_collision", message, hint)
     elif entry.name != identity.unsanitized_name:
-        message = f"{some([identity.unsanitized_name])} is listed as {entry.name}: providers allow 64 letters, digits, _ and -."
-        yield sources.finding(entry.tool, "info", "tool_renamed", message, "Use the listed name in calls and policies.")
+        original = quote_names([identity.unsanitized_name])
+        message = f"{original} is listed as {entry.name}: providers allow 64 letters, digits, _ and -."
+        yield origins.diagnostic(
+            entry.tool, "info", "tool_renamed", message, "Use the listed name in calls and policies."
+        )
 
 
-def _providers(tool: Tool, sources: Sources) -> Iterator[Diagnostic]:
+def _check_providers(tool: Tool, origins: Origins) -> Iterator[Diagnostic]:
     found = objections(tool)
     message = "\n".join(each.message for each in found)
     if any(each.left_out for each in found):
         hint = "Simplify its input schema, or use it with other providers only."
-        yield sources.finding(tool, "warning", "tool_rejected", message, hint)
+        yield origins.diagnostic(tool, "warning", "tool_rejected", message, hint)
     elif found:
-        hint = "Offer it through skillrack.hosts, which makes these repairs."
-        yield sources.finding(tool, "info", "tool_repaired", message, hint)
+        hint = "Pass it to a provider through skillrack.hosts, which makes these repairs."
+        yield origins.diagnostic(tool, "info", "tool_repaired", message, hint)
 
 
-def _undeclared(tools: list[Tool], sources: Sources) -> Iterator[Diagnostic]:
+def _check_annotations(tools: list[Tool], origins: Origins) -> Iterator[Diagnostic]:
     tools = [tool for tool in tools if tool.destructive is None and "readOnlyHint" not in tool.annotations]
     if not tools:
         return
-    message = f'the tier "ask" asks before each call of {some(tool.name for tool in tools)}, as nothing is declared.'
-    hint = "Declare what is true, such as @tool(read_only=True)."
+    listed = quote_names(tool.name for tool in tools)
+    message = f'there are no annotations for {listed}, so each call needs approval under the tier "ask".'
+    hint = "Declare what the function does, for example with @tool(read_only=True)."
     if server := tools[0].server:
         names = [strip_server_prefix(server, tool.original_name) for tool in tools]
-        rows = ",\n".join(f"  {jsondata.readable(name)}: {jsondata.readable(_guess(server, name))}" for name in names)
+        rows = ",\n".join(
+            f"  {jsondata.readable(name)}: {jsondata.readable(_guess_annotations(server, name))}" for name in names
+        )
         hint = f'These are guesses from the names alone. Check each, then paste into the entry of "{server}":\n'
         hint += f'"annotations": {{\n{rows}\n}}'
-    yield sources.finding(tools[0], "info", "tool_undeclared", message, hint)
+    yield origins.diagnostic(tools[0], "info", "tool_undeclared", message, hint)
 
 
-def _guess(server: str, name: str) -> dict[str, bool]:
-    """When in doubt, a tool goes on being asked about."""
+def _guess_annotations(server: str, name: str) -> dict[str, bool]:
+    """Guess from the tool's name. When in doubt, the tool still needs approval."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+", name)]
-    if _DESTROYS.intersection(words):
+    if _DESTRUCTIVE_VERBS.intersection(words):
         return {"destructiveHint": True}
     verb = next((word for word in words if word != server.lower()), "")
-    return {"readOnlyHint": verb in _READS and _MAY_WRITE.isdisjoint(words)}
+    return {"readOnlyHint": verb in _READ_VERBS and _WRITE_WORDS.isdisjoint(words)}

@@ -1,11 +1,7 @@
-"""The whole terminal as one live picture. Only the rows that fit are ever laid out."""
+"""The full-screen display: a summary line, a scrolling body, the latest changes and the keys."""
 
-import asyncio
-import os
-import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.live import Live
@@ -13,67 +9,96 @@ from rich.text import Text
 
 from skillrack.cli import listing, logs, output
 from skillrack.cli.output import Line, plural
-from skillrack.cli.watching.journal import Happening
+from skillrack.cli.watching.changes import Change
 from skillrack.registry import Registry
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.view import View
 
-_RECENT = 5
+_RECENT_CHANGES = 5
+# A shorter terminal needs all of its rows for the body.
+_MIN_HEIGHT_FOR_CHANGES = 20
 
 
 class Screen:
+    """Draws on the terminal while `live` is entered."""
+
     def __init__(self, registry: Registry, view: View) -> None:
-        self._registry, self._view = registry, view
-        self._console = Console(file=output.data_stream(), no_color=not output.has_colour())
+        self._registry = registry
+        self._view = view
+        self._console = Console(file=output.data_stream(), no_color=not output.uses_colour())
         self.live = Live(console=self._console, screen=True, auto_refresh=False)
-        self._recent: deque[Happening] = deque(maxlen=_RECENT)
-        self._drawn_size: tuple[int, int] | None = None
+        self._recent: deque[Change] = deque(maxlen=_RECENT_CHANGES)
+        self._size = self._console.size
+        self._summary: Line = []
+        self._body: list[Line] = []
+        self._pending_edits: list[Diagnostic] = []
+        self._top = 0
+        self._drawn_top = 0
 
-    def show(self, news: Sequence[Happening], problems: Sequence[Diagnostic]) -> None:
+    def update(self, changes: Sequence[Change], problems: Sequence[Diagnostic]) -> None:
+        """Redraw if the registry, the size of the terminal or the scroll position has changed."""
         size = self._console.size
-        if news or size != self._drawn_size:
-            self._recent += news
-            self._drawn_size = size
-            colour = output.has_colour()
-            text = "\n".join(output.rendered(line, colour) for line in self._lines(problems, *size))
-            self.live.update(Text.from_ansi(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+        if changes or size != self._size:
+            self._size = size
+            self._recent += changes
+            self._lay_out(problems)
+        elif self._top == self._drawn_top:
+            return
+        self._draw()
 
-    def _lines(self, problems: Sequence[Diagnostic], width: int, height: int) -> list[Line]:
-        tools, servers = self._view.tools(), list(self._registry.servers().values())
+    def scroll(self, action: str) -> None:
+        """Move by one of the keyboard's scrolling actions. The next `update` shows it."""
+        page = self._body_height()
+        everything = len(self._body)
+        steps = {"up": -1, "down": 1, "page_up": -page, "page_down": page, "home": -everything, "end": everything}
+        self._scroll_to(self._top + steps[action])
+
+    def _scroll_to(self, top: int) -> None:
+        self._top = max(0, min(top, len(self._body) - self._body_height()))
+
+    def _lay_out(self, problems: Sequence[Diagnostic]) -> None:
+        width = self._size.width
+        tools = self._view.tools()
         state: output.Span = (plural(len(problems), "problem"), "yellow") if problems else ("No problems", "green")
-        lines: list[Line] = [[state, f". {listing.census(tools)}."]]
-        foot: list[Line] = [[], *(each.line() for each in self._recent)] if height >= 4 * _RECENT else []
-        foot.append([("r reloads and applies config edits, q quits" if output.can_ask() else "Ctrl-C quits", "dim")])
-        # In order of urgency: each part gets what the earlier ones leave.
-        urgent = sorted(problems, key=lambda each: each.code != "config_pending")  # What the key r would approve.
-        parts = (
-            [line for each in urgent[:height] for line in logs.lines(each, width)],
-            listing.server_table(servers[:height], width),
-            listing.tool_table(self._view, tools[:height], width),
+        self._summary = [state, f". {listing.summarize_tools(tools)}."]
+        pending_edits = [each for each in problems if each.code == "config_pending"]
+        others = [each for each in problems if each.code != "config_pending"]
+        sections = (
+            [line for each in (*pending_edits, *others) for line in logs.diagnostic_lines(each, width)],
+            listing.server_table(self._registry.servers().values(), width),
+            listing.tool_table(self._view, tools, width),
         )
-        for part in filter(None, parts):
-            room = height - len(lines) - len(foot) - 1
-            if room > 0:
-                lines += [[], *(part if len(part) <= room else [*part[: room - 1], [("… more than fits", "dim")]])]
-        return [*lines, *[[]] * (height - len(lines) - len(foot)), *foot]
+        self._body = [line for section in sections if section for line in ([], *section)]
+        # The key r approves the pending edits, so a new one must not be out of sight.
+        has_new_edit = any(each not in self._pending_edits for each in pending_edits)
+        self._pending_edits = pending_edits
+        self._scroll_to(0 if has_new_edit else self._top)
 
+    def _recent_lines(self) -> list[Line]:
+        if self._size.height < _MIN_HEIGHT_FOR_CHANGES:
+            return []
+        return [[], *(each.line() for each in self._recent)]
 
-@contextmanager
-def keys(pressed: Callable[[str], None]) -> Iterator[None]:
-    """Hear single keys, unechoed, where stdin is a terminal."""
-    if not output.can_ask():
-        yield
-        return
-    import termios
-    import tty
+    def _body_height(self) -> int:
+        """The rows that the summary line, the latest changes and the help line leave."""
+        return max(1, self._size.height - len(self._recent_lines()) - 2)
 
-    fd, loop = sys.stdin.fileno(), asyncio.get_running_loop()
-    before = termios.tcgetattr(fd)
-    tty.setcbreak(fd)
-    # A terminal that has gone gives nothing, for ever.
-    loop.add_reader(fd, lambda: pressed(os.read(fd, 64).decode(errors="replace") or "q"))
-    try:
-        yield
-    finally:
-        loop.remove_reader(fd)
-        termios.tcsetattr(fd, termios.TCSAFLUSH, before)
+    def _help_line(self) -> Line:
+        height = self._body_height()
+        position = f"{self._top + 1}-{self._top + height} of {len(self._body)}"
+        if output.is_interactive():
+            position += ", arrows scroll"
+            keys = "q quits, r reloads and applies config edits"
+        else:
+            keys = "Ctrl-C quits"
+        return [(f"{position}, {keys}" if len(self._body) > height else keys, "dim")]
+
+    def _draw(self) -> None:
+        height = self._body_height()
+        visible = self._body[self._top : self._top + height]
+        padding: list[Line] = [[]] * (height - len(visible))
+        lines = [self._summary, *visible, *padding, *self._recent_lines(), self._help_line()]
+        colour = output.uses_colour()
+        text = "\n".join(output.render(line, colour) for line in lines)
+        self.live.update(Text.from_ansi(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+        self._drawn_top = self._top
