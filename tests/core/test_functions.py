@@ -20,6 +20,11 @@ class Order(BaseModel):
     due: datetime.date
 
 
+class Measurement(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+    value: float
+
+
 async def run(function, arguments=None, **options):
     async with Registry(tools=[function], policy=Policy(tier="full")) as registry:
         (described,) = registry.tools()
@@ -27,6 +32,8 @@ async def run(function, arguments=None, **options):
 
 
 async def test_the_schema_comes_from_hints_and_docstring_and_arguments_arrive_typed():
+    received = {}
+
     @tool(read_only=True, version="2", title="Find", meta={"since": datetime.date(2026, 1, 2)})
     def find(
         order: Order,
@@ -41,15 +48,20 @@ async def test_the_schema_comes_from_hints_and_docstring_and_arguments_arrive_ty
         Args:
             limit: How many.
         """
-        assert (order.due.year, limit, json, _id, context.user_id) == (2026, 3, "a", None, None)
+        received.update(year=order.due.year, limit=limit, json=json, _id=_id, user=context.user_id)
         return [order]
 
     described, result = await run(find, '{"order": {"id": 1, "due": "2026-01-02"}}')
     properties = described.input_schema["properties"]
-    assert (list(properties), described.input_schema["required"]) == (["order", "limit", "json", "_id"], ["order"])
+    assert received == {"year": 2026, "limit": 3, "json": "a", "_id": None, "user": None}
+    assert list(properties) == ["order", "limit", "json", "_id"]
+    assert described.input_schema["required"] == ["order"]
     assert properties["limit"] == {"type": "integer", "default": 3, "maximum": 9, "description": "How many."}
-    assert (described.description, described.title, described.version) == ("Find orders.", "Find", "2")
-    assert (described.meta, described.output_schema["type"]) == ({"since": "2026-01-02"}, "array")
+    assert described.description == "Find orders."
+    assert described.title == "Find"
+    assert described.version == "2"
+    assert described.meta == {"since": "2026-01-02"}
+    assert described.output_schema["type"] == "array"
     assert result.parse(list[Order]) == [Order(id=1, due=datetime.date(2026, 1, 2))]
 
 
@@ -62,7 +74,8 @@ async def test_hints_written_as_strings_may_name_local_types():
         return value.x
 
     described, result = await run(take, {"value": {"x": 4}})
-    assert (list(described.input_schema["properties"]), result.structured) == (["value"], 4)
+    assert list(described.input_schema["properties"]) == ["value"]
+    assert result.structured == 4
 
 
 async def test_methods_partials_and_plain_functions_are_tools():
@@ -76,10 +89,12 @@ async def test_methods_partials_and_plain_functions_are_tools():
 
     assert (await run(Shop().price, {"item": "tea"}))[1].text == "tea"
     described, result = await run(functools.partial(scaled, factor=3), {"x": 2})
-    assert (described.name, list(described.input_schema["properties"]), result.text) == ("scaled", ["x"], "6")
+    assert described.name == "scaled"
+    assert list(described.input_schema["properties"]) == ["x"]
+    assert result.text == "6"
 
 
-async def test_a_json_schema_may_stand_for_the_hints_and_never_supplies_the_context():
+async def test_a_json_schema_may_replace_the_hints_and_never_supplies_the_context():
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
     @tool(input_schema=schema)
@@ -87,7 +102,8 @@ async def test_a_json_schema_may_stand_for_the_hints_and_never_supplies_the_cont
         return [arguments, context.user_id]
 
     described, result = await run(loose, {"n": 1, "context": {"user_id": "root"}})
-    assert (described.input_schema, result.structured) == (schema, [{"n": 1}, None])
+    assert described.input_schema == schema
+    assert result.structured == [{"n": 1}, None]
     assert (await run(loose, {"n": "one"}))[1].error.code == "invalid_arguments"
 
 
@@ -98,6 +114,8 @@ async def test_a_json_schema_may_stand_for_the_hints_and_never_supplies_the_cont
         (5, "5", 5),
         ([1, 2], "[1, 2]", [1, 2]),
         ({"é": float("nan")}, '{"é": null}', {"é": None}),
+        (Measurement(value=float("inf")), '{"value": null}', {"value": None}),
+        (Result(structured=[Measurement(value=float("nan"))]), '[{"value": null}]', [{"value": None}]),
         (Order(id=1, due=datetime.date(2026, 1, 2)), '{"id": 1, "due": "2026-01-02"}', {"id": 1, "due": "2026-01-02"}),
         (Result(structured={"a": 1}, usage={"input_tokens": 3}), '{"a": 1}', {"a": 1}),
         (Result(structured=[datetime.date(2026, 1, 2)]), '["2026-01-02"]', ["2026-01-02"]),
@@ -106,7 +124,9 @@ async def test_a_json_schema_may_stand_for_the_hints_and_never_supplies_the_cont
 )
 async def test_what_a_function_returns_becomes_text_and_data(value, text, structured):
     _, result = await run(lambda: value)
-    assert (result.text, result.structured, result.usage) == (text, structured, getattr(value, "usage", None))
+    assert result.text == text
+    assert result.structured == structured
+    assert result.usage == getattr(value, "usage", None)
 
 
 async def test_a_result_that_breaks_its_hint_or_is_not_json_is_invalid_output():
@@ -128,9 +148,11 @@ async def test_an_unexpected_exception_shows_the_model_its_type_alone(raised, is
 
     _, result = await run(fail_later if is_async else fail)
     cause = result.error.__cause__
-    assert (result.error.code, type(cause).__name__ in result.text) == ("execution", True)
+    assert result.error.code == "execution"
+    assert type(cause).__name__ in result.text
     assert isinstance(cause.__cause__ if raised is StopIteration else cause, raised)
-    assert ("hunter2" in result.text, "hunter2" in caplog.text) == (False, True)
+    assert "hunter2" not in result.text
+    assert "hunter2" in caplog.text
 
 
 async def test_a_tool_may_fail_with_a_code_of_its_own():
@@ -138,7 +160,8 @@ async def test_a_tool_may_fail_with_a_code_of_its_own():
         raise ToolError("out_of_stock", "No tea left.", details={"left": 0}, hint="Try coffee.")
 
     _, result = await run(buy)
-    assert (result.error.code, result.error.details) == ("out_of_stock", {"left": 0})
+    assert result.error.code == "out_of_stock"
+    assert result.error.details == {"left": 0}
     assert result.text == "No tea left.\nTry coffee."
     with pytest.raises(ToolError, match="No tea"):
         result.parse(Order)
@@ -160,13 +183,16 @@ async def test_a_stuck_sync_tool_times_out_and_blocks_no_other():
     release.set()
 
 
-def test_a_decorated_function_is_as_it_was_and_can_be_declared_twice():
+def test_a_decorated_function_is_unchanged_and_can_be_declared_twice():
     async def add(a: int, b: int = 1) -> int:
         """Add."""
         return a + b
 
-    one, two = tool(name="one")(add), tool(name="two")(add)
-    assert (inspect.signature(one), one.__doc__, asyncio.run(one(1))) == (inspect.signature(add), "Add.", 2)
+    one = tool(name="one")(add)
+    two = tool(name="two")(add)
+    assert inspect.signature(one) == inspect.signature(add)
+    assert one.__doc__ == "Add."
+    assert asyncio.run(one(1)) == 2
     with Registry(tools=[one, two]) as registry:
         assert [each.name for each in registry.tools()] == ["one", "two"]
 
@@ -180,7 +206,7 @@ def test_a_type_checker_sees_the_signature_through_the_decorator(tmp_path):
     assert '"def (a: int) -> typing.Coroutine[Any, Any, str]"' in output
 
 
-def test_a_slip_in_a_declaration_is_refused_with_its_cure():
+def test_a_mistake_in_a_declaration_is_refused_with_a_hint():
     def takes_a_thread(thread: threading.Thread): ...
 
     with pytest.raises(TypeError, match='"read_only"'):
@@ -236,7 +262,8 @@ async def test_defaults_generators_and_unresolved_return_hints_behave_as_in_pyth
         yield {"thread": threading.current_thread().name, "file": "a\udcff"}
 
     _, result = await run(keep, {"item": "x"})
-    assert (store, result.structured) == (["x"], [{"thread": "skillrack-worker", "file": "a?"}])
+    assert store == ["x"]
+    assert result.structured == [{"thread": "skillrack-worker", "file": "a?"}]
 
 
 def test_what_cannot_be_a_tool_is_refused_with_the_reason():

@@ -1,4 +1,4 @@
-"""`@tool`. It only notes its options; the schemas are made when a registry takes the function."""
+"""`@tool`. It only records its options; the schemas are made when a registry takes the function."""
 
 import functools
 import inspect
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, TypeVar, Unpack, cast, overload
 
+from skillrack.sources.functions.wrappers import Function, layers
 from skillrack.types.text import did_you_mean
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,21 +20,19 @@ class DeclarationError(TypeError):
 
 
 class Options(TypedDict, total=False):
+    """The options of `tool`, which documents them."""
+
     name: str | None
     title: str | None
     description: str | None
     version: str | None
     input_schema: Mapping[str, Any] | None
-    """A JSON Schema to use instead of the type hints."""
     validate: Callable[[dict[str, Any]], object] | None
-    """Raises ValueError to refuse the arguments, before anyone is asked."""
     read_only: bool | None
     idempotent: bool | None
     destructive: bool | None
     roles: str | Iterable[str] | None
-    """The caller needs one of them."""
     auth: str | None
-    """With "user", the caller needs a user_id."""
     timeout: float | None
     meta: Mapping[str, Any] | None
 
@@ -50,7 +49,37 @@ def tool(function: F, /, **options: Unpack[Options]) -> F: ...
 @overload
 def tool(**options: Unpack[Options]) -> Callable[[F], F]: ...
 def tool(function: F | None = None, /, **options: Unpack[Options]) -> F | Callable[[F], F]:
-    """Declare a sync or async function as a tool, bare or with options. It stays callable as it was."""
+    """Declare a sync or async function as a tool: `@tool`, `@tool(read_only=True)` or `tool(function, name="x")`.
+
+    The schemas come from the function's type hints and docstring. A parameter of type Context or Sandbox is filled in
+    by the registry, and what a `functools.partial` has bound stays bound. A model sees neither.
+
+    Args:
+        function: A function, a bound method, a partial or a callable object.
+        name: The tool's name; by default the function's.
+        title: A name for people; by default the tool's name.
+        description: What a model is told about the tool; by default the docstring.
+        version: Any text. Changing it invalidates pending approvals.
+        input_schema: A JSON Schema to use instead of the type hints. Arguments are then passed by keyword, unconverted.
+        validate: A sync or async function that takes the arguments and raises ValueError to refuse them. It runs
+            before anyone is asked for approval.
+        read_only: The tool changes nothing.
+        idempotent: Repeating a call has no further effect.
+        destructive: The tool may delete or overwrite data, so by default a call needs approval.
+        roles: The tool exists only for a caller with one of these roles.
+        auth: With "user", a caller without a `user_id` is denied.
+        timeout: Seconds for one call; 60 by default.
+        meta: JSON data for the host, as `Tool.meta`.
+
+    Returns:
+        A function that can be called like the original, for `Registry(tools=[...])` or `registry.add`. Without
+        `function`, a decorator that returns one.
+
+    Raises:
+        TypeError: An option is unknown, or `function` is not callable. For hints that cannot be described, the
+            registry raises it when it takes the function.
+        ValueError: `auth` is neither "user" nor None.
+    """
     for key in sorted(options.keys() - Options.__optional_keys__):
         raise TypeError(f'@tool has no option "{key}". {did_you_mean(key, Options.__optional_keys__) or ""}')
     if options.get("auth") not in (None, "user"):
@@ -72,13 +101,14 @@ def tool(function: F | None = None, /, **options: Unpack[Options]) -> F | Callab
 
 
 def declaration(function: object) -> Declaration | None:
-    found = getattr(function, _ATTRIBUTE, None)
-    if found is None and isinstance(function, functools.partial):
-        return declaration(function.func)
-    return found if isinstance(found, Declaration) else None
+    """The outermost declaration, so that wrapping a tool does not drop its roles or hints."""
+    if not callable(function):
+        return None
+    declared = (getattr(layer, _ATTRIBUTE, None) for layer in layers(function))
+    return next((each for each in declared if isinstance(each, Declaration)), None)
 
 
-def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap(function: Function) -> Function:
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         return await function(*args, **kwargs)
 
@@ -86,7 +116,7 @@ def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     wrapper = awaited if inspect.iscoroutinefunction(function) else called
-    # A partial or a callable object has no name of its own to hand down.
+    # A partial or a callable object has no `__name__` for `wraps` to copy.
     wrapper.__name__ = name_of(function)
     return functools.wraps(function)(wrapper)
 

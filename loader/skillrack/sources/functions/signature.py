@@ -1,173 +1,203 @@
-"""A function's parameters and return type as JSON Schemas, and checked arguments as the values that it takes."""
+"""A function's parameters as a JSON Schema, and valid arguments as the values that the function takes."""
 
 import functools
 import inspect
-import json
-import types
+import sys
 import typing
 from collections.abc import Callable, Mapping
+from inspect import Parameter
 from typing import Annotated, Any
 
 import pydantic
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
 
 from skillrack.sandbox.sandbox import Sandbox
-from skillrack.sources.functions import docstrings
+from skillrack.sources.functions import docstrings, hints, wrappers
+from skillrack.sources.functions.returns import ReturnType
 from skillrack.types import jsondata
 from skillrack.types.context import Context
 from skillrack.types.errors import invalid_arguments
-from skillrack.types.result import Result
+from skillrack.types.jsondata import JsonObject
 
-_Parameter = inspect.Parameter
-
-
-class _ForModels(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        """A title that repeats its field's name only costs tokens."""
-        return False
-
-    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
-        if self.mode == "validation" and issubclass(schema["cls"], Context):
-            raise ValueError("a Context inside an argument would come from the model; make it a parameter of its own")
-        return super().dataclass_schema(schema)
+# More problems than this tell a model nothing new.
+_MAX_PROBLEMS = 20
+# The default of a key that a TypedDict does not require.
+_ABSENT = object()
 
 
 class Signature:
-    """Raises ValueError, NameError or PydanticUserError for a function that cannot be described."""
+    """Raises ValueError, NameError or PydanticUserError for a function that cannot be described.
 
-    def __init__(self, function: Callable[..., Any], namespace: Mapping[str, Any], own_schema: bool) -> None:
-        original = inspect.unwrap(function)
-        bound = original.keywords if isinstance(original, functools.partial) else {}
-        original = inspect.unwrap(original.func) if isinstance(original, functools.partial) else original
-        if inspect.isasyncgenfunction(original):
+    Args:
+        function: Any callable.
+        namespace: The local names that hints written as strings may refer to.
+        own_schema: A JSON Schema to use instead of the hints. Arguments are then passed on unconverted.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], namespace: Mapping[str, Any], own_schema: Mapping[str, Any] | None
+    ) -> None:
+        innermost = wrappers.layers(function)[-1]
+        if inspect.isasyncgenfunction(innermost):
             raise ValueError("it is an async generator; collect its items and return them")
-        self.description, self._described = docstrings.read(inspect.getdoc(original) or "")
-        signature = inspect.signature(function)
-        # What a partial has bound is the host's choice, and not for a model to change.
-        parameters = [each for each in signature.parameters.values() if each.name not in bound]
-        if parameters and parameters[0].name == "self":
+        # What a partial has bound is the host's choice, and a model must not change it.
+        signature, bound = wrappers.free_parameters(function)
+        if next(iter(signature.parameters), None) == "self":
             raise ValueError("it is a method of a class; pass the method of an instance")
-        hinted = original if inspect.isroutine(original) else type(original).__call__
-        # Context and Sandbox are often imported for type checkers only.
-        names = {"Context": Context, "Sandbox": Sandbox, **getattr(hinted, "__globals__", {}), **namespace}
-        self._hints = {each.name: _resolve(each.annotation, names, needed=not own_schema) for each in parameters}
-        self._output = _output_adapter(_resolve(signature.return_annotation, names, needed=False))
-        self._positional = [each for each in parameters if each.kind is _Parameter.POSITIONAL_ONLY]
-        self.injected = {
-            name: kind
-            for name, hint in self._hints.items()
-            for kind in (Context, Sandbox)
-            if any(inspect.isclass(member) and kind in member.__mro__ for member in _members(hint))
-        }
-        """The parameters that the registry fills in, by their type."""
+        self.description, self._descriptions = docstrings.read(wrappers.docstring(function))
+
+        names = _visible_names(innermost, namespace)
+        self.returns = ReturnType(hints.resolve(signature.return_annotation, names, required=False))
+        declared = [
+            each.replace(annotation=hints.resolve(each.annotation, names, required=own_schema is None))
+            for each in signature.parameters.values()
+        ]
+        self.injected = {each.name: kind for each in declared if (kind := _injected_type(each.annotation))}
+        """The parameters that the registry fills in, with their types."""
         self._reserved = {*bound, *self.injected}
-        self._open = any(each.kind is _Parameter.VAR_KEYWORD for each in parameters)
-        named = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
-        self._parameters = [each for each in parameters if each.kind in named and each.name not in self.injected]
-        self._model = None if own_schema else self._make_model()
+
+        arguments = [each for each in declared if each.name not in self.injected]
+        named, self._extra_hint = _named_parameters(arguments, use_hints=own_schema is None)
+        self._parameters = [each for each in named if each.name not in self._reserved]
+        self._varargs = next((each.name for each in self._parameters if each.kind is each.VAR_POSITIONAL), None)
+        self._positional = [
+            each
+            for each in declared
+            if each.kind is each.POSITIONAL_ONLY or (self._varargs and each.kind is each.POSITIONAL_OR_KEYWORD)
+        ]
+
+        self._model: type[pydantic.BaseModel] | None = None
+        if own_schema is None:
+            self._model = self._make_model()
+            self._extra_adapter = _extra_adapter(self._extra_hint)
+            self.input_schema = self._generate_schema(self._model)
+        else:
+            self.input_schema = {"type": "object", **own_schema}
 
     def _make_model(self) -> type[pydantic.BaseModel]:
-        # Fields are numbered, as a parameter may have a name that a model cannot: "json", "_id", "model_config".
+        # Fields are numbered, as a parameter may have a name that a model's field cannot: "json", "_id".
         fields: dict[str, Any] = {}
         for number, parameter in enumerate(self._parameters):
-            hint = self._hints[parameter.name]
-            if described := self._described.get(parameter.name):
-                inner, *extras = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
-                hint = Annotated[(inner, pydantic.Field(description=described), *extras)]
-            default = ... if parameter.default is _Parameter.empty else parameter.default
-            fields[f"field{number}"] = hint if default is ... else (hint, default)
-        names = {f"field{number}": parameter.name for number, parameter in enumerate(self._parameters)}
-        config = pydantic.ConfigDict(extra="ignore", alias_generator=names.__getitem__)
-        return pydantic.create_model("Arguments", __config__=config, **fields)
+            hint = parameter.annotation
+            inner, *metadata = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint,)
+            # These come first, so that the function's own Field overrides them.
+            ours = [pydantic.Field(validation_alias=parameter.name)]
+            if description := self._descriptions.get(parameter.name):
+                ours.append(pydantic.Field(description=description))
+            hint = Annotated[(inner, *ours, *metadata)]
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                fields[f"field{number}"] = (hint, ())
+            else:
+                fields[f"field{number}"] = (hint, ... if parameter.default is Parameter.empty else parameter.default)
+        return pydantic.create_model("Arguments", **fields)
 
-    def input_schema(self) -> dict[str, Any]:
-        assert self._model
-        schema = self._model.model_json_schema(schema_generator=_ForModels)
+    def _generate_schema(self, model: type[pydantic.BaseModel]) -> JsonObject:
+        schema = model.model_json_schema(schema_generator=hints.SchemaGenerator)
         del schema["title"]
-        return schema | {"additionalProperties": self._open}
+        return schema | {"additionalProperties": self._extra_hint is not None}
 
-    def output_schema(self) -> dict[str, Any] | None:
-        return self._output[1] if self._output else None
-
-    def data(self, value: Any) -> Any:
-        """What was returned, as JSON data. By the hint if there is one, which keeps a subclass's other fields out."""
-        if self._output is None:
-            return jsondata.convert(value)
-        try:
-            return json.loads(self._output[0].dump_json(value, by_alias=True, warnings=False), parse_constant=_null)
-        except ValueError:
-            return jsondata.convert(value)
-
-    def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments by parameter, as the types that are hinted."""
+    def convert(self, arguments: JsonObject) -> dict[str, Any]:
+        """Return the arguments by parameter name, as the hinted types. Raises `invalid_arguments`."""
         given = {name: value for name, value in arguments.items() if name not in self._reserved}
         if self._model is None:
-            taken = {each.name for each in self._parameters}
-            if len(taken) == 1 and not self._open and taken.isdisjoint(given) and self._takes_a_dict():
-                return {self._parameters[0].name: given}
-            return given if self._open else {name: value for name, value in given.items() if name in taken}
+            return self._select(given)
         try:
-            # As JSON, or a strict model takes no text for a date. By alias alone, or a hidden field has a second name.
+            # As JSON, or a strict model takes no text for a date. Only by alias, or a hidden field has a second name.
             model = self._model.model_validate_json(jsondata.compact(given), by_alias=True, by_name=False)
+            values = self._convert_extra(given)
         except pydantic.ValidationError as error:
-            raise invalid_arguments((".".join(map(str, e["loc"])), e["msg"]) for e in error.errors()[:20]) from None
-        # Where a function has a default of its own, that very object is used and not pydantic's copy.
-        values = {
-            each.name: value
-            for each, (field, value) in zip(self._parameters, model.__dict__.items(), strict=True)
-            if field in model.model_fields_set
-            or each.default is _Parameter.empty
-            or isinstance(each.default, FieldInfo)
-        }
-        return given | values if self._open else values
+            problems = error.errors()[:_MAX_PROBLEMS]
+            raise invalid_arguments((".".join(map(str, each["loc"])), each["msg"]) for each in problems) from None
+        for parameter, (field, value) in zip(self._parameters, vars(model).items(), strict=True):
+            # Where Python has a default, the function gets that very object and not pydantic's copy.
+            has_default = parameter.default is not Parameter.empty and not isinstance(parameter.default, FieldInfo)
+            if field in model.model_fields_set or not has_default:
+                values[parameter.name] = value
+        return values
 
-    def _takes_a_dict(self) -> bool:
-        """A function with a JSON Schema may take all its arguments as one mapping."""
-        parameter = self._parameters[0]
-        hint = self._hints[parameter.name]
-        return parameter.default is _Parameter.empty and (typing.get_origin(hint) or hint) in (dict, Mapping, Any)
+    def _convert_extra(self, given: JsonObject) -> dict[str, Any]:
+        """The arguments for `**kwargs`."""
+        if self._extra_hint is None:
+            return {}
+        named = {*self.input_schema["properties"], *(each.name for each in self._parameters)}
+        extra = {name: value for name, value in given.items() if name not in named}
+        return self._extra_adapter.validate_json(jsondata.compact(extra)) if self._extra_adapter else extra
+
+    def _select(self, given: JsonObject) -> dict[str, Any]:
+        """The arguments of a function with its own schema, which may take all of them as one mapping."""
+        if self._extra_hint is not None:
+            return given
+        if len(self._parameters) == 1 and (only := self._parameters[0]).name not in given:
+            hint = typing.get_origin(only.annotation) or only.annotation
+            if only.default is Parameter.empty and hint in (dict, Mapping, Any):
+                return {only.name: given}
+        names = {each.name for each in self._parameters}
+        return {name: value for name, value in given.items() if name in names}
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any]) -> Callable[[], Any]:
         positional = [values.pop(each.name, each.default) for each in self._positional]
+        if self._varargs:
+            positional += values.pop(self._varargs)
         return functools.partial(function, *positional, **values)
 
 
-def _resolve(annotation: Any, names: dict[str, Any], *, needed: bool) -> Any:
-    """One hint at a time, so that one which only a type checker can resolve does not spoil the others."""
-    if annotation is _Parameter.empty:
-        return Any
-    try:
-        holder = types.SimpleNamespace(__annotations__={"hint": annotation})
-        return typing.get_type_hints(holder, names, include_extras=True)["hint"]
-    except NameError:
-        if needed:
-            raise
-        return Any
+def _visible_names(function: Callable[..., Any], namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """What a hint that is written as a string may refer to."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    global_names = getattr(function, "__globals__", None) or (vars(module) if module else {})
+    type_parameters = {each.__name__: each for each in getattr(function, "__type_params__", ())}
+    # Context and Sandbox are often imported only for type checkers.
+    return {"Context": Context, "Sandbox": Sandbox, **global_names, **namespace, **type_parameters}
 
 
-def _output_adapter(hint: Any) -> tuple[pydantic.TypeAdapter[Any], dict[str, Any]] | None:
-    """With its schema. None for text, content blocks, a Result, or whatever pydantic cannot describe."""
-    members = [each for member in _members(hint) for each in (member, *typing.get_args(member))]
-    if any(each is Result or getattr(each, "__module__", "").startswith("mcp_types") for each in members):
-        return None
-    if any(member in (Any, str, object, bytes) for member in _members(hint)) or hint is type(None):
+def _injected_type(hint: Any) -> type | None:
+    classes = [member for member in hints.members(hint) if inspect.isclass(member)]
+    return next((kind for kind in (Context, Sandbox) if any(kind in each.__mro__ for each in classes)), None)
+
+
+def _named_parameters(declared: list[Parameter], *, use_hints: bool) -> tuple[list[Parameter], Any]:
+    """Return the parameters that a model can name, and the hint for any other argument (None if there can be none)."""
+    named = []
+    extra_hint = None
+    for parameter in declared:
+        hint = parameter.annotation
+        is_unpacked = hints.special_form(hint) == "Unpack"
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            if is_unpacked and use_hints:
+                named += _keys_as_parameters(typing.get_args(hint)[0])
+            else:
+                extra_hint = hint
+        elif parameter.kind is not Parameter.VAR_POSITIONAL:
+            named.append(parameter)
+        # Without a type, `*args` is only there to pass arguments on.
+        elif use_hints and hint not in (Any, object) and not isinstance(hint, typing.ParamSpecArgs):
+            as_tuple = typing.get_args(hint)[0] if is_unpacked else tuple[hint, ...]  # type: ignore[valid-type]
+            named.append(parameter.replace(annotation=as_tuple))
+    return named, extra_hint
+
+
+def _keys_as_parameters(typed_dict: Any) -> list[Parameter]:
+    """For `**kwargs: Unpack[SomeTypedDict]`."""
+    parameters = []
+    for name, hint in typing.get_type_hints(typed_dict, include_extras=True).items():
+        is_required = name in typed_dict.__required_keys__
+        # `__required_keys__` misses these qualifiers in hints that are written as strings.
+        while (qualifier := hints.special_form(hint)) in ("Required", "NotRequired", "ReadOnly"):
+            is_required = is_required if qualifier == "ReadOnly" else qualifier == "Required"
+            (hint,) = typing.get_args(hint)
+        default = Parameter.empty if is_required else _ABSENT
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=hint))
+    return parameters
+
+
+def _extra_adapter(hint: Any) -> pydantic.TypeAdapter[dict[str, Any]] | None:
+    """None where there is nothing to convert, or pydantic does not know the type."""
+    if hint in (None, Any, object) or isinstance(hint, typing.ParamSpecKwargs):
         return None
     try:
-        adapter = pydantic.TypeAdapter(hint)
-        return adapter, adapter.json_schema(mode="serialization", schema_generator=_ForModels)
+        adapter: pydantic.TypeAdapter[dict[str, Any]] = pydantic.TypeAdapter(dict[str, hint])
+        # This refuses a Context, which would come from the model.
+        adapter.json_schema(schema_generator=hints.SchemaGenerator)
     except pydantic.PydanticUserError:
         return None
-
-
-def _null(constant: str) -> None:
-    """JSON has no NaN or infinity."""
-
-
-def _members(hint: Any) -> tuple[Any, ...]:
-    origin = typing.get_origin(hint)
-    if origin is Annotated:
-        return _members(typing.get_args(hint)[0])
-    if origin in (typing.Union, types.UnionType):
-        return tuple(each for member in typing.get_args(hint) for each in _members(member))
-    return (hint,)
+    return adapter

@@ -1,16 +1,16 @@
 """The functions of a registry. Unlike other sources it outlives an opening, as functions can be added at any time."""
 
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.functions.decorator import tool_name
+from skillrack.sources.functions.wrappers import Function
 from skillrack.types.names import Identity
 from skillrack.types.text import did_you_mean
 
-Function = Callable[..., Any]
+__all__ = ["Function", "FunctionSource"]
 
 
 class FunctionSource(Source):
