@@ -1,11 +1,11 @@
 import pytest
 
-from hosts.endpoint import QUIET, Endpoint
+from hosts.endpoint import OFFLINE_ENV, REPLIES, Endpoint
 
 
 @pytest.fixture(autouse=True)
 def nothing_leaves_loopback(monkeypatch):
-    for name, value in QUIET.items():
+    for name, value in OFFLINE_ENV.items():
         monkeypatch.setenv(name, value)
 
 
@@ -13,3 +13,8 @@ def nothing_leaves_loopback(monkeypatch):
 def endpoint():
     with Endpoint() as endpoint:
         yield endpoint
+
+
+@pytest.fixture(params=REPLIES)
+def provider(request):
+    return request.param

@@ -1,5 +1,6 @@
-"""Each framework behind one face. Every run builds its agent anew from saved state, as another worker would."""
+"""One interface to each framework. Every run builds a new agent from saved state, as another worker would."""
 
+import ast
 import json
 from dataclasses import dataclass, field
 
@@ -16,13 +17,15 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from hosts.endpoint import declared, turn
+from hosts.endpoint import declared, parse_turn
 from skillrack import hosts
 
 
 class OverHttp:
     def __init__(self, view, endpoint):
-        self.view, self.endpoint, self.script = view, endpoint, endpoint.script
+        self.view = view
+        self.endpoint = endpoint
+        self.script = endpoint.script
         self.client = AsyncOpenAI(base_url=endpoint.url, api_key="unused", max_retries=0)
 
     @property
@@ -44,7 +47,7 @@ class OverHttp:
 
 
 class OpenAIAgents(OverHttp):
-    """`start` and `resume` give the names of the calls that wait."""
+    """`start` and `resume` return the names of the calls that wait for approval."""
 
     config = agents.RunConfig(tracing_disabled=True)
 
@@ -55,19 +58,30 @@ class OpenAIAgents(OverHttp):
     async def start(self):
         return self.ended(await agents.Runner.run(self.agent(), "Go.", run_config=self.config))
 
+    async def load_state(self, agent):
+        return await agents.RunState.from_string(agent, self.saved)
+
     async def resume(self, *answers, always=False):
+        """Without answers, those in the saved state apply."""
         agent = self.agent()
-        state = await agents.RunState.from_string(agent, self.saved)
-        for item, yes in zip(state.get_interruptions(), answers, strict=True):
+        state = await self.load_state(agent)
+        for item, yes in zip(state.get_interruptions(), answers, strict=bool(answers)):
             state.approve(item, always_approve=always) if yes else state.reject(item)
         return self.ended(await agents.Runner.run(agent, state, run_config=self.config))
 
     def ended(self, result):
         self.saved = result.to_state().to_string()
+        self.waiting = result.interruptions
         return [item.name for item in result.interruptions]
+
+    async def shown(self):
+        """The arguments that a person is shown for each waiting call, obtained as the manual says."""
+        return [(await self.view.check(call.name, call.arguments)).visible_arguments for call in self.waiting]
 
 
 class PydanticAI(OverHttp):
+    waiting = ()
+
     def agent(self):
         model = OpenAIChatModel("scripted", provider=OpenAIProvider(openai_client=self.client))
         toolsets = [hosts.pydantic_ai.toolset(self.view)]
@@ -77,15 +91,21 @@ class PydanticAI(OverHttp):
         return self.ended(await self.agent().run("Go."))
 
     async def resume(self, *answers):
-        approvals = {call.tool_call_id: yes for call, yes in zip(self.waiting, answers, strict=True)}
-        results = pydantic_ai.DeferredToolResults(approvals=approvals)
         history = ModelMessagesTypeAdapter.validate_json(self.saved)
+        # A driver that was given a saved history has not seen which of its calls wait, so all of them do.
+        waiting = self.waiting or history[-1].tool_calls
+        approvals = {call.tool_call_id: yes for call, yes in zip(waiting, answers, strict=True)}
+        results = pydantic_ai.DeferredToolResults(approvals=approvals)
         return self.ended(await self.agent().run(message_history=history, deferred_tool_results=results))
 
     def ended(self, result):
-        self.saved = result.all_messages_json()
+        self.saved = result.all_messages_json().decode()
         self.waiting = getattr(result.output, "approvals", [])
+        self.output = result.output
         return [call.tool_name for call in self.waiting]
+
+    async def shown(self):
+        return [self.output.metadata[call.tool_call_id]["arguments"] for call in self.waiting]
 
 
 class ScriptedModel(BaseChatModel):
@@ -99,10 +119,11 @@ class ScriptedModel(BaseChatModel):
         self.driver.offered.append([getattr(tool, "name", None) or tool["function"]["name"] for tool in tools])
         self.driver.read = [json.dumps(message.content) for message in messages if isinstance(message, ToolMessage)]
         self.driver.sent = json.dumps([message.content for message in messages])
-        text, calls = turn(self.driver.script.pop(0))
+        text, calls = parse_turn(self.driver.script.pop(0))
         calls = [{"id": id, "name": name, "args": arguments} for id, name, arguments in calls]
         broken = [call for call in calls if isinstance(call["args"], str)]
         message = AIMessage(text or "", tool_calls=[c for c in calls if c not in broken], invalid_tool_calls=broken)
+        message.response_metadata = dict(self.driver.response_metadata)
         return ChatResult(generations=[ChatGeneration(message=message)])
 
 
@@ -113,12 +134,16 @@ class LangChain:
     own_tools: tuple = ()
     script: list = field(default_factory=list)
     offered: list = field(default_factory=list)
+    response_metadata: dict = field(default_factory=dict)
+    model_class: type = ScriptedModel
     saver: InMemorySaver = field(default_factory=InMemorySaver)
     config: dict = field(default_factory=lambda: {"configurable": {"thread_id": "1"}})
 
     def agent(self):
         middleware = [hosts.langchain.middleware(self.view)]
-        return create_agent(ScriptedModel(driver=self), self.own_tools, middleware=middleware, checkpointer=self.saver)
+        return create_agent(
+            self.model_class(driver=self), self.own_tools, middleware=middleware, checkpointer=self.saver
+        )
 
     async def start(self):
         return await self.send({"messages": [("user", "Go.")]})
@@ -131,3 +156,20 @@ class LangChain:
         self.state = await self.agent().ainvoke(given, self.config)
         pauses = self.state.get("__interrupt__", ())
         return [action["name"] for pause in pauses for action in pause.value["action_requests"]]
+
+    async def shown(self):
+        return [action["args"] for action in self.state["__interrupt__"][0].value["action_requests"]]
+
+    @property
+    def saved(self):
+        """The checkpointer's contents, as a Python literal."""
+        storage = {thread: dict(spaces) for thread, spaces in self.saver.storage.items()}
+        return repr([storage, dict(self.saver.writes), dict(self.saver.blobs)])
+
+    @saved.setter
+    def saved(self, text):
+        storage, writes, blobs = ast.literal_eval(text)
+        for thread, spaces in storage.items():
+            self.saver.storage[thread].update(spaces)
+        self.saver.writes.update(writes)
+        self.saver.blobs.update(blobs)

@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
-QUIET = {
+OFFLINE_ENV = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LANGCHAIN_TRACING_V2": "false",
@@ -17,19 +17,19 @@ QUIET = {
 IDS = count(1)
 
 
-def turn(said):
-    """A turn is the model's text, or a list of (name, arguments). Gives the text, and each call with an id."""
-    if isinstance(said, str):
-        return said, []
-    return None, [(f"call_{next(IDS)}", name, arguments) for name, arguments in said]
+def parse_turn(turn):
+    """A turn is the model's text, or a list of (name, arguments). Returns the text, and each call with an id."""
+    if isinstance(turn, str):
+        return turn, []
+    return None, [(f"call_{next(IDS)}", name, arguments) for name, arguments in turn]
 
 
 def as_text(arguments):
     return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
-def chat_reply(said):
-    text, calls = turn(said)
+def chat_reply(turn):
+    text, calls = parse_turn(turn)
     message = {"role": "assistant", "content": text}
     if calls:
         message["tool_calls"] = [
@@ -40,8 +40,8 @@ def chat_reply(said):
     return {"id": f"c{next(IDS)}", "object": "chat.completion", "created": 1, "model": "m", "choices": [choice]}
 
 
-def responses_reply(said):
-    text, calls = turn(said)
+def responses_reply(turn):
+    text, calls = parse_turn(turn)
     output = [
         {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name, "arguments": as_text(arguments)}
         for id, name, arguments in calls
@@ -54,16 +54,16 @@ def responses_reply(said):
     return {"id": f"r{next(IDS)}", "object": "response", "status": "completed", "output": output, **rest}
 
 
-def anthropic_reply(said):
-    text, calls = turn(said)
+def anthropic_reply(turn):
+    text, calls = parse_turn(turn)
     content = [{"type": "tool_use", "id": id, "name": name, "input": arguments} for id, name, arguments in calls]
     rest = {"id": "m", "type": "message", "model": "m", "usage": {"input_tokens": 1, "output_tokens": 1}}
     stop = "tool_use" if calls else "end_turn"
     return {"role": "assistant", "content": content or [{"type": "text", "text": text}], "stop_reason": stop, **rest}
 
 
-def gemini_reply(said):
-    text, calls = turn(said)
+def gemini_reply(turn):
+    text, calls = parse_turn(turn)
     parts = [{"functionCall": {"id": id, "name": name, "args": arguments}} for id, name, arguments in calls]
     return {"candidates": [{"content": {"role": "model", "parts": parts or [{"text": text}]}, "finishReason": "STOP"}]}
 
@@ -82,7 +82,7 @@ PATHS = {
 }
 
 
-def either(holder, snake):
+def gemini_field(holder, snake):
     """Gemini takes both spellings of a field."""
     return holder.get(snake, holder.get(re.sub("_(.)", lambda match: match[1].upper(), snake)))
 
@@ -90,8 +90,8 @@ def either(holder, snake):
 def declared(provider, tools):
     """Each tool's name and schema."""
     if provider == "gemini":
-        tools = [each for group in tools for each in either(group, "function_declarations")]
-        return [(tool["name"], either(tool, "parameters_json_schema")) for tool in tools]
+        tools = [each for group in tools for each in gemini_field(group, "function_declarations")]
+        return [(tool["name"], gemini_field(tool, "parameters_json_schema")) for tool in tools]
     tools = [tool.get("function", tool) for tool in tools]
     return [(tool["name"], tool.get("parameters", tool.get("input_schema"))) for tool in tools]
 
@@ -103,7 +103,7 @@ def objects(value):
         yield from objects(child)
 
 
-def faults(provider, tools):
+def rejections(provider, tools):
     """Why the provider would refuse a request with these tools."""
     found = []
     tools = declared(provider, tools)
@@ -119,6 +119,7 @@ def faults(provider, tools):
             "root": schema.get("type") != "object" or schema.keys() & {"oneOf", "anyOf", "allOf"},
             "no properties": provider.startswith("openai") and "properties" not in schema,
             "items": provider != "anthropic" and any(p.get("type") == "array" and "items" not in p for p in parts),
+            "lookaround": provider.startswith("openai") and any("(?!" in str(p.get("pattern")) for p in parts),
             "old items": any(isinstance(part.get("items"), list) for part in parts),
             "key": provider == "anthropic" and not all(re.fullmatch(r"[\w.-]{1,64}", key, re.ASCII) for key in keys),
             "siblings": provider == "gemini" and any("$ref" in part and len(part) > 1 for part in parts),
@@ -128,13 +129,15 @@ def faults(provider, tools):
 
 
 class Endpoint(ThreadingHTTPServer):
-    """Says each turn of `script` in order, and keeps the `requests`."""
+    """Replies with each turn of `script` in order, and records the `requests`."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.script, self.requests = [], []
+        self.script = []
+        self.requests = []
+        self.edit_reply = lambda reply: None
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.env = QUIET | {
+        self.env = OFFLINE_ENV | {
             "OPENAI_BASE_URL": f"{self.url}/v1",
             "ANTHROPIC_BASE_URL": self.url,
             "GOOGLE_GEMINI_BASE_URL": self.url,
@@ -156,10 +159,11 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         provider = next(name for end, name in PATHS.items() if self.path.partition("?")[0].endswith(end))
-        wrong = faults(provider, request.get("tools") or []) if self.server.script else ["the script has ended"]
-        reply = {"error": {"message": str(wrong)}} if wrong else REPLIES[provider](self.server.script.pop(0))
+        problems = rejections(provider, request.get("tools") or []) if self.server.script else ["the script has ended"]
+        reply = {"error": {"message": str(problems)}} if problems else REPLIES[provider](self.server.script.pop(0))
+        self.server.edit_reply(reply)
         body = json.dumps(reply).encode()
-        self.send_response(400 if wrong else 200)
+        self.send_response(400 if problems else 200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

@@ -1,5 +1,4 @@
 import asyncio
-import base64
 import json
 
 import anthropic as anthropic_sdk
@@ -8,13 +7,11 @@ from google import genai
 from mcp_types import AudioContent, BlobResourceContents, EmbeddedResource, ImageContent
 from openai import OpenAI
 
-from hosts.endpoint import REPLIES, either, objects
+from hosts.endpoint import REPLIES
+from hosts.replies import PICTURE, results, returning, run, texts
 from skillrack import Registry, Result, hosts, tool
 from skillrack.hosts import anthropic, gemini, openai_chat, openai_responses
 from support import DEADLINE, echo_entry, write_skill
-
-# Base64 with both of the characters that its two alphabets differ in.
-PICTURE = ImageContent(data=base64.b64encode(b"\x89PNG\xfb\xff\xfe\xfb\xef\xbe").decode(), mime_type="image/png")
 
 
 @tool(read_only=True)
@@ -27,43 +24,7 @@ def wipe():
     raise AssertionError("It was not approved.")
 
 
-def giving(value):
-    return tool(lambda: value, name="give", read_only=True)
-
-
-@pytest.fixture(params=REPLIES)
-def provider(request):
-    return request.param
-
-
-def results(messages):
-    """Each answer's id, whether it is marked as an error, and its text, whatever the provider."""
-    found = []
-    for part in objects(messages):
-        if response := either(part, "function_response"):
-            ((key, text),) = response["response"].items()
-            found.append((response["id"], key == "error", text))
-        elif "tool_use_id" in part:
-            found.append((part["tool_use_id"], part["is_error"], text_of(part["content"])))
-        elif "tool_call_id" in part or part.get("type") == "function_call_output":
-            text = text_of(part.get("output", part.get("content")))
-            found.append((part.get("call_id", part.get("tool_call_id")), text.startswith("Error: "), text))
-    return found
-
-
-def text_of(content):
-    return content if isinstance(content, str) else "\n".join(block["text"] for block in content if "text" in block)
-
-
-async def run(provider, view, *calls, **options):
-    return await getattr(hosts, provider).run(view, REPLIES[provider](calls), **options)
-
-
-async def texts(provider, view, *calls, **options):
-    return [text for _, _, text in results(await run(provider, view, *calls, **options))]
-
-
-def talk_to_openai_chat(url, view):
+def loop_with_openai_chat(url, view):
     messages = [{"role": "user", "content": "Go."}]
     with OpenAI(base_url=url, api_key="unused") as client:
         while True:
@@ -72,7 +33,7 @@ def talk_to_openai_chat(url, view):
             messages += [reply.choices[0].message, *openai_chat.run_sync(view, reply)]
 
 
-def talk_to_openai_responses(url, view):
+def loop_with_openai_responses(url, view):
     items = [{"role": "user", "content": "Go."}]
     with OpenAI(base_url=url, api_key="unused") as client:
         while True:
@@ -81,7 +42,7 @@ def talk_to_openai_responses(url, view):
             items += [*reply.output, *openai_responses.run_sync(view, reply)]
 
 
-def talk_to_anthropic(url, view):
+def loop_with_anthropic(url, view):
     messages = [{"role": "user", "content": "Go."}]
     with anthropic_sdk.Anthropic(base_url=url, api_key="unused") as client:
         while True:
@@ -90,7 +51,7 @@ def talk_to_anthropic(url, view):
             messages += [{"role": "assistant", "content": reply.content}, *anthropic.run_sync(view, reply)]
 
 
-def talk_to_gemini(url, view):
+def loop_with_gemini(url, view):
     contents = [{"role": "user", "parts": [{"text": "Go."}]}]
     with genai.Client(api_key="unused", vertexai=False, http_options={"base_url": url}) as client:
         while True:
@@ -99,54 +60,40 @@ def talk_to_gemini(url, view):
             contents += [reply.candidates[0].content, *gemini.run_sync(view, reply)]
 
 
-def test_a_whole_tool_loop_through_the_real_sdk(provider, endpoint):
+def test_a_complete_tool_loop_through_the_real_sdk(provider, endpoint):
     calls = [("add", {"a": 2, "b": 3}), ("ad", {}), ("add", {"a": "x"}), ("wipe", {}), ("give", {})]
     endpoint.script += [calls, "Done."]
-    with Registry(tools=[add, wipe, giving(["Look.", PICTURE])], approve=lambda request: False) as registry:
-        talk = globals()[f"talk_to_{provider}"](endpoint.url, registry)
-        first, last = next(talk), next(talk)
-        talk.close()
+    with Registry(tools=[add, wipe, returning(["Look.", PICTURE])], approve=lambda request: False) as registry:
+        loop = globals()[f"loop_with_{provider}"](endpoint.url, registry)
+        first = next(loop)
+        last = next(loop)
+        loop.close()
         adapter = getattr(hosts, provider)
         assert adapter.run_sync(registry, last) == []
         assert adapter.run_sync(registry, first.model_dump()) == adapter.run_sync(registry, first)
-    ids, errors, said = zip(*results(endpoint.requests[1]), strict=True)
+    ids, errors, answers = zip(*results(endpoint.requests[1]), strict=True)
     assert len(set(ids)) == len(calls)
     assert all(json.dumps(id) in first.model_dump_json() for id in ids)
     assert errors == (False, True, True, True, False)
-    assert said[0] == "5"
-    assert "Did you mean add?" in said[1]
-    assert "Invalid arguments" in said[2]
-    assert "not approved" in said[3]
+    assert answers[0] == "5"
+    assert "Did you mean add?" in answers[1]
+    assert "Invalid arguments" in answers[2]
+    assert "not approved" in answers[3]
     sent = json.dumps(endpoint.requests[1]).replace("-", "+").replace("_", "/")
-    assert (PICTURE.data in sent) != ("[image: image/png]" in said[4])
+    assert (PICTURE.data in sent) != ("[image: image/png]" in answers[4])
     assert (PICTURE.data in sent) == (provider != "openai_chat")
 
 
 @pytest.mark.parametrize("provider", ["openai_chat", "openai_responses"])
 async def test_broken_json_is_answered(provider):
-    async with Registry(tools=[add, giving("given")]) as registry:
-        said = await texts(provider, registry, ("add", '{"a": 1, "b'), ("add", "[1]"), ("give", ""))
-    assert "cut off" in said[0]
-    assert "not a JSON object" in said[1]
-    assert said[2] == "given"
+    async with Registry(tools=[add, returning("given")]) as registry:
+        answers = await texts(provider, registry, ("add", '{"a": 1, "b'), ("add", "[1]"), ("give", ""))
+    assert "cut off" in answers[0]
+    assert "not a JSON object" in answers[1]
+    assert answers[2] == "given"
 
 
-@pytest.mark.parametrize("provider", ["anthropic", "openai_chat", "openai_responses"])
-async def test_a_call_that_the_token_limit_stopped_does_not_run_though_it_parses(provider):
-    reply = REPLIES[provider]([("add", {"a": 1}), ("give", {} if provider == "anthropic" else "")])
-    if provider == "anthropic":
-        reply["stop_reason"] = "max_tokens"
-    elif provider == "openai_chat":
-        reply["choices"][0]["finish_reason"] = "length"
-    else:
-        reply["output"][-1]["status"] = "incomplete"
-    async with Registry(tools=[add, giving("given")]) as registry:
-        whole, cut = results(await getattr(hosts, provider).run(registry, reply))
-    assert whole[2] == "1"
-    assert "cut off" in cut[2]
-
-
-async def test_a_message_will_do_for_its_reply():
+async def test_a_message_is_accepted_in_place_of_its_reply():
     async with Registry(tools=[add]) as registry:
         message = REPLIES["openai_chat"]([("add", {"a": 4})])["choices"][0]["message"]
         assert (await openai_chat.run(registry, message))[0]["content"] == "4"
@@ -165,7 +112,8 @@ async def test_what_is_not_a_reply_is_refused(provider):
 
 @pytest.mark.parametrize("compact", [False, True])
 async def test_reads_run_together_and_writes_wait_their_turn(provider, compact):
-    seen, both = [], asyncio.Barrier(2)
+    seen = []
+    both = asyncio.Barrier(2)
 
     @tool(read_only=True)
     async def read(n: int):
@@ -191,7 +139,7 @@ async def test_reads_run_together_and_writes_wait_their_turn(provider, compact):
 
 async def test_long_output_is_cut_but_never_a_skill(provider, tmp_path):
     write_skill(tmp_path, "long", "y" * 150_000)
-    async with Registry(skills=tmp_path, tools=[giving("x" * 150_000)], watch=False) as registry:
+    async with Registry(skills=tmp_path, tools=[returning("x" * 150_000)], watch=False) as registry:
         calls = [("give", {}), ("long", {}), ("call_tool", {"name": "long"})]
         cut, *skills = await texts(provider, registry.view(compact=True), *calls)
         assert cut.startswith("x" * 100_000 + "\n[Cut off: 100,000 of 150,000")
@@ -212,19 +160,14 @@ async def test_long_output_is_cut_but_never_a_skill(provider, tmp_path):
     ],
     ids=["nothing", "data", "audio", "tiff", "damaged", "surrogate"],
 )
-async def test_what_a_provider_would_refuse_is_told_in_words(provider, value, text):
-    async with Registry(tools=[giving(value)]) as registry:
+async def test_what_a_provider_would_refuse_is_replaced_by_text(provider, value, text):
+    async with Registry(tools=[returning(value)]) as registry:
         assert await texts(provider, registry, ("give", {})) == [text]
-
-
-async def test_an_image_too_large_for_anthropic_is_named():
-    async with Registry(tools=[giving(ImageContent(data="AAAA" * 2_000_000, mime_type="image/png"))]) as registry:
-        assert await texts("anthropic", registry, ("give", {})) == ["[image: image/png]"]
 
 
 async def test_a_pdf_goes_through_where_it_can(provider):
     contents = BlobResourceContents(uri="file:///a.pdf", mime_type="application/pdf", blob="JVBERi0x")
-    async with Registry(tools=[giving(EmbeddedResource(resource=contents))]) as registry:
+    async with Registry(tools=[returning(EmbeddedResource(resource=contents))]) as registry:
         sent = json.dumps(await run(provider, registry, ("give", {})))
     assert ("a.pdf, application/pdf]" if provider == "openai_chat" else contents.blob) in sent
 

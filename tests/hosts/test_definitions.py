@@ -7,11 +7,12 @@ import sys
 import jsonschema_rs
 import pytest
 
-from hosts.endpoint import REPLIES, declared, faults, objects
+from hosts.endpoint import REPLIES, declared, objects, rejections
 from skillrack import Policy, Registry, hosts, tool
 from support import echo_entry
 
-TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+TEXT = {"type": "string"}
+NUMBER = {"type": "integer"}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}, "id": NUMBER}, "required": ["id"]}
@@ -32,24 +33,23 @@ AWKWARD = {
         {"properties": {"$filter": TEXT, "top": NUMBER}, "required": ["$filter"], "additionalProperties": False},
         {"$filter": "x"},
     ),
-    "noted": ({"properties": {"n": {"$ref": "#/$defs/Node", "title": "N"}}, "$defs": {"Node": NODE}}, {"n": {"id": 1}}),
+    "lookaround": ({"properties": {"key": TEXT | {"pattern": "^(?!draft-)"}}}, {"key": "final"}),
+    "siblings": (
+        {"properties": {"n": {"$ref": "#/$defs/Node", "title": "N"}}, "$defs": {"Node": NODE}},
+        {"n": {"id": 1}},
+    ),
 }
-HOPELESS = {"anyOf": [{"properties": {"a": TEXT, "b": {"$ref": "#/anyOf/0/properties/a"}}}]}
+UNREPAIRABLE = {"anyOf": [{"properties": {"a": TEXT, "b": {"$ref": "#/anyOf/0/properties/a"}}}]}
 KEYS = ["alpha", "beta", "c d", "$e"]
 
 
-def made(name, schema=None):
+def make_tool(name, schema=None):
     return tool(lambda **given: [name, given], name=name, description="D.", input_schema=schema or {}, read_only=True)
 
 
-@pytest.fixture(params=REPLIES)
-def provider(request):
-    return request.param
-
-
-def offered(provider, view):
+def listed_schemas(provider, view):
     tools = getattr(hosts, provider).tools(view)
-    assert faults(provider, tools) == []
+    assert rejections(provider, tools) == []
     return dict(declared(provider, tools))
 
 
@@ -59,8 +59,8 @@ def answer(provider, view, name, arguments):
 
 def test_a_schema_that_needs_no_repair_goes_out_as_it_is(provider, caplog):
     schema = {"type": "object", "properties": {"a": {"anyOf": [TEXT, NUMBER], "default": 1}}, "required": ["a"]}
-    with Registry(tools=[made("plain", schema)]) as registry:
-        assert offered(provider, registry) == {"plain": schema}
+    with Registry(tools=[make_tool("plain", schema)]) as registry:
+        assert listed_schemas(provider, registry) == {"plain": schema}
         assert hosts.objections(registry.get("plain")) == []
     assert caplog.messages == []
 
@@ -74,7 +74,7 @@ def test_awkward_schemas_are_repaired_and_still_admit_their_arguments(provider):
     listed = [{"name": name, "inputSchema": schema} for name, (schema, _) in AWKWARD.items()]
     with Registry(config={"servers": {"s": echo_entry(listed)}}) as registry:
         before = json.dumps([each.input_schema for each in registry.tools()])
-        schemas = offered(provider, registry)
+        schemas = listed_schemas(provider, registry)
         assert json.dumps([each.input_schema for each in registry.tools()]) == before
     for name, (_, arguments) in AWKWARD.items():
         assert jsonschema_rs.Draft202012Validator(schemas[f"s__{name}"], offline=True).is_valid(arguments), name
@@ -86,50 +86,72 @@ def test_awkward_schemas_are_repaired_and_still_admit_their_arguments(provider):
 
 
 def test_a_call_is_checked_against_the_schema_as_it_was_written(provider):
-    with Registry(tools=[made("either", AWKWARD["either"][0])]) as registry:
+    with Registry(tools=[make_tool("either", AWKWARD["either"][0])]) as registry:
         assert "Invalid arguments" in answer(provider, registry, "either", {"n": 1})
 
 
-def random_schema(dice, depth):
+@pytest.mark.parametrize("provider", ["openai_chat", "openai_responses"])
+def test_a_lookaround_pattern_moves_to_the_description_and_is_still_enforced(provider):
+    properties = {
+        "ahead": TEXT | {"pattern": "^(?!draft-)"},
+        "behind": {"type": "array", "items": TEXT | {"pattern": "(?<=a)b"}},
+        "map": {"patternProperties": {"^(?!x)": TEXT}, "additionalProperties": False},
+        "literal": TEXT | {"pattern": r"\(?=(?<name>a)"},
+    }
+    with Registry(tools=[make_tool("match", {"properties": properties})]) as registry:
+        listed = listed_schemas(provider, registry)["match"]["properties"]
+        assert "Invalid arguments" in answer(provider, registry, "match", {"ahead": "draft-1"})
+    assert listed["ahead"] == TEXT | {"description": "It must match the regular expression ^(?!draft-)"}
+    assert "pattern" not in listed["behind"]["items"]
+    assert listed["map"]["patternProperties"] == {}
+    assert "additionalProperties" not in listed["map"]
+    assert listed["literal"] == properties["literal"]
+
+
+def random_schema(rng, depth):
     if depth == 0:
-        return dict(dice.choice([TEXT, NUMBER, {"type": "array"}, {"$ref": "#/$defs/N", "title": "T"}, {}]))
-    keys = dice.sample(KEYS, dice.randrange(3))
-    schema = {"properties": {key: random_schema(dice, depth - 1) for key in keys}} if keys else {}
-    if dice.random() < 0.3:
+        return dict(rng.choice([TEXT, NUMBER, {"type": "array"}, {"$ref": "#/$defs/N", "title": "T"}, {}]))
+    keys = rng.sample(KEYS, rng.randrange(3))
+    schema = {"properties": {key: random_schema(rng, depth - 1) for key in keys}} if keys else {}
+    if rng.random() < 0.3:
         schema["required"] = keys[:1]
-    for key in dice.sample(["anyOf", "oneOf", "allOf"], dice.randrange(3)):
-        schema[key] = [random_schema(dice, depth - 1) for _ in range(dice.randint(1, 2))]
+    for key in rng.sample(["anyOf", "oneOf", "allOf"], rng.randrange(3)):
+        schema[key] = [random_schema(rng, depth - 1) for _ in range(rng.randint(1, 2))]
     return schema
 
 
 def test_a_repair_loses_no_property_and_requires_no_optional_one(provider):
-    dice = random.Random(6)
-    schemas = {f"t{n}": random_schema(dice, 3) | {"$defs": {"N": NUMBER}} for n in range(100)}
-    with Registry(tools=[made(name, schema) for name, schema in schemas.items()]) as registry:
-        repaired = offered(provider, registry)
+    rng = random.Random(6)
+    schemas = {f"t{n}": random_schema(rng, 3) | {"$defs": {"N": NUMBER}} for n in range(100)}
+    with Registry(tools=[make_tool(name, schema) for name, schema in schemas.items()]) as registry:
+        repaired = listed_schemas(provider, registry)
     assert repaired.keys() == schemas.keys()
     for name, schema in schemas.items():
         assert jsonschema_rs.meta.is_valid(repaired[name])
-        text, original = json.dumps(repaired[name]), jsonschema_rs.validator_for(schema, offline=True)
+        text = json.dumps(repaired[name])
+        original = jsonschema_rs.validator_for(schema, offline=True)
         assert all(key in text for part in objects(schema) for key in part.get("properties", ()))
         for _ in range(30):
-            arguments = {key: dice.choice(["x", 1, [], {}]) for key in dice.sample(KEYS, dice.randrange(4))}
+            arguments = {key: rng.choice(["x", 1, [], {}]) for key in rng.sample(KEYS, rng.randrange(4))}
             if original.is_valid(arguments):
                 assert arguments.keys() >= set(repaired[name].get("required", ()))
 
 
-def test_a_tool_past_repair_is_left_out_alone_with_one_warning(provider, caplog):
-    with Registry(tools=[made("hopeless", HOPELESS), made("fine")]) as registry:
-        assert list(offered(provider, registry)) == list(offered(provider, registry.view())) == ["fine"]
+def test_a_tool_that_cannot_be_repaired_is_left_out_alone_with_one_warning(provider, caplog):
+    with Registry(tools=[make_tool("left_out", UNREPAIRABLE), make_tool("fine")]) as registry:
+        assert list(listed_schemas(provider, registry)) == list(listed_schemas(provider, registry.view())) == ["fine"]
     (warning,) = caplog.messages
-    assert "hopeless, so it is left out" in warning
+    assert "left_out, so it is left out" in warning
 
 
 def test_a_warning_is_not_repeated_however_often_other_tools_change(caplog):
-    with Registry(tools=[made("hopeless", HOPELESS)]) as registry:
-        for n in range(2500):
-            registry.add(made("changing", {"description": str(n)}))
+    # A warning is logged once in a process for a name and a schema, so no other test uses this name.
+    with Registry(tools=[make_tool("rejected", UNREPAIRABLE)]) as registry:
+        for n in range(1100):
+            registry.add(make_tool("changing", {"description": str(n)}))
+            registry.add(make_tool(f"temporary{n}"))
             assert hosts.anthropic.tools(registry)[0]["input_schema"]["description"] == str(n)
+            registry.remove(f"temporary{n}")
     assert len(caplog.messages) == 1
 
 
@@ -137,8 +159,8 @@ def test_odd_schemas_harm_no_other_tool(provider):
     deep = TEXT
     for _ in range(45):
         deep = {"properties": {'"': deep}}
-    junk = {"$schema": DRAFT_7, "$defs": {"x": {"properties": 5, "enum": 5, "required": 5, "anyOf": 5, "$ref": 5}}}
-    with Registry(tools=[made("deep", deep), made("junk", junk), made("fine")]) as registry:
+    malformed = {"$schema": DRAFT_7, "$defs": {"x": {"properties": 5, "enum": 5, "required": 5, "anyOf": 5, "$ref": 5}}}
+    with Registry(tools=[make_tool("deep", deep), make_tool("malformed", malformed), make_tool("fine")]) as registry:
         tools = getattr(hosts, provider).tools(registry)
         assert {"deep", "fine"} <= dict(declared(provider, tools)).keys()
         assert len(json.dumps(tools)) < 5000
@@ -146,19 +168,25 @@ def test_odd_schemas_harm_no_other_tool(provider):
 
 
 def test_objections_name_each_provider_that_has_one():
-    tools = [made("keys", AWKWARD["keys"][0]), made("hopeless", HOPELESS), made("1st", {"properties": {}})]
+    tools = [
+        make_tool("keys", AWKWARD["keys"][0]),
+        make_tool("unrepairable", UNREPAIRABLE),
+        make_tool("1st", {"properties": {}}),
+    ]
     with Registry(tools=tools) as registry:
-        (keys,), (first,) = hosts.objections(registry.get("keys")), hosts.objections(registry.get("1st"))
-        assert [each.left_out for each in hosts.objections(registry.get("hopeless"))] == [True] * 4
+        (keys,) = hosts.objections(registry.get("keys"))
+        (first,) = hosts.objections(registry.get("1st"))
+        assert [each.left_out for each in hosts.objections(registry.get("unrepairable"))] == [True] * 4
     assert keys.message.startswith("Anthropic")
     assert "$filter" in keys.message
     assert first.message.startswith("Gemini")
-    assert (keys.left_out, first.left_out) == (False, False)
+    assert not keys.left_out
+    assert not first.left_out
 
 
 def test_the_root_of_a_schema_is_plainly_an_object(provider):
-    with Registry(tools=[made("nullable", {"type": ["object", "null"], "properties": {}})]) as registry:
-        assert offered(provider, registry) == {"nullable": {"type": "object", "properties": {}}}
+    with Registry(tools=[make_tool("nullable", {"type": ["object", "null"], "properties": {}})]) as registry:
+        assert listed_schemas(provider, registry) == {"nullable": {"type": "object", "properties": {}}}
 
 
 def test_a_description_can_always_be_sent_as_utf8(provider):
@@ -167,7 +195,7 @@ def test_a_description_can_always_be_sent_as_utf8(provider):
 
 
 def test_changing_the_list_changes_nothing_else(provider):
-    with Registry(tools=[made("lists", AWKWARD["lists"][0])]) as registry:
+    with Registry(tools=[make_tool("lists", AWKWARD["lists"][0])]) as registry:
         tools = getattr(hosts, provider).tools(registry)
         before = json.dumps([tools, registry.get("lists").input_schema])
         for part in list(objects(tools)):
@@ -176,34 +204,35 @@ def test_changing_the_list_changes_nothing_else(provider):
 
 
 def test_the_list_follows_the_registry_and_the_view(provider):
-    with Registry(tools=[made("a", {"properties": {"x": {"default": 1}, "y": TEXT}})]) as registry:
-        assert list(offered(provider, registry)["a"]["properties"]) == ["x", "y"]
+    with Registry(tools=[make_tool("a", {"properties": {"x": {"default": 1}, "y": TEXT}})]) as registry:
+        assert list(listed_schemas(provider, registry)["a"]["properties"]) == ["x", "y"]
         hiding = registry.view(policy=Policy(hidden_arguments={"a": "y"}))
-        assert list(offered(provider, hiding)["a"]["properties"]) == ["x"]
-        registry.add(made("a", {"properties": {"x": {"default": True}, "y": TEXT}}))
-        assert offered(provider, registry)["a"]["properties"]["x"]["default"] is True
+        assert list(listed_schemas(provider, hiding)["a"]["properties"]) == ["x"]
+        registry.add(make_tool("a", {"properties": {"x": {"default": True}, "y": TEXT}}))
+        assert listed_schemas(provider, registry)["a"]["properties"]["x"]["default"] is True
 
 
 def test_names_that_gemini_refuses_reach_their_own_tools():
     names = ["-x", "1", "_1", "__1", "_a", "9" * 63, "9" * 64, "9" * 63 + "8"]
-    with Registry(tools=[made(name) for name in names]) as registry:
-        aliases = list(offered("gemini", registry))
+    with Registry(tools=[make_tool(name) for name in names]) as registry:
+        aliases = list(listed_schemas("gemini", registry))
         for name, alias in zip(sorted(names), aliases, strict=True):
             (message,) = hosts.gemini.run_sync(registry, REPLIES["gemini"]([(alias, {})]))
             response = message["parts"][0]["function_response"]
-            assert (response["name"], json.loads(response["response"]["output"])[0]) == (alias, name)
+            assert response["name"] == alias
+            assert json.loads(response["response"]["output"])[0] == name
 
 
 @pytest.mark.parametrize(("provider", "cap"), [("openai_chat", 128), ("gemini", 512)])
-def test_past_the_cap_the_adapter_turns_compact(provider, cap, caplog):
-    with Registry(tools=[made(f"t{n}") for n in range(cap)]) as registry:
-        assert len(offered(provider, registry)) == cap
-        registry.add(made("zebra"))
+def test_past_the_tool_limit_the_adapter_turns_compact(provider, cap, caplog):
+    with Registry(tools=[make_tool(f"t{n}") for n in range(cap)]) as registry:
+        assert len(listed_schemas(provider, registry)) == cap
+        registry.add(make_tool("zebra"))
         for view in (registry, registry):
-            assert list(offered(provider, view)) == ["call_tool", "search_tools"]
+            assert list(listed_schemas(provider, view)) == ["call_tool", "search_tools"]
         (warning,) = caplog.messages
         assert f"takes {cap} tools" in warning
-        assert list(offered(provider, registry.view(compact="*"))) == ["call_tool", "search_tools"]
+        assert list(listed_schemas(provider, registry.view(compact="*"))) == ["call_tool", "search_tools"]
         assert "input_schema" in answer(provider, registry, "search_tools", {"query": "zebra"})
         registry.remove("t0")
         assert "77}]" in answer(provider, registry, "call_tool", {"name": "zebra", "arguments": {"k": 77}})

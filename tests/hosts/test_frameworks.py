@@ -5,12 +5,12 @@ import pytest
 from agents import Runner, UserError
 from langchain_core.tools import tool as langchain_tool
 from langgraph.types import Command
-from mcp_types import ImageContent
 from pydantic_ai import Agent, DeferredToolRequests, ToolApproved
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.models.test import TestModel
 
 from hosts.drivers import LangChain, OpenAIAgents, PydanticAI
+from hosts.replies import PICTURE
 from skillrack import Context, Policy, Registry, ToolError, hosts, tool
 from support import eventually, write_skill
 
@@ -74,7 +74,7 @@ async def test_the_model_reads_every_error_and_the_run_goes_on(host):
     assert "path: it is required" in host.read[4]
 
 
-async def test_a_skill_dropped_between_turns_is_offered_in_the_next(host, registry, tmp_path):
+async def test_a_skill_added_between_turns_is_offered_in_the_next(host, registry, tmp_path):
     @tool(read_only=True)
     async def drop():
         write_skill(tmp_path, "late", "Arrive late. " * 10_000 + "The end.")
@@ -88,12 +88,11 @@ async def test_a_skill_dropped_between_turns_is_offered_in_the_next(host, regist
 
 
 async def test_long_output_is_cut_and_images_go_through(host, registry):
-    picture = ImageContent(data="cGljdHVyZQ==", mime_type="image/png")
-    registry.add(tool(lambda: ["x" * 200_000, picture], name="dump", read_only=True))
+    registry.add(tool(lambda: ["x" * 200_000, PICTURE], name="dump", read_only=True))
     host.script += [[("dump", {})], "Done."]
     await host.start()
     assert "[Cut off: 100,000 of 200,000" in host.read[0]
-    assert picture.data in host.sent
+    assert PICTURE.data in host.sent
 
 
 async def test_a_schema_that_providers_reject_is_repaired(host, registry):
@@ -121,7 +120,7 @@ async def test_each_call_of_a_pause_gets_its_own_answer(host, deleted):
     assert len(host.read) == 4
 
 
-async def test_a_yes_does_not_cover_the_next_call(host, deleted):
+async def test_an_approval_does_not_cover_the_next_call(host, deleted):
     host.script += [[delete("a")], [delete("a")], "Done."]
     await host.start()
     assert await host.resume(True) == ["delete"]
@@ -150,7 +149,7 @@ async def test_a_call_that_changed_during_the_pause_does_not_run(host, registry,
         host.view = host.view.view(policy=Policy(fixed_arguments={"delete": {"tenant": "another"}}))
     waiting = await host.resume(True)
     assert deleted == []
-    assert waiting == ["delete"] or "is void" in host.read[0]
+    assert waiting == ["delete"] or "is not valid" in host.read[0]
 
 
 async def test_a_compact_view_pauses_by_the_inner_tool(host, registry, deleted):
@@ -179,7 +178,7 @@ async def test_always_approve_holds_for_a_tool_until_it_changes(registry, endpoi
     await host.start()
     assert await host.resume(True, always=True) == []
     assert deleted == ["a", "b"]
-    assert "is void" in host.read[-1]
+    assert "is not valid" in host.read[-1]
 
 
 async def test_always_approve_of_call_tool_opens_no_other_tool(registry, endpoint, deleter, deleted):
@@ -226,7 +225,7 @@ async def test_pydantic_ai_uses_up_no_retry_on_broken_json(registry, endpoint):
     assert "not a JSON object" in host.read[2]
 
 
-async def test_langchain_lets_the_model_mend_broken_json_but_not_for_ever(registry):
+async def test_langchain_lets_the_model_fix_broken_json_but_not_for_ever(registry):
     broken = [("add", '{"a": ')]
     host = LangChain(registry, script=[broken, [("add", {"a": 20, "b": 22})], broken, broken, "Never asked for."])
     assert await host.start() == []
@@ -260,14 +259,14 @@ async def test_pydantic_ai_asks_again_about_a_history_that_was_edited(registry, 
     host = PydanticAI(registry, endpoint)
     host.script += [[delete("harmless")], "Done."]
     await host.start()
-    host.saved = host.saved.replace(b"harmless", b"precious")
+    host.saved = host.saved.replace("harmless", "precious")
     assert await host.resume(True) == ["delete"]
     assert deleted == []
     assert await host.resume(True) == []
     assert deleted == ["precious"]
 
 
-async def test_pydantic_ai_runs_overridden_arguments_after_a_second_yes(registry, endpoint, deleted):
+async def test_pydantic_ai_runs_overridden_arguments_after_a_second_approval(registry, endpoint, deleted):
     host = PydanticAI(registry, endpoint)
     host.script += [[delete("a")], "Done."]
     await host.start()
@@ -280,7 +279,7 @@ async def test_pydantic_ai_runs_overridden_arguments_after_a_second_yes(registry
 @pytest.mark.parametrize(
     "resume", ["yes", {"decisions": []}, {"decisions": ["approve"]}, {"decisions": [{"type": "edit"}]}, 1]
 )
-async def test_langchain_takes_an_unclear_answer_as_no(registry, deleted, resume):
+async def test_langchain_takes_an_unclear_answer_as_a_rejection(registry, deleted, resume):
     host = LangChain(registry, script=[[delete("a")], "Done."])
     await host.start()
     assert await host.send(Command(resume=resume)) == []
@@ -288,7 +287,7 @@ async def test_langchain_takes_an_unclear_answer_as_no(registry, deleted, resume
     assert "not approved" in host.read[0]
 
 
-async def test_langchain_shows_the_inner_call_and_passes_on_the_reason_for_a_no(registry):
+async def test_langchain_shows_the_inner_call_and_passes_on_the_reason_for_a_rejection(registry):
     host = LangChain(registry.view(compact=True), script=[[through_call_tool(*delete("a"))], "Done."])
     await host.start()
     (action,) = host.state["__interrupt__"][0].value["action_requests"]

@@ -91,9 +91,9 @@ def test_the_chat_example_runs_slash_commands_asks_and_survives_a_failed_request
     typed = ["/", "/greet Ada", "/ship now", "", "Tidy up.", "n", "Do tidy up.", "y", "Past the script."]
     shown = python(tmp_path, chat, env=endpoint.env, typed="\n".join(typed) + "\n")
     assert all(text in shown for text in ("/greet  A skill.", "/ship", "Hello[2J Ada.", "The request failed"))
-    said = [request["messages"][-1]["content"] for request in endpoint.requests]
-    assert said[:3] == ["Greet Ada warmly.", "Ship it.\n\nnow", "Tidy up."]
-    assert "not approved" in said[3]
-    assert said[5] == 'Deleted "old".'
+    sent = [request["messages"][-1]["content"] for request in endpoint.requests]
+    assert sent[:3] == ["Greet Ada warmly.", "Ship it.\n\nnow", "Tidy up."]
+    assert "not approved" in sent[3]
+    assert sent[5] == 'Deleted "old".'
     assert '"ship"' not in json.dumps(endpoint.requests[0]["tools"])
     assert len(chat.read_text().splitlines()) < 60

@@ -1,14 +1,14 @@
-"""A view, in the shapes of a model provider or an agent framework.
+"""Adapters that give a view's tools to a model provider's API or to an agent framework.
 
-Providers (`anthropic`, `gemini`, `openai_chat`, `openai_responses`) need no SDK. Each framework's module
-(`langchain`, `openai_agents`, `pydantic_ai`) imports that framework, and so is loaded only when it is asked for.
+The providers' modules (`anthropic`, `gemini`, `openai_chat`, `openai_responses`) need no SDK. Each framework's module
+(`langchain`, `openai_agents`, `pydantic_ai`) imports that framework, so it is loaded at first use.
 """
 
 from importlib import import_module
 from types import ModuleType
 
 from skillrack.hosts import anthropic, gemini, openai_chat, openai_responses
-from skillrack.hosts.dialect import Objection
+from skillrack.hosts.rules import Objection
 from skillrack.types.tool import Tool
 
 __all__ = ["Objection", "anthropic", "gemini", "objections", "openai_chat", "openai_responses"]
@@ -17,9 +17,16 @@ _FRAMEWORKS = ("langchain", "openai_agents", "pydantic_ai")
 
 
 def objections(tool: Tool) -> list[Objection]:
-    """One for each provider that would not take `tool` as it is."""
+    """Find out which providers would reject a tool's definition as it is.
+
+    Args:
+        tool: A tool of a view.
+
+    Returns:
+        One Objection for each such provider. Empty if all of them accept the tool.
+    """
     providers = (anthropic.PROVIDER, gemini.PROVIDER, openai_chat.PROVIDER, openai_responses.PROVIDER)
-    return [objection for provider in providers if (objection := provider.dialect.translate(tool).objection)]
+    return [objection for provider in providers if (objection := provider.rules.translate(tool).objection)]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,31 +4,31 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
-from skillrack.hosts.dialect import COMMON_REPAIRS, IMAGES, PDF, Definition, Dialect
-from skillrack.hosts.output import Media
-from skillrack.hosts.provider import CUT_OFF, Answers, Json, Provider, ToolCall, expect_reply, read
-from skillrack.types import limits
+from skillrack.hosts.output import ANTHROPIC_IMAGES, PDF, Media
+from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, has_field, read, require_reply
+from skillrack.hosts.rules import Definition, ProviderRules
+from skillrack.hosts.stop_reasons import UNFINISHED, reason_not_to_run
 
 __all__ = ["run", "run_sync", "tools"]
 
-_STOPPED_EARLY = ("max_tokens", "model_context_window_exceeded", "refusal")
 
-
-def _declare(definitions: list[Definition]) -> list[Json]:
+def _declare(definitions: list[Definition]) -> list[Payload]:
     return [{"name": each.name, "description": each.description, "input_schema": each.schema} for each in definitions]
 
 
-def _calls(reply: Any) -> Iterator[ToolCall]:
-    expect_reply(reply, ("content",), "the whole message")
+def _read_calls(reply: Any) -> Iterator[ToolCall]:
+    require_reply(reply, ("content",), "the complete message")
+    stop_reason = read(reply, "stop_reason")
+    # It is null until a stream has ended. A message from a conversation's history has no such field.
+    is_streaming = stop_reason is None and has_field(reply, "stop_reason")
     blocks = read(reply, "content") or ()
-    for count, block in enumerate(blocks, 1):
+    for number, block in enumerate(blocks, 1):
         if read(block, "type") == "tool_use":
-            # The input of a call that was stopped midway is a well-formed object with fields missing.
-            cut = count == len(blocks) and read(reply, "stop_reason") in _STOPPED_EARLY
-            yield ToolCall(read(block, "id"), read(block, "name"), CUT_OFF if cut else read(block, "input"))
+            not_run = UNFINISHED if is_streaming else reason_not_to_run(stop_reason, is_last=number == len(blocks))
+            yield ToolCall(read(block, "id"), read(block, "name"), read(block, "input"), not_run)
 
 
-def _messages(answers: Answers) -> list[Json]:
+def _write_messages(answers: Answers) -> list[Payload]:
     results = [
         {
             "type": "tool_result",
@@ -41,14 +41,16 @@ def _messages(answers: Answers) -> list[Json]:
     return [{"role": "user", "content": results}]
 
 
-def _block(part: str | Media) -> Json:
+def _block(part: str | Media) -> Payload:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     source = {"type": "base64", "media_type": part.mime_type, "data": part.data}
     return {"type": "image" if part.is_image else "document", "source": source}
 
 
-_REPAIRS = (*COMMON_REPAIRS, repairs.property_keys)
-_MEDIA = dict.fromkeys(IMAGES, 5 * limits.MIB) | PDF
-PROVIDER = Provider(Dialect("Anthropic", _REPAIRS, _MEDIA), _declare, _calls, _messages)
-tools, run, run_sync = PROVIDER.tools, PROVIDER.run, PROVIDER.run_sync
+_MEDIA = ANTHROPIC_IMAGES._replace(max_base64_chars={**ANTHROPIC_IMAGES.max_base64_chars, **PDF})
+_RULES = ProviderRules("Anthropic", (*repairs.COMMON, repairs.property_keys), _MEDIA)
+PROVIDER = Provider(_RULES, _declare, _read_calls, _write_messages)
+tools = PROVIDER.tools
+run = PROVIDER.run
+run_sync = PROVIDER.run_sync

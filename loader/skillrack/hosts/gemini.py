@@ -1,32 +1,37 @@
-"""Gemini's generateContent: `tools(view)`, `await run(view, reply)` and `run_sync(view, reply)`."""
+"""Gemini's generateContent: `tools(view)`, `await run(view, reply)` and `run_sync(view, reply)`.
+
+The SDK names fields in snake case and the wire format in camel case, so both are read.
+"""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
-from skillrack.hosts.dialect import COMMON_REPAIRS, IMAGES, PDF, Definition, Dialect
-from skillrack.hosts.output import Output
-from skillrack.hosts.provider import Answers, Json, Provider, ToolCall, expect_reply, read
-from skillrack.types import jsondata, names
+from skillrack.hosts.output import IMAGES, PDF, MediaLimits, Output
+from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, read, require_reply
+from skillrack.hosts.rules import Definition, ProviderRules
+from skillrack.hosts.stop_reasons import UNFINISHED, reason_not_to_run
+from skillrack.types import jsondata
+from skillrack.types.names import MAX_NAME_LENGTH
 
 __all__ = ["run", "run_sync", "tools"]
 
-# A name must start with a letter or "_". "_1" gets another "_" too, so that it cannot meet the alias of "1".
+# A name must start with a letter or "_". "_1" gets another "_" too, so that it cannot collide with the alias of "1".
 _NEEDS_ALIAS = re.compile(r"_*[0-9-]")
+# Models before Gemini 3 reject `parts` in a function response.
+_TEXT_ONLY_MODEL = re.compile(r"gemini-(?:live-)?[12](?!\d)")
 
 
 def _alias(name: str) -> str:
     if not _NEEDS_ALIAS.match(name):
         return name
-    return (
-        f"_{name}"
-        if len(name) < names.MAX_NAME_LENGTH
-        else f"_{name[: names.MAX_NAME_LENGTH - 10]}_{jsondata.digest(name)[:8]}"
-    )
+    if len(name) < MAX_NAME_LENGTH:
+        return f"_{name}"
+    return f"_{name[: MAX_NAME_LENGTH - 10]}_{jsondata.digest(name)[:8]}"
 
 
-def _declare(definitions: list[Definition]) -> list[Json]:
+def _declare(definitions: list[Definition]) -> list[Payload]:
     declarations = [
         {"name": each.name, "description": each.description, "parameters_json_schema": each.schema}
         for each in definitions
@@ -34,25 +39,32 @@ def _declare(definitions: list[Definition]) -> list[Json]:
     return [{"function_declarations": declarations}] if declarations else []
 
 
-def _calls(reply: Any) -> Iterator[ToolCall]:
-    # A blocked prompt has no candidates, and content that the token limit cut short has no parts.
-    # The SDK spells fields in snake case, the wire in camel case.
+def _read_calls(reply: Any) -> Iterator[ToolCall]:
+    # A blocked prompt has no candidates, and content that was cut off by the token limit has no parts.
     if read(reply, "role") != "model":
-        fields = ("candidates", "parts", "prompt_feedback", "promptFeedback")
-        expect_reply(reply, fields, "the response or a candidate's content")
-    candidates = read(reply, "candidates")
-    for part in read(read(candidates[0], "content") if candidates else reply, "parts") or ():
+        fields = ("candidates", "parts", "prompt_feedback", "promptFeedback", "finish_reason", "finishReason")
+        require_reply(reply, fields, "the response, a candidate or its content")
+    candidate = (read(reply, "candidates") or [reply])[0]
+    finish_reason = read(candidate, "finish_reason", "finishReason")
+    parts = read(read(candidate, "content") or candidate, "parts") or ()
+    for number, part in enumerate(parts, 1):
         if call := read(part, "function_call", "functionCall"):
-            yield ToolCall(read(call, "id"), read(call, "name") or "", read(call, "args"))
+            is_fragment = read(call, "will_continue", "willContinue") or read(call, "partial_args", "partialArgs")
+            not_run = UNFINISHED if is_fragment else reason_not_to_run(finish_reason, is_last=number == len(parts))
+            yield ToolCall(read(call, "id"), read(call, "name") or "", read(call, "args"), not_run)
 
 
-def _messages(answers: Answers) -> list[Json]:
+def _model_accepts_media(reply: Any) -> bool:
+    return not _TEXT_ONLY_MODEL.search(str(read(reply, "model_version", "modelVersion")))
+
+
+def _write_messages(answers: Answers) -> list[Payload]:
     return [{"role": "user", "parts": [{"function_response": _response(call, output)} for call, output in answers]}]
 
 
-def _response(call: ToolCall, output: Output) -> Json:
-    # As text, never as data: Gemini reads a "$ref" key anywhere in it as a pointer to media.
-    response: Json = {"name": call.name, "response": {"error" if output.is_error else "output": output.text}}
+def _response(call: ToolCall, output: Output) -> Payload:
+    # Always as text, because Gemini reads a "$ref" key anywhere in data as a pointer to media.
+    response: Payload = {"name": call.name, "response": {"error" if output.is_error else "output": output.text}}
     if call.id:
         response["id"] = call.id
     if output.media:
@@ -60,7 +72,10 @@ def _response(call: ToolCall, output: Output) -> Json:
     return response
 
 
-_REPAIRS = (*COMMON_REPAIRS, repairs.array_items, repairs.reference_siblings)
-_MEDIA = {kind: size for kind, size in (IMAGES | PDF).items() if kind != "image/gif"}
-PROVIDER = Provider(Dialect("Gemini", _REPAIRS, _MEDIA, most_tools=512, alias=_alias), _declare, _calls, _messages)
-tools, run, run_sync = PROVIDER.tools, PROVIDER.run, PROVIDER.run_sync
+_REPAIRS = (*repairs.COMMON, repairs.array_items, repairs.reference_siblings)
+_MEDIA = MediaLimits({mime_type: size for mime_type, size in (IMAGES | PDF).items() if mime_type != "image/gif"})
+_RULES = ProviderRules("Gemini", _REPAIRS, _MEDIA, max_tools=512, alias=_alias)
+PROVIDER = Provider(_RULES, _declare, _read_calls, _write_messages, _model_accepts_media)
+tools = PROVIDER.tools
+run = PROVIDER.run
+run_sync = PROVIDER.run_sync

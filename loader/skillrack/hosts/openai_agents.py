@@ -1,6 +1,9 @@
-"""The OpenAI Agents SDK: `Agent(..., mcp_servers=[server(view)])`."""
+"""The OpenAI Agents SDK: `Agent(..., mcp_servers=[server(view)])`.
 
-from collections.abc import Awaitable, Callable
+The SDK's approval names only a call's id or a tool's name. What was approved is recorded at the pause as further
+approvals, under made-up names, because they are the only part of a saved RunState that a server can write to.
+"""
+
 from typing import Any
 
 import mcp_types
@@ -8,39 +11,56 @@ from agents import RunContextWrapper, ToolApprovalItem, UserError
 from agents.mcp import MCPServer, MCPToolMetaContext
 from agents.tool_context import ToolContext
 
-from skillrack.hosts.dialect import ANY_PROVIDER
-from skillrack.hosts.output import MAX_CHARS, Media
-from skillrack.hosts.provider import answer
+from skillrack.hosts.openai_agents_hook import ServerWithApprovalHook
+from skillrack.hosts.output import MAX_CHARS, Media, error_output, image_label
+from skillrack.hosts.provider import read, run_call
+from skillrack.hosts.rules import ANY_PROVIDER
+from skillrack.hosts.stop_reasons import reason_not_to_run
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest
+from skillrack.types.jsondata import JsonObject
 from skillrack.view import View
 
 __all__ = ["server"]
 
+# The keys under which `_call_meta` passes its findings to `call_tool`.
 _APPROVED = "skillrack/approved"
-_VOID = "void"
-"""Matches no digest, so the checkpoint refuses the call and tells the model why."""
+_NOT_RUN = "skillrack/not-run"
+# It matches no digest, so the checkpoint refuses the call and tells the model why.
+_INVALID_DIGEST = "invalid"
+_UNUSED_CALL_ID = "skillrack:unused"
 
 
 def server(view: View, *, name: str = "skillrack", max_chars: int | None = MAX_CHARS) -> MCPServer:
-    """The view as an in-process server. It follows reloads, and a call that needs approval interrupts the run."""
+    """Wrap a view as an in-process MCP server. It follows reloads, and a call that needs approval pauses the run.
+
+    Args:
+        view: An open registry, or a view of one.
+        name: The server's name in the SDK.
+        max_chars: The most characters of one result that the model gets; None for no limit.
+
+    Returns:
+        A server for `Agent(mcp_servers=[...])`. It needs no `connect()`.
+    """
     return _Server(view, name, max_chars)
 
 
-class _Server(MCPServer):
+class _Server(ServerWithApprovalHook):
     def __init__(self, view: View, name: str, max_chars: int | None) -> None:
-        super().__init__(tool_meta_resolver=self._approval)
-        self._view, self._name, self._max_chars = view, name, max_chars
+        super().__init__(tool_meta_resolver=self._call_meta)
+        self._view = view
+        self._name = name
+        self._max_chars = max_chars
 
     @property
     def name(self) -> str:
         return self._name
 
     async def connect(self) -> None:
-        """The registry's lifetime is the host's."""
+        """The host opens the registry."""
 
     async def cleanup(self) -> None:
-        """The registry's lifetime is the host's."""
+        """The host closes the registry."""
 
     async def list_tools(self, run_context: Any = None, agent: Any = None) -> list[mcp_types.Tool]:
         return [
@@ -49,56 +69,62 @@ class _Server(MCPServer):
         ]
 
     async def call_tool(
-        self, tool_name: str, arguments: dict[str, Any] | None, meta: dict[str, Any] | None = None
+        self, tool_name: str, arguments: JsonObject | None, meta: JsonObject | None = None
     ) -> mcp_types.CallToolResult:
-        approved = meta.get(_APPROVED) if meta else None
-        output = await answer(ANY_PROVIDER, self._view, tool_name, arguments, self._max_chars, approved)
-        # The SDK does not pass is_error on to the model.
-        return mcp_types.CallToolResult(content=list(map(_block, output.marked().parts)), is_error=output.is_error)
+        if not_run := read(meta, _NOT_RUN):
+            output = error_output(not_run)
+        else:
+            approved = read(meta, _APPROVED)
+            output = await run_call(self._view, tool_name, arguments, ANY_PROVIDER.media, self._max_chars, approved)
+        # The SDK does not pass `is_error` on to the model.
+        parts = output.with_error_prefix().parts
+        if not output.text:
+            # For Chat Completions the SDK drops the images, and with strict validation it raises if no text is left.
+            parts = ["\n".join(image_label(image.mime_type) for image in output.media), *parts]
+        return mcp_types.CallToolResult(content=list(map(_block, parts)), is_error=output.is_error)
 
     async def list_prompts(self) -> mcp_types.ListPromptsResult:
         return mcp_types.ListPromptsResult(prompts=[])
 
-    async def get_prompt(self, name: str, arguments: dict[str, Any] | None = None) -> mcp_types.GetPromptResult:
+    async def get_prompt(self, name: str, arguments: JsonObject | None = None) -> mcp_types.GetPromptResult:
         raise UserError(f'The server "{self._name}" has no prompts. Its skills are tools.')
 
-    def _get_needs_approval_for_tool(
-        self, tool: mcp_types.Tool, agent: Any
-    ) -> Callable[[RunContextWrapper[Any], dict[str, Any], str], Awaitable[bool]]:
-        """The public `require_approval` lacks the arguments. Were this never asked, nothing would be approved."""
+    async def needs_approval(
+        self, agent: Any, tool_name: str, run: RunContextWrapper[Any], arguments: JsonObject, call_id: str
+    ) -> bool:
+        request = await self._view.check(tool_name, arguments)
+        paused_key = f"skillrack:{call_id}"
+        # Only the first time, or a change during the pause would be recorded as if the person had seen it.
+        if request and not _is_recorded(run, paused_key):
+            for key in (paused_key, _call_key(request, call_id), _tool_key(request)):
+                _record(run, agent, key)
+        return request is not None
 
-        async def needs_approval(run: RunContextWrapper[Any], arguments: dict[str, Any], call_id: str) -> bool:
-            request = await self._view.check(tool.name, arguments)
-            # Once for each call, or a change during the pause would count as seen.
-            if request and not _is_noted(run, paused := f"skillrack:{call_id}"):
-                for key in (paused, _call_key(request, call_id), _tool_key(request)):
-                    _note(run, agent, key)
-            return request is not None
-
-        return needs_approval
-
-    async def _approval(self, call: MCPToolMetaContext) -> dict[str, Any] | None:
-        """The digest, if the run's yes was given to this very call."""
-        run, name = call.run_context, call.tool_name
-        if not isinstance(run, ToolContext) or run.is_tool_approved(run.tool_name, run.tool_call_id) is not True:
+    async def _call_meta(self, call: MCPToolMetaContext) -> JsonObject | None:
+        run = call.run_context
+        if not isinstance(run, ToolContext):
             return None
-        request = await self._view.check(name, call.arguments)
+        if not_run := reason_not_to_run(read(run.tool_call, "status"), is_last=True, allow_unknown=True):
+            return {_NOT_RUN: not_run}
+        if run.is_tool_approved(run.tool_name, run.tool_call_id) is not True:
+            return None
+        request = await self._view.check(call.tool_name, call.arguments)
         if request is None:
             return None
-        # A yes for a call that was never made can only be `always_approve`. That holds for one tool as it was then,
-        # so not for call_tool, which stands for them all.
-        always = request.tool.name == name and run.is_tool_approved(run.tool_name, _VOID) is True
-        key = _tool_key(request) if always else _call_key(request, run.tool_call_id)
-        return {_APPROVED: request.digest if _is_noted(run, key) else _VOID}
+        # Only `always_approve` covers a call that was never made. It does not count for call_tool, which runs any tool.
+        if request.tool.name == call.tool_name and run.is_tool_approved(run.tool_name, _UNUSED_CALL_ID) is True:
+            is_valid = _is_recorded(run, _tool_key(request)) or _is_recorded_by_0_1(run, request)
+        else:
+            is_valid = _is_recorded(run, _call_key(request, run.tool_call_id))
+        return {_APPROVED: request.digest if is_valid else _INVALID_DIGEST}
 
 
-def _note(run: RunContextWrapper[Any], agent: Any, key: str) -> None:
-    """Record what a pause was about. The approvals are the one part of a saved RunState that a server can write to."""
+def _record(run: RunContextWrapper[Any], agent: Any, key: str) -> None:
     call = {"type": "function_call", "name": key, "call_id": key, "arguments": "{}"}
     run.approve_tool(ToolApprovalItem(agent=agent, raw_item=call, tool_name=key))
 
 
-def _is_noted(run: RunContextWrapper[Any], key: str) -> bool:
+def _is_recorded(run: RunContextWrapper[Any], key: str) -> bool:
     return run.is_tool_approved(key, key) is True
 
 
@@ -107,9 +133,15 @@ def _call_key(request: ApprovalRequest, call_id: str) -> str:
 
 
 def _tool_key(request: ApprovalRequest) -> str:
+    return f"skillrack:{jsondata.digest([request.fingerprint, str(request.context.user_id)])}"
+
+
+def _is_recorded_by_0_1(run: RunContextWrapper[Any], request: ApprovalRequest) -> bool:
+    """Version 0.1 recorded an "always" under another key. That key lacks a skill's body, so it is not used for one."""
     tool = request.tool
     definition = [tool.server, tool.name, tool.description, tool.input_schema, tool.version, tool.annotations]
-    return f"skillrack:{jsondata.digest([definition, str(request.context.user_id)])}"
+    key = f"skillrack:{jsondata.digest([definition, str(request.context.user_id)])}"
+    return tool.kind in ("python", "mcp") and _is_recorded(run, key)
 
 
 def _block(part: str | Media) -> mcp_types.ContentBlock:

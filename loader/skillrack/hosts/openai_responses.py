@@ -3,41 +3,47 @@
 from collections.abc import Iterator
 from typing import Any
 
-from skillrack.hosts.dialect import IMAGES, OPENAI_REPAIRS, PDF, Definition, Dialect
-from skillrack.hosts.output import Media, Output
-from skillrack.hosts.provider import CUT_OFF, Answers, Json, Provider, ToolCall, expect_reply, read
+from skillrack.hosts import repairs
+from skillrack.hosts.output import IMAGES, PDF, Media, MediaLimits, Output
+from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, read, require_reply
+from skillrack.hosts.rules import Definition, ProviderRules
+from skillrack.hosts.stop_reasons import reason_not_to_run
 
 __all__ = ["run", "run_sync", "tools"]
 
 
-def _declare(definitions: list[Definition]) -> list[Json]:
-    # Left unsaid, strict mode is tried, and that makes every optional argument required.
+def _declare(definitions: list[Definition]) -> list[Payload]:
+    # Without `strict`, the API tries strict mode, which makes every optional argument required.
     return [
         {"type": "function", "name": name, "description": description, "parameters": schema, "strict": False}
         for _, name, description, schema in definitions
     ]
 
 
-def _calls(reply: Any) -> Iterator[ToolCall]:
-    expect_reply(reply, ("output",), "the whole response")
-    for item in read(reply, "output") or ():
+def _read_calls(reply: Any) -> Iterator[ToolCall]:
+    require_reply(reply, ("output",), "the complete response")
+    stop_reasons = read(reply, "status"), read(read(reply, "incomplete_details"), "reason")
+    items = read(reply, "output") or ()
+    for number, item in enumerate(items, 1):
         if read(item, "type") == "function_call":
-            arguments = CUT_OFF if read(item, "status") == "incomplete" else read(item, "arguments")
-            yield ToolCall(read(item, "call_id"), read(item, "name"), arguments)
+            status = read(item, "status")
+            may_be_cut_off = status != "completed" if status else number == len(items)
+            not_run = reason_not_to_run(*stop_reasons, status, is_last=may_be_cut_off)
+            yield ToolCall(read(item, "call_id"), read(item, "name"), read(item, "arguments"), not_run)
 
 
-def _messages(answers: Answers) -> list[Json]:
+def _write_messages(answers: Answers) -> list[Payload]:
     return [
-        {"type": "function_call_output", "call_id": call.id, "output": _output(output.marked())}
+        {"type": "function_call_output", "call_id": call.id, "output": _output(output.with_error_prefix())}
         for call, output in answers
     ]
 
 
-def _output(output: Output) -> Json:
+def _output(output: Output) -> Payload:
     return [_item(part) for part in output.parts] if output.media else output.text
 
 
-def _item(part: str | Media) -> Json:
+def _item(part: str | Media) -> Payload:
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
     if part.is_image:
@@ -45,5 +51,8 @@ def _item(part: str | Media) -> Json:
     return {"type": "input_file", "filename": "result.pdf", "file_data": part.url}
 
 
-PROVIDER = Provider(Dialect("OpenAI Responses", OPENAI_REPAIRS, IMAGES | PDF), _declare, _calls, _messages)
-tools, run, run_sync = PROVIDER.tools, PROVIDER.run, PROVIDER.run_sync
+_RULES = ProviderRules("OpenAI Responses", repairs.OPENAI, MediaLimits(IMAGES | PDF))
+PROVIDER = Provider(_RULES, _declare, _read_calls, _write_messages)
+tools = PROVIDER.tools
+run = PROVIDER.run
+run_sync = PROVIDER.run_sync

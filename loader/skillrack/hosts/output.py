@@ -1,13 +1,16 @@
-"""A result, as a model is given it: bounded text, and the media that its provider takes."""
+"""A result as a model gets it: text of bounded length, and the media that its provider accepts."""
 
 from __future__ import annotations
 
 import binascii
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from skillrack.types import jsondata
+from skillrack.types import limits
+from skillrack.types.media import detect_media_type, image_size
 from skillrack.types.result import Result, block_text, media_blocks, raw_content
+from skillrack.types.structured import additional_text, media_labels, replace_media_data
 from skillrack.types.text import replace_surrogates
 from skillrack.types.tool import Tool
 
@@ -16,7 +19,22 @@ if TYPE_CHECKING:
 
 MAX_CHARS = 100_000
 # Some providers reject an empty result.
-_NOTHING = "(no output)"
+_NO_OUTPUT = "(no output)"
+
+
+class MediaLimits(NamedTuple):
+    """The media that a provider accepts in a result."""
+
+    max_base64_chars: Mapping[str, int]
+    """By media type."""
+    max_image_side: int | None = None
+    """In pixels."""
+
+
+IMAGES = dict.fromkeys(("image/png", "image/jpeg", "image/gif", "image/webp"), 20 * limits.MIB)
+PDF = {"application/pdf": 20 * limits.MIB}
+NO_MEDIA = MediaLimits({})
+ANTHROPIC_IMAGES = MediaLimits(dict.fromkeys(IMAGES, 5 * limits.MIB), max_image_side=8000)
 
 
 class Media(NamedTuple):
@@ -35,7 +53,7 @@ class Media(NamedTuple):
 
 class Output(NamedTuple):
     parts: list[str | Media]
-    """Never empty, and no text is blank. An error is text alone."""
+    """Never empty, and no text is blank. An error has only text."""
     is_error: bool
 
     @property
@@ -46,78 +64,89 @@ class Output(NamedTuple):
     def media(self) -> list[Media]:
         return [part for part in self.parts if isinstance(part, Media)]
 
-    def marked(self) -> Output:
+    def with_error_prefix(self) -> Output:
         """For a provider that has no flag for errors."""
-        return Output([f"Error: {self.text}"], True) if self.is_error else self
+        return error_output(f"Error: {self.text}") if self.is_error else self
 
 
-def render(result: Result, tool: Tool | None, accepted: Mapping[str, int], max_chars: int | None) -> Output:
-    pieces = list(_joined(_pieces(result, accepted)))
-    # Half of a skill's instructions would be followed as if they were all.
+def error_output(message: str) -> Output:
+    return Output([message], is_error=True)
+
+
+def image_label(mime_type: str) -> str:
+    """The text that stands for an image which is not sent."""
+    return f"[image: {mime_type}]"
+
+
+def render(result: Result, tool: Tool | None, accepted: MediaLimits, max_chars: int | None) -> Output:
+    parts = _join_texts(_error_parts(result) if result.is_error else _success_parts(result, accepted), result)
+    # A model would follow half of a skill's instructions as if they were complete.
     if max_chars is not None and (result.is_error or tool is None or tool.kind != "skill"):
-        pieces = _cut(pieces, max(max_chars, 0))
-    return Output(pieces or [_NOTHING], result.is_error)
+        parts = _truncate(parts, max(max_chars, 0))
+    return Output(parts or [_NO_OUTPUT], result.is_error)
 
 
-def _pieces(result: Result, accepted: Mapping[str, int]) -> Iterator[str | Media]:
-    # As they are held: `content` would import the blocks' types, and stall the loop, for mere text.
-    held = raw_content(result)
-    if result.is_error:
-        # Anthropic and Pydantic AI take text alone for a failure.
-        yield (text := result.text)
-        yield from (name for name in map(block_text, media_blocks(result)) if name not in text)
-        return
-    if result.structured is not None and not any(_kind(part) == "text" and block_text(part) for part in held):
-        yield jsondata.readable(result.structured)
-    for part in held:
-        yield part if isinstance(part, str) else _media(part, accepted) or block_text(part)
+def _error_parts(result: Result) -> list[str | Media]:
+    """Only text, since Anthropic and Pydantic AI accept nothing else for a failure."""
+    text = result.text
+    return [text, *(label for label in map(block_text, media_blocks(result)) if label not in text)]
 
 
-def _kind(part: ContentBlock | str) -> str:
-    return "text" if isinstance(part, str) else part.type
+def _success_parts(result: Result, accepted: MediaLimits) -> list[str | Media]:
+    content = raw_content(result)
+    parts = [part if isinstance(part, str) else _media(part, accepted) or block_text(part) for part in content]
+    if added := additional_text(result.structured, content):
+        parts.append(added)
+    return parts
 
 
-def _media(block: ContentBlock, accepted: Mapping[str, int]) -> Media | None:
-    """None for what would fail the whole request: a type that is not taken, too much of it, or damaged data."""
+def _media(block: ContentBlock, accepted: MediaLimits) -> Media | None:
+    """None for anything that would fail the whole request: a type that is not accepted, or large or damaged data."""
     if block.type == "image":
-        media = Media(block.mime_type.lower(), block.data)
+        data = block.data
     elif block.type == "resource":
-        media = Media((block.resource.mime_type or "").lower(), getattr(block.resource, "blob", ""))
+        data = getattr(block.resource, "blob", "")
     else:
         return None
-    if not 0 < len(media.data) <= accepted.get(media.mime_type, 0):
+    # Providers compare the declared type with the bytes, so the block's own label is not used.
+    mime_type = detect_media_type(data)
+    if mime_type is None or len(data) > accepted.max_base64_chars.get(mime_type, 0):
         return None
-    # Some encoders break their lines.
-    data = "".join(media.data.split())
+    # Some encoders break their lines, and some leave out the padding.
+    data = "".join(data.split())
+    data += "=" * (-len(data) % 4)
     try:
-        return media._replace(data=data) if binascii.a2b_base64(data, strict_mode=True) else None
+        decoded = binascii.a2b_base64(data, strict_mode=True)
     except ValueError:
         return None
+    if accepted.max_image_side and max(image_size(decoded) or (0, 0)) > accepted.max_image_side:
+        return None
+    return Media(mime_type, data)
 
 
-def _joined(parts: Iterator[str | Media]) -> Iterator[str | Media]:
-    texts: list[str] = []
-    for part in (*parts, None):
-        if isinstance(part, str):
-            texts.append(part)
-            continue
-        text, texts = "\n".join(texts), []
-        if text and not text.isspace():
-            yield replace_surrogates(text)
-        if part:
-            yield part
+def _join_texts(parts: list[str | Media], result: Result) -> list[str | Media]:
+    """Join adjacent texts and drop blank ones, which providers reject."""
+    labels = media_labels(result.structured, raw_content(result))
+    joined: list[str | Media] = []
+    for is_text, group in groupby(parts, key=lambda part: isinstance(part, str)):
+        if not is_text:
+            joined += group
+        elif (text := "\n".join(map(str, group))) and not text.isspace():
+            joined.append(replace_surrogates(replace_media_data(text, labels)))
+    return joined
 
 
-def _cut(parts: list[str | Media], room: int) -> list[str | Media]:
+def _truncate(parts: list[str | Media], max_chars: int) -> list[str | Media]:
     total = sum(len(part) for part in parts if isinstance(part, str))
-    if total <= room:
+    if total <= max_chars:
         return parts
-    mark = f"\n[Cut off: {room:,} of {total:,} characters are shown. Ask for less to see the rest.]"
+    notice = f"\n[Cut off: {max_chars:,} of {total:,} characters are shown. Ask for less to see the rest.]"
+    remaining = max_chars
     kept: list[str | Media] = []
     for part in parts:
         if isinstance(part, Media):
             kept.append(part)
-        elif room >= 0:
-            kept.append(part if len(part) <= room else part[:room] + mark)
-            room -= len(part)
+        elif remaining >= 0:
+            kept.append(part if len(part) <= remaining else part[:remaining] + notice)
+            remaining -= len(part)
     return kept

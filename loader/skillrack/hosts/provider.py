@@ -1,4 +1,4 @@
-"""Answering the tool calls of a model's reply, for any provider. Every call gets an answer."""
+"""Running the tool calls of a model's reply, for any provider. Every call gets an answer."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
@@ -6,21 +6,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from skillrack.checkpoint.arguments import Arguments
-from skillrack.hosts.dialect import Definition, Dialect
-from skillrack.hosts.output import MAX_CHARS, Output, render
+from skillrack.hosts.output import MAX_CHARS, NO_MEDIA, MediaLimits, Output, error_output, render
+from skillrack.hosts.rules import Definition, ProviderRules
 from skillrack.view import View, run_sync, target_tool
 
-# Not dict[str, Any]: these go into lists that each SDK types with TypedDicts of its own.
-Json = Any
-
-CUT_OFF = "{"
-"""Stands for arguments that the model did not finish, so that the checkpoint refuses them as it does all such."""
+Payload = Any
+"""A JSON object for a provider. Not JsonObject, because it goes into lists that each SDK types with TypedDicts."""
 
 
 class ToolCall(NamedTuple):
     id: str | None
     name: str
     arguments: Arguments
+    not_run: str | None = None
+    """Why the call must not run, as a message for the model."""
 
 
 Answers = list[tuple[ToolCall, Output]]
@@ -28,60 +27,111 @@ Answers = list[tuple[ToolCall, Output]]
 
 @dataclass(frozen=True)
 class Provider:
-    dialect: Dialect
-    declare: Callable[[list[Definition]], list[Json]]
-    calls: Callable[[Any], Iterable[ToolCall]]
-    messages: Callable[[Answers], list[Json]]
+    """One provider's adapter: its rules, and the functions that read and write its formats."""
 
-    def tools(self, view: View) -> list[Json]:
-        """The view's tools now, for the `tools` of a request. The list is yours to change."""
-        return self.declare(self.dialect.definitions(view))
+    rules: ProviderRules
+    declare: Callable[[list[Definition]], list[Payload]]
+    read_calls: Callable[[Any], Iterable[ToolCall]]
+    write_messages: Callable[[Answers], list[Payload]]
+    model_accepts_media: Callable[[Any], bool] | None = None
+    """Takes a reply. For a provider where this depends on the model."""
 
-    async def run(self, view: View, reply: Any, *, max_chars: int | None = MAX_CHARS) -> list[Json]:
-        """Run the reply's tool calls, and give the messages that answer them; [] if it made none.
+    def tools(self, view: View) -> list[Payload]:
+        """List a view's tools in the provider's format. Call it for each request, so that reloads reach the model.
 
-        Neighbouring read-only calls run together. Any other waits for all before it, and holds back all after it.
+        Args:
+            view: A registry, or a view of one.
+
+        Returns:
+            A new list for the request's `tools`, which you may change. Schemas that the provider would reject are
+            repaired, and a tool that cannot be repaired is left out with a warning.
+
+        Raises:
+            RuntimeError: The registry was never opened.
         """
-        calls = list(self.calls(reply))
-        outputs: list[Output] = []
-        reads: list[ToolCall] = []
-        for call in calls:
-            tool = target_tool(*self.dialect.route(view, call.name), call.arguments)
-            if tool is None or tool.read_only:
-                reads.append(call)
-                continue
-            outputs += await self._together(view, reads, max_chars)
-            outputs += await self._together(view, [call], max_chars)
-            reads = []
-        outputs += await self._together(view, reads, max_chars)
-        return self._answer(calls, outputs)
+        return self.declare(self.rules.definitions(view))
 
-    def run_sync(self, view: View, reply: Any, *, max_chars: int | None = MAX_CHARS) -> list[Json]:
-        """`run`, for code that is not async."""
+    async def run(self, view: View, reply: Any, *, max_chars: int | None = MAX_CHARS) -> list[Payload]:
+        """Run the tool calls of a model's reply.
+
+        Adjacent read-only calls run concurrently. Any other call starts after those before it have finished, and
+        finishes before those after it start. Calls of a reply that was refused, filtered or cut off do not run.
+
+        Args:
+            view: The registry or view whose tools the model was given.
+            reply: The provider's complete reply, as the SDK's object or as a dict.
+            max_chars: The most characters of one result that the model gets; None for no limit.
+
+        Returns:
+            The messages to append to the conversation, which answer every call, also one that failed or did not run.
+            Empty if the reply has no calls.
+
+        Raises:
+            TypeError: `reply` is not a reply of this provider; for example, it is a stream or a chunk of one.
+            RuntimeError: The registry was never opened.
+        """
+        calls = list(self.read_calls(reply))
+        media = self.rules.media if self.model_accepts_media is None or self.model_accepts_media(reply) else NO_MEDIA
+
+        async def run_one(call: ToolCall) -> Output:
+            if call.not_run:
+                return error_output(call.not_run)
+            return await run_call(*self.rules.route(view, call.name), call.arguments, media, max_chars)
+
+        outputs: list[Output] = []
+        for batch in self._batches(view, calls):
+            outputs += await asyncio.gather(*map(run_one, batch)) if len(batch) > 1 else [await run_one(batch[0])]
+        return self._messages(calls, outputs)
+
+    def run_sync(self, view: View, reply: Any, *, max_chars: int | None = MAX_CHARS) -> list[Payload]:
+        """Like `run`, for code that is not async.
+
+        Args:
+            view: The registry or view whose tools the model was given.
+            reply: The provider's complete reply, as the SDK's object or as a dict.
+            max_chars: The most characters of one result that the model gets; None for no limit.
+
+        Returns:
+            The messages to append to the conversation. Empty if the reply has no calls.
+
+        Raises:
+            TypeError: As for `run`.
+            RuntimeError: As for `run`, and on the thread of the registry's own loop, which it would block.
+        """
         try:
             return run_sync(view, self.run(view, reply, max_chars=max_chars), "`await run(...)`")
         except asyncio.CancelledError:
-            calls = list(self.calls(reply))
-            return self._answer(calls, [Output(["The registry is closed."], True)] * len(calls))
+            calls = list(self.read_calls(reply))
+            return self._messages(calls, [error_output("The registry is closed.")] * len(calls))
 
-    async def _together(self, view: View, calls: list[ToolCall], max_chars: int | None) -> list[Output]:
-        running = [answer(self.dialect, view, call.name, call.arguments, max_chars) for call in calls]
-        return [await running[0]] if len(running) == 1 else await asyncio.gather(*running) if running else []
+    def _batches(self, view: View, calls: list[ToolCall]) -> Iterable[list[ToolCall]]:
+        """Group the calls that may run concurrently."""
+        reads: list[ToolCall] = []
+        for call in calls:
+            tool = target_tool(*self.rules.route(view, call.name), call.arguments)
+            if tool is None or tool.read_only:
+                reads.append(call)
+                continue
+            if reads:
+                yield reads
+                reads = []
+            yield [call]
+        if reads:
+            yield reads
 
-    def _answer(self, calls: list[ToolCall], outputs: list[Output]) -> list[Json]:
-        return self.messages(list(zip(calls, outputs, strict=True))) if calls else []
+    def _messages(self, calls: list[ToolCall], outputs: list[Output]) -> list[Payload]:
+        return self.write_messages(list(zip(calls, outputs, strict=True))) if calls else []
 
 
-async def answer(
-    dialect: Dialect, view: View, name: str, arguments: Arguments, max_chars: int | None, approved: str | None = None
+async def run_call(
+    view: View, name: str, arguments: Arguments, media: MediaLimits, max_chars: int | None, approved: str | None = None
 ) -> Output:
-    view, name = dialect.route(view, name)
     tool = target_tool(view, name, arguments)
-    return render(await view.call(name, arguments, approved=approved), tool, dialect.media, max_chars)
+    return render(await view.call(name, arguments, approved=approved), tool, media, max_chars)
 
 
 def read(holder: Any, *names: str) -> Any:
-    """The first of these fields that an SDK's object, or the dict of its JSON, has."""
+    """The first of these fields that is set in an SDK's object, or in the dict of its JSON."""
     for name in names:
         value = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
         if value is not None:
@@ -89,7 +139,11 @@ def read(holder: Any, *names: str) -> Any:
     return None
 
 
-def expect_reply(reply: Any, fields: tuple[str, ...], wanted: str) -> None:
-    """A stream, a coroutine or another provider's reply would otherwise pass for one that made no calls."""
-    if not any(name in reply if isinstance(reply, Mapping) else hasattr(reply, name) for name in fields):
-        raise TypeError(f"This {type(reply).__name__} has no {fields[0]!r}. Pass {wanted}, as an object or a dict.")
+def has_field(holder: Any, name: str) -> bool:
+    return name in holder if isinstance(holder, Mapping) else hasattr(holder, name)
+
+
+def require_reply(reply: Any, fields: tuple[str, ...], expected: str) -> None:
+    """A stream, a coroutine or another provider's reply would otherwise look like a reply without calls."""
+    if not any(has_field(reply, name) for name in fields):
+        raise TypeError(f"This {type(reply).__name__} has no {fields[0]!r}. Pass {expected}, as an object or a dict.")

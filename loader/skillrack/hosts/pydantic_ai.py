@@ -1,4 +1,8 @@
-"""Pydantic AI: `Agent(..., toolsets=[toolset(view)], output_type=[str, DeferredToolRequests])`."""
+"""Pydantic AI: `Agent(..., toolsets=[toolset(view)], output_type=[str, DeferredToolRequests])`.
+
+Pydantic AI's approval names only a call's id. What was approved is recorded in the metadata of the response that made
+the call. That is saved with the history, so it reaches whichever worker resumes, and it is not sent to the model.
+"""
 
 from base64 import b64decode
 from dataclasses import replace
@@ -9,29 +13,45 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-from skillrack.checkpoint import arguments
-from skillrack.hosts.dialect import ANY_PROVIDER, Definition
+from skillrack.checkpoint.arguments import parse_arguments
 from skillrack.hosts.output import MAX_CHARS
-from skillrack.hosts.provider import answer
+from skillrack.hosts.provider import read, run_call
+from skillrack.hosts.rules import ANY_PROVIDER, Definition
+from skillrack.hosts.stop_reasons import reason_not_to_run
+from skillrack.types import jsondata
+from skillrack.types.call import ApprovalRequest
 from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
 from skillrack.view import View
 
 __all__ = ["toolset"]
 
-_ASKED = "skillrack_asked"
+# Keys in a response's metadata. Each maps call ids to hashes.
+_DIGESTS = "skillrack_asked"
+_CALL_HASHES = "skillrack_calls"
 
 
 def toolset(view: View, *, id: str = "skillrack", max_chars: int | None = MAX_CHARS) -> AbstractToolset[Any]:
-    """The view as a toolset. It follows reloads, and a call that needs approval is deferred."""
+    """Wrap a view as a toolset. It follows reloads, and a call that needs approval is deferred.
+
+    Args:
+        view: An open registry, or a view of one.
+        id: The toolset's id in Pydantic AI.
+        max_chars: The most characters of one result that the model gets; None for no limit.
+
+    Returns:
+        A toolset for `Agent(toolsets=[...])`. The metadata of a deferred call has the `tool`, the `arguments` that
+        will run, the `reason` and the `digest`.
+    """
     return _Toolset(view, id, max_chars)
 
 
-class _AnyObject:
-    """Only reads the arguments, which the checkpoint validates. A ValidationError would use up a retry."""
+class _ArgumentParser:
+    """Parses the arguments and leaves validation to the checkpoint, as a ValidationError would use up a retry."""
 
-    def validate_python(self, input: Any, **options: Any) -> dict[str, Any]:
+    def validate_python(self, input: Any, **options: Any) -> JsonObject:
         try:
-            return arguments.parse_arguments(input)
+            return parse_arguments(input)
         except ToolError as error:
             raise ToolFailed(str(error)) from None
 
@@ -40,7 +60,9 @@ class _AnyObject:
 
 class _Toolset(AbstractToolset[Any]):
     def __init__(self, view: View, id: str, max_chars: int | None) -> None:
-        self._view, self._id, self._max_chars = view, id, max_chars
+        self._view = view
+        self._id = id
+        self._max_chars = max_chars
 
     @property
     def id(self) -> str:
@@ -49,20 +71,17 @@ class _Toolset(AbstractToolset[Any]):
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         return {
             each.name: ToolsetTool(
-                toolset=self, tool_def=_definition(each), max_retries=ctx.max_retries, args_validator=_AnyObject()
+                toolset=self, tool_def=_definition(each), max_retries=ctx.max_retries, args_validator=_ArgumentParser()
             )
             for each in ANY_PROVIDER.definitions(self._view)
         }
 
-    async def call_tool(
-        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> Any:
+    async def call_tool(self, name: str, tool_args: JsonObject, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:
+        if not_run := _reason_not_to_run(ctx):
+            raise ToolFailed(not_run)
         request = await self._view.check(name, tool_args)
-        if request and not (ctx.tool_call_approved and _asked(ctx) == request.digest):
-            _note(ctx, request.digest)
-            raise ApprovalRequired({"tool": request.tool.name, "reason": request.reason, "digest": request.digest})
-        approved = request.digest if request else None
-        output = await answer(ANY_PROVIDER, self._view, name, tool_args, self._max_chars, approved)
+        approved = _approved_digest(ctx, request, tool_args) if request else None
+        output = await run_call(self._view, name, tool_args, ANY_PROVIDER.media, self._max_chars, approved)
         if output.is_error:
             # Not ModelRetry, which ends the run at the second failure.
             raise ToolFailed(output.text)
@@ -74,35 +93,66 @@ class _Toolset(AbstractToolset[Any]):
         ]
 
 
-def _definition(each: Definition) -> ToolDefinition:
-    tool = each.tool
+def _definition(definition: Definition) -> ToolDefinition:
+    tool = definition.tool
     return ToolDefinition(
-        name=each.name,
-        description=each.description,
-        parameters_json_schema=each.schema,
+        name=definition.name,
+        description=definition.description,
+        parameters_json_schema=definition.schema,
+        # Otherwise Pydantic AI turns strict mode on where it can, which closes objects that take any property.
+        strict=False,
         sequential=not tool.read_only,
         annotations=ToolAnnotations(read_only=tool.read_only, destructive=tool.destructive, idempotent=tool.idempotent),
     )
 
 
-# A yes names only a call's id. What it was a yes to is kept in the metadata of the response that made the call:
-# that is saved with the history, so it reaches whichever worker resumes, and no model is sent it.
+def _reason_not_to_run(ctx: RunContext[Any]) -> str | None:
+    found = _latest_response(ctx)
+    if found is None:
+        return None
+    _, response = found
+    is_last = bool(response.parts) and read(response.parts[-1], "tool_call_id") == ctx.tool_call_id
+    provider_reason = read(response.provider_details, "finish_reason")
+    return reason_not_to_run(
+        provider_reason, response.finish_reason, response.state, is_last=is_last, allow_unknown=True
+    )
 
 
-def _asked(ctx: RunContext[Any]) -> str | None:
-    found = _origin(ctx)
-    return (found[1].metadata or {}).get(_ASKED, {}).get(ctx.tool_call_id) if found else None
+def _approved_digest(ctx: RunContext[Any], request: ApprovalRequest, sent: JsonObject) -> str:
+    """Return the digest that a person has approved for this call, or raise ApprovalRequired to defer it."""
+    call_hash = jsondata.digest([request.fingerprint, sent, str(request.context.user_id)])
+    if ctx.tool_call_approved:
+        digest = _recorded(ctx, _DIGESTS)
+        # If the call is unchanged and its digest is not, the host computes a value anew for each call. Deferring
+        # again would never end, so the old digest goes to the checkpoint, which refuses it with the reason.
+        if digest and (digest == request.digest or _recorded(ctx, _CALL_HASHES) == call_hash):
+            return digest
+    _record(ctx, _DIGESTS, request.digest)
+    _record(ctx, _CALL_HASHES, call_hash)
+    raise ApprovalRequired(
+        {
+            "tool": request.tool.name,
+            "arguments": request.visible_arguments,
+            "reason": request.reason,
+            "digest": request.digest,
+        }
+    )
 
 
-def _note(ctx: RunContext[Any], digest: str) -> None:
-    if found := _origin(ctx):
+def _recorded(ctx: RunContext[Any], key: str) -> str | None:
+    found = _latest_response(ctx)
+    return (found[1].metadata or {}).get(key, {}).get(ctx.tool_call_id) if found else None
+
+
+def _record(ctx: RunContext[Any], key: str, value: str) -> None:
+    if found := _latest_response(ctx):
         index, response = found
         metadata = response.metadata or {}
-        asked = metadata.get(_ASKED, {}) | {ctx.tool_call_id: digest}
-        ctx.messages[index] = replace(response, metadata=metadata | {_ASKED: asked})
+        by_call = metadata.get(key, {}) | {ctx.tool_call_id: value}
+        ctx.messages[index] = replace(response, metadata=metadata | {key: by_call})
 
 
-def _origin(ctx: RunContext[Any]) -> tuple[int, ModelResponse] | None:
+def _latest_response(ctx: RunContext[Any]) -> tuple[int, ModelResponse] | None:
     for index in reversed(range(len(ctx.messages))):
         if isinstance(message := ctx.messages[index], ModelResponse):
             return index, message

@@ -1,6 +1,6 @@
 """Rewrites of valid schemas that a provider rejects. The checkpoint still validates against the original.
 
-Each one changes a private copy in place, and gives the fault that it mended, or None.
+Each one changes a private copy in place, and returns the problem that it repaired, or None.
 """
 
 import re
@@ -9,136 +9,167 @@ from typing import Any
 
 from skillrack.schema.validator import repair_schema, resolve_ref, subschemas
 from skillrack.types import jsondata
+from skillrack.types.jsondata import JsonObject
 
-Schema = dict[str, Any]
-Repair = Callable[[Schema], str | None]
+Repair = Callable[[JsonObject], str | None]
 
 _NOT_AT_ROOT = ("$ref", "allOf", "anyOf", "oneOf", "not", "enum", "const")
-_PLAIN_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+_ALLOWED_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_ESCAPED_CHARACTER = re.compile(r"\\.")
 
 
-def root_branches(schema: Schema) -> str | None:
+def root_branches(schema: JsonObject) -> str | None:
     found = [key for key in _NOT_AT_ROOT if key in schema]
     if not found:
         return None
-    variants, required = _Fields(schema).of(schema)
+    fields = _RootFields(schema)
     choices = [branch.get("required") for key in ("anyOf", "oneOf") for branch in _branches(schema, key)]
     for key in found:
         del schema[key]
-    schema["properties"] = {
-        name: jsondata.copy(each[0] if len(each) == 1 else {"anyOf": each})
-        for name, each in ((name, list(distinct.values())) for name, distinct in variants.items())
-    }
-    if required:
-        schema["required"] = list(required)
+    schema["properties"] = {name: _any_of(list(variants.values())) for name, variants in fields.variants.items()}
+    if fields.required:
+        schema["required"] = list(fields.required)
     if choices and all(choices):
-        _remark(schema, f"Give one of these sets of arguments: {jsondata.readable(choices)}.")
+        _add_to_description(schema, f"Give one of these sets of arguments: {jsondata.readable(choices)}.")
     return f"its schema has {' and '.join(found)} at the root"
 
 
-class _Fields:
+class _RootFields:
     """The properties that a schema's branches name, and those that are required whichever branch is taken."""
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: JsonObject) -> None:
         self._root = root
-        self._variants: dict[str, dict[str, Any]] = {}
-        # By id, so that references neither loop nor multiply the work.
-        self._required: dict[int, dict[str, None]] = {}
-
-    def of(self, schema: Schema) -> tuple[dict[str, dict[str, Any]], dict[str, None]]:
-        return self._variants, self._visit(schema)
+        # So that references neither loop nor multiply the work.
+        self._required_by_reference: dict[str, dict[str, None]] = {"#": {}}
+        self.variants: dict[str, dict[str, Any]] = {}
+        """The distinct schemas of each property, by their JSON text."""
+        self.required = self._visit(root)
 
     def _visit(self, schema: Any) -> dict[str, None]:
+        """Collect the properties of `schema`, and return the required ones as an ordered set."""
         if not isinstance(schema, dict):
             return {}
-        if id(schema) in self._required:
-            return self._required[id(schema)]
-        required = self._required[id(schema)] = dict.fromkeys(schema.get("required", ()))
+        required = dict.fromkeys(schema.get("required", ()))
         for name, field in schema.get("properties", {}).items():
-            self._variants.setdefault(name, {}).setdefault(jsondata.compact(field), field)
-        for part in (*_branches(schema, "allOf"), self._referent(schema.get("$ref"))):
-            required.update(self._visit(part))
+            self.variants.setdefault(name, {}).setdefault(jsondata.compact(field), field)
+        for branch in _branches(schema, "allOf"):
+            required.update(self._visit(branch))
+        if "$ref" in schema:
+            required.update(self._follow(schema["$ref"]))
         for key in ("anyOf", "oneOf"):
-            if each := [self._visit(branch) for branch in _branches(schema, key)]:
-                required.update({name: None for name in each[0] if all(name in other for other in each)})
+            if choices := [self._visit(branch) for branch in _branches(schema, key)]:
+                required.update({name: None for name in choices[0] if all(name in other for other in choices)})
         return required
 
-    def _referent(self, reference: str | None) -> Any:
-        if reference is None:
-            return None
-        if (found := resolve_ref(self._root, reference)) is None:
-            raise ValueError("a reference at its root is not a pointer into the schema")
-        return found
+    def _follow(self, reference: str) -> dict[str, None]:
+        if reference not in self._required_by_reference:
+            target = resolve_ref(self._root, reference)
+            if target is None:
+                raise ValueError("a reference at its root is not a pointer into the schema")
+            self._required_by_reference[reference] = {}
+            self._required_by_reference[reference] = self._visit(target)
+        return self._required_by_reference[reference]
 
 
-def root_type(schema: Schema) -> str | None:
+def _any_of(schemas: list[Any]) -> Any:
+    return jsondata.copy(schemas[0] if len(schemas) == 1 else {"anyOf": schemas})
+
+
+def root_type(schema: JsonObject) -> str | None:
     if schema.get("type") == "object":
         return None
     schema["type"] = "object"
     return 'the type of its schema is not just "object"'
 
 
-def root_properties(schema: Schema) -> str | None:
+def root_properties(schema: JsonObject) -> str | None:
     if "properties" in schema:
         return None
     schema["properties"] = {}
     return "its schema has no properties"
 
 
-def old_draft(schema: Schema) -> str | None:
-    """Providers read every schema as draft 2020-12, whatever it says of itself."""
+def old_draft(schema: JsonObject) -> str | None:
+    """Providers read every schema as draft 2020-12, whichever draft it declares."""
     tuples = [part for part in subschemas(schema) if isinstance(part.get("items"), list)]
     flags = ("exclusiveMinimum", "exclusiveMaximum")
     if not tuples and not any(isinstance(part.get(flag), bool) for part in subschemas(schema) for flag in flags):
         return None
     for part in tuples:
-        part["prefixItems"], part["items"] = part["items"], part.pop("additionalItems", {})
+        part["prefixItems"] = part["items"]
+        part["items"] = part.pop("additionalItems", {})
     schema.pop("$schema", None)
-    mended = dict(repair_schema(schema))
+    repaired = dict(repair_schema(schema))
     schema.clear()
-    schema.update(mended)
+    schema.update(repaired)
     return "its schema uses keywords of an older draft"
 
 
-def array_items(schema: Schema) -> str | None:
-    bare = [part for part in subschemas(schema) if "items" not in part and "array" in _types(part)]
-    for part in bare:
+def array_items(schema: JsonObject) -> str | None:
+    without_items = [part for part in subschemas(schema) if "items" not in part and "array" in _types(part)]
+    for part in without_items:
         part["items"] = {}
-    return "an array has no items" if bare else None
+    return "an array has no items" if without_items else None
 
 
-def reference_siblings(schema: Schema) -> str | None:
-    crowded = [part for part in subschemas(schema) if "$ref" in part and len(part) > 1]
-    for part in crowded:
+def reference_siblings(schema: JsonObject) -> str | None:
+    with_siblings = [part for part in subschemas(schema) if "$ref" in part and len(part) > 1]
+    for part in with_siblings:
         part.setdefault("allOf" if "anyOf" in part else "anyOf", []).append({"$ref": part.pop("$ref")})
-    return "a $ref has other keywords beside it" if crowded else None
+    return "a $ref has other keywords beside it" if with_siblings else None
 
 
-def property_keys(schema: Schema) -> str | None:
+def property_keys(schema: JsonObject) -> str | None:
     """Such a property moves into the description. A model still sends it under its own name."""
     first = None
     # Lazily, so that what has moved is not visited: text quoted within quoted text would double at each level.
     for part in subschemas(schema):
         properties = part.get("properties", {})
-        if not (moved := {key: properties.pop(key) for key in list(properties) if not _PLAIN_KEY.fullmatch(key)}):
+        if not (moved := {key: properties.pop(key) for key in list(properties) if not _ALLOWED_KEY.fullmatch(key)}):
             continue
         first = next(iter(moved)) if first is None else first
-        _remark(part, f"It also takes these properties: {jsondata.readable(moved)}.")
+        _add_to_description(part, f"It also takes these properties: {jsondata.readable(moved)}.")
         if needed := [key for key in part.get("required", ()) if key in moved]:
             part["required"] = [key for key in part["required"] if key not in moved]
-            _remark(part, f"Required: {jsondata.readable(needed)}.")
+            _add_to_description(part, f"Required: {jsondata.readable(needed)}.")
         part.pop("additionalProperties", None)
     return None if first is None else f"the property name {first[:80]!r} is not allowed"
 
 
-def _branches(schema: Schema, key: str) -> list[Schema]:
+def lookaround_patterns(schema: JsonObject) -> str | None:
+    """Such a pattern moves into the description, so that a model can still follow it."""
+    found = False
+    for part in subschemas(schema):
+        if _has_lookaround(part.get("pattern", "")):
+            found = True
+            _add_to_description(part, f"It must match the regular expression {part.pop('pattern')}")
+        by_pattern = part.get("patternProperties", {})
+        if moved := {key: by_pattern.pop(key) for key in list(by_pattern) if _has_lookaround(key)}:
+            found = True
+            _add_to_description(part, f"It also takes properties whose names match: {jsondata.readable(moved)}.")
+            part.pop("additionalProperties", None)
+    return "a pattern has a lookahead or a lookbehind" if found else None
+
+
+def _has_lookaround(pattern: str) -> bool:
+    return _LOOKAROUND.search(_ESCAPED_CHARACTER.sub("_", pattern)) is not None
+
+
+def _branches(schema: JsonObject, key: str) -> list[JsonObject]:
     return [branch if isinstance(branch, dict) else {} for branch in schema.get(key, ())]
 
 
-def _types(schema: Schema) -> list[Any]:
+def _types(schema: JsonObject) -> list[Any]:
     kind = schema.get("type")
     return kind if isinstance(kind, list) else [kind]
 
 
-def _remark(schema: Schema, text: str) -> None:
+def _add_to_description(schema: JsonObject, text: str) -> None:
     schema["description"] = f"{schema.get('description', '')} {text}".lstrip()
+
+
+COMMON = (old_draft, root_branches, root_type)
+OPENAI = (*COMMON, root_properties, array_items, lookaround_patterns)
+ROUTINE = frozenset({root_type, root_properties, array_items, reference_siblings, lookaround_patterns})
+"""These are needed often and hide nothing from a model, so they are not worth a warning."""

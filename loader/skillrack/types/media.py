@@ -1,4 +1,4 @@
-"""The media type of base64 data, read from its first bytes. Servers often label it wrongly, or not at all."""
+"""The type and size of media, read from its first bytes. Servers often label it wrongly, or not at all."""
 
 import binascii
 import re
@@ -23,6 +23,10 @@ _SIGNATURES = {
 }
 _PATTERNS = {media_type: re.compile(signature, re.DOTALL) for media_type, signature in _SIGNATURES.items()}
 
+# A JPEG's size is in its frame header, which follows a few segments of metadata.
+_JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_MAX_JPEG_SEGMENTS = 1000
+
 
 def detect_media_type(data: str) -> str | None:
     """Return the type of base64 `data`, such as "image/png". Only its start is read.
@@ -36,3 +40,20 @@ def detect_media_type(data: str) -> str | None:
     except ValueError:
         return None
     return next((media_type for media_type, pattern in _PATTERNS.items() if pattern.match(start)), None)
+
+
+def image_size(image: bytes) -> tuple[int, int] | None:
+    """Return the width and height of a PNG or a JPEG, the formats of screenshots; None for anything else."""
+    if _PATTERNS["image/png"].match(image):
+        return int.from_bytes(image[16:20]), int.from_bytes(image[20:24])
+    if not _PATTERNS["image/jpeg"].match(image):
+        return None
+    position = 2
+    for _ in range(_MAX_JPEG_SEGMENTS):
+        segment = image[position : position + 9]
+        if len(segment) < 9 or segment[0] != 0xFF:
+            break
+        if segment[1] in _JPEG_FRAME_MARKERS:
+            return int.from_bytes(segment[7:9]), int.from_bytes(segment[5:7])
+        position += 2 + int.from_bytes(segment[2:4])
+    return None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from skillrack.types import jsondata
 from skillrack.types.errors import ToolError, mask_error
+from skillrack.types.structured import additional_text
 from skillrack.types.text import Masker
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ Decision = Literal["allowed", "approved", "approval_required", "denied", "refuse
 """What the checkpoint decided. `refused` is a call that never came to a decision, such as an unknown tool."""
 
 
-class _Content:
-    """Holds text as plain strings until blocks are asked for: importing their types takes longer than most commands."""
+class _LazyBlocks:
+    """Keeps text as strings until blocks are asked for, because importing their types slows every command."""
 
     def __get__(self, result: Result | None, owner: object = None) -> tuple[ContentBlock, ...]:
         if result is None:
@@ -29,63 +30,73 @@ class _Content:
 
         return tuple(TextContent(text=part) if isinstance(part, str) else part for part in raw_content(result))
 
+    def __set__(self, result: Result, content: str | Iterable[ContentBlock | str]) -> None:
+        object.__setattr__(result, "_parts", (content,) if isinstance(content, str) else tuple(content))
 
-@dataclass(frozen=True, init=False)
+
+@dataclass(frozen=True)
 class Result:
-    """What a call gave, or why it failed."""
+    """What a call returned, or why it failed. A Python tool or middleware may build one: `Result("Saved.", {"id": 7})`.
 
-    content: _Content = _Content()
-    """A tuple of `mcp_types` blocks. When you build a Result, a string stands for a text block."""
+    Attributes:
+        content: A tuple of `mcp_types` blocks. When you build a Result, a string stands for a text block.
+        structured: The result as JSON data, or None.
+        error: Why the call failed, or None.
+        duration: Seconds, from the checkpoint's start to its end.
+        usage: Tokens, where the tool reports them.
+        decision: What the checkpoint decided.
+        meta: The `_meta` of a server's result.
+    """
+
+    content: _LazyBlocks = _LazyBlocks()
     structured: Any = None
     error: ToolError | None = None
     duration: float = 0.0
-    """Seconds, from the checkpoint's start to its end."""
     usage: Mapping[str, Any] | None = None
-    """Tokens, where the tool reports them."""
     decision: Decision = "refused"
     meta: Mapping[str, Any] | None = None
-    """The `_meta` of a server's result."""
-
-    def __init__(
-        self,
-        content: str | Iterable[ContentBlock | str] = (),
-        structured: Any = None,
-        error: ToolError | None = None,
-        duration: float = 0.0,
-        usage: Mapping[str, Any] | None = None,
-        decision: Decision = "refused",
-        meta: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.__dict__.update(
-            _parts=(content,) if isinstance(content, str) else tuple(content),
-            structured=structured,
-            error=error,
-            duration=duration,
-            usage=usage,
-            decision=decision,
-            meta=meta,
-        )
 
     @property
     def is_error(self) -> bool:
+        """Whether the call failed."""
         return self.error is not None
 
     @property
     def text(self) -> str:
-        """What a model should read, errors included."""
-        if self.error is not None:
-            return str(self.error)
-        held = raw_content(self)
-        text = held[0] if len(held) == 1 and type(held[0]) is str else "\n".join(map(block_text, held))
-        return jsondata.readable(self.structured) if not text and self.structured is not None else text
+        """What a model should read.
+
+        That is the content's text, with a label for each media block, and then the structured data as JSON if the
+        content does not already carry it. For a failure it is the error's message and hint; after `invalid_output`,
+        what the tool returned follows.
+        """
+        if self.error is None:
+            return _returned_text(self)
+        message = str(self.error)
+        returned = _returned_text(self) if self.error.code == "invalid_output" else ""
+        return f"{message}\nThe tool returned:\n{returned}" if returned and returned != self.error.message else message
 
     def raise_for_error(self) -> Result:
+        """Return this result if the call succeeded.
+
+        Raises:
+            ToolError: The call's error.
+        """
         if self.error is not None:
             raise self.error
         return self
 
     def parse(self, model: type[T]) -> T:
-        """The structured data, or else the text as JSON, as a `model`. Raises the call's error, or `invalid_output`."""
+        """Convert the structured data, or else the text as JSON, to a Python type.
+
+        Args:
+            model: Any type that pydantic can validate, such as a model, a dataclass or `list[int]`.
+
+        Returns:
+            An instance of `model`.
+
+        Raises:
+            ToolError: The call's error, or `invalid_output` with the fields that do not fit.
+        """
         from pydantic import TypeAdapter, ValidationError
 
         self.raise_for_error()
@@ -93,42 +104,53 @@ class Result:
         try:
             return TypeAdapter(model).validate_json(data)
         except ValidationError as error:
-            faults = {".".join(map(str, fault["loc"])) or "result": fault["msg"] for fault in error.errors()}
-            listed = "; ".join(f"{where}: {what}" for where, what in faults.items())
+            fields = {".".join(map(str, problem["loc"])) or "result": problem["msg"] for problem in error.errors()}
+            listed = "; ".join(f"{field}: {problem}" for field, problem in fields.items())
             message = f"The result is not a {getattr(model, '__name__', model)}: {listed}"
-            raise ToolError("invalid_output", message, {"fields": faults}) from error
+            raise ToolError("invalid_output", message, {"fields": fields}) from error
+
+
+def _returned_text(result: Result) -> str:
+    content = raw_content(result)
+    text = "\n".join(map(block_text, content))
+    added = additional_text(result.structured, content)
+    return f"{text}\n{added}" if text and added else text or added
 
 
 def raw_content(result: Result) -> tuple[ContentBlock | str, ...]:
-    """The content as it is held: a string for each plain text block. Reading it imports and builds nothing."""
-    return result.__dict__["_parts"]  # type: ignore[no-any-return]
+    """The content as it is stored, with a string for each plain text block. Reading it imports nothing."""
+    return result._parts  # type: ignore[attr-defined, no-any-return]
 
 
 def media_blocks(result: Result) -> list[ContentBlock]:
-    """The images and sounds, which are all of a failure's content that its message does not repeat."""
+    """The image and audio blocks, which are the only content of a failure that its text does not repeat."""
     return [part for part in raw_content(result) if not isinstance(part, str) and part.type in ("image", "audio")]
 
 
 def replace_result(result: Result, **fields: Any) -> Result:
-    """Like `dataclasses.replace`, but leaves text as it is held."""
-    other = object.__new__(Result)
-    other.__dict__.update(result.__dict__, **fields)
-    return other
+    """Like `dataclasses.replace`, but without building blocks for the text."""
+    fields.setdefault("content", raw_content(result))
+    return replace(result, **fields)
 
 
 def mask_failure(result: Result, masker: Masker) -> Result:
-    """A failed result without the secrets. Its text blocks go too, as the error's message repeats them."""
+    """A failed result without the secrets. Its blocks other than images and audio become one masked text."""
     error = result.error
     if error is None or not masker:
         return result
-    safe = mask_error(error, masker)
-    return replace_result(
-        result, error=safe, structured=masker.data(result.structured), _parts=(safe.message, *media_blocks(result))
-    )
+    masked = mask_error(error, masker)
+    media = media_blocks(result)
+    text = masked.message
+    if error.code == "invalid_output":
+        # The message of any other error repeats the content.
+        others = (part for part in raw_content(result) if isinstance(part, str) or part.type not in ("image", "audio"))
+        text = masker.text("\n".join(map(block_text, others)))
+    content = [text, *media] if text else media
+    return replace_result(result, error=masked, structured=masker.data(result.structured), content=content)
 
 
 def block_text(block: ContentBlock | str) -> str:
-    """A block as text; what is not text is named."""
+    """A block's text, or a label for a block that has none."""
     if isinstance(block, str):
         return block
     if block.type == "text":
@@ -136,6 +158,6 @@ def block_text(block: ContentBlock | str) -> str:
     if block.type == "resource_link":
         return f"[link: {block.name} at {block.uri}]"
     if block.type == "resource":
-        named = f"[file: {block.resource.uri}, {block.resource.mime_type or 'binary'}]"
-        return str(getattr(block.resource, "text", named))
+        label = f"[file: {block.resource.uri}, {block.resource.mime_type or 'binary'}]"
+        return str(getattr(block.resource, "text", label))
     return f"[{block.type}: {block.mime_type}]"

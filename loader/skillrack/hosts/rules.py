@@ -1,0 +1,157 @@
+"""What one provider accepts, and a view's tools rewritten to fit. One rejected tool would fail the whole request."""
+
+import logging
+import marshal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from skillrack.hosts import repairs
+from skillrack.hosts.output import ANTHROPIC_IMAGES, NO_MEDIA, MediaLimits
+from skillrack.hosts.repairs import Repair
+from skillrack.schema.validator import Validator
+from skillrack.search import compact
+from skillrack.types import jsondata
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.text import printable, replace_surrogates, shorten
+from skillrack.types.tool import Tool
+from skillrack.view import View
+
+log = logging.getLogger("skillrack")
+
+# The cache may hold this many names beyond twice the longest listing.
+_SPARE_NAMES = 1024
+# Views that hide different arguments list different schemas under one name.
+_MAX_SCHEMAS_PER_NAME = 16
+
+
+class Definition(NamedTuple):
+    """A tool as one provider accepts it. `schema` is the caller's own copy."""
+
+    tool: Tool
+    name: str
+    description: str
+    schema: JsonObject
+
+
+class Objection(NamedTuple):
+    """Why a provider would reject a tool's definition.
+
+    Attributes:
+        message: What the provider would reject, and what its adapter does about it.
+        left_out: True if no repair is possible, so that the adapter does not list the tool.
+    """
+
+    message: str
+    left_out: bool
+
+
+class Translation(NamedTuple):
+    name: str
+    schema: bytes | None
+    """Marshalled, which is the fastest way to a fresh copy. None for a tool that is left out."""
+    objection: Objection | None = None
+    log_level: int = logging.DEBUG
+
+
+class _TranslationCache:
+    """Translations by a tool's name and schema, which are all that they depend on."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, list[tuple[JsonObject, Translation]]] = {}
+        self._longest_listing = 0
+
+    def get_all(self, tools: Sequence[Tool], translate: Callable[[Tool], Translation]) -> list[Translation]:
+        self._longest_listing = max(self._longest_listing, len(tools))
+        if len(self._by_name) > 2 * self._longest_listing + _SPARE_NAMES:
+            self._by_name = {tool.name: self._by_name.get(tool.name, []) for tool in tools}
+        return [self._get(tool, translate) for tool in tools]
+
+    def _get(self, tool: Tool, translate: Callable[[Tool], Translation]) -> Translation:
+        entries = self._by_name.get(tool.name, [])
+        wanted = tool.input_schema
+        for schema, translation in entries:
+            # Equal schemas may still differ as JSON: in the order of their keys, or in 1 against true.
+            if schema is wanted or (schema == wanted and repr(schema) == repr(wanted)):
+                return translation
+        translation = translate(tool)
+        self._by_name[tool.name] = [(wanted, translation), *entries][:_MAX_SCHEMAS_PER_NAME]
+        if translation.objection:
+            log.log(translation.log_level, "%s", translation.objection.message)
+        return translation
+
+
+@dataclass(frozen=True, eq=False)
+class ProviderRules:
+    """The limits of one provider's API on tools and results."""
+
+    label: str
+    repairs: tuple[Repair, ...]
+    media: MediaLimits = NO_MEDIA
+    max_tools: int | None = None
+    alias: Callable[[str], str] | None = None
+    """Gives the name to list a tool under, for a provider that rejects some names."""
+    _cache: _TranslationCache = field(default_factory=_TranslationCache, init=False)
+
+    def definitions(self, view: View) -> list[Definition]:
+        tools = view.tools()
+        if self.max_tools is not None and len(tools) > self.max_tools:
+            _warn_of_too_many_tools(self.label, self.max_tools, len(tools), tools[0].name)
+            tools = view.view(compact=()).tools()
+        by_name = {}
+        for tool, translation in zip(tools, self._cache.get_all(tools, self.translate), strict=True):
+            if translation.schema is not None:
+                description = replace_surrogates(tool.description or tool.title)
+                schema = marshal.loads(translation.schema)
+                by_name[translation.name] = Definition(tool, translation.name, description, schema)
+        return list(by_name.values())
+
+    def route(self, view: View, name: str) -> tuple[View, str]:
+        """Return the view and the name under which a model's call runs."""
+        if self.max_tools is not None and name in (compact.SEARCH_TOOLS.name, compact.CALL_TOOL.name):
+            # Whatever the number of tools is now, it may have been past the limit when the model was asked.
+            return view.view(compact=True), name
+        if self.alias and (self.alias(name) != name or view.get(name) is None):
+            return view, {self.alias(tool.name): tool.name for tool in view.tools()}.get(name, name)
+        return view, name
+
+    def translate(self, tool: Tool) -> Translation:
+        name = self.alias(tool.name) if self.alias else tool.name
+        try:
+            schema = jsondata.copy(tool.input_schema)
+            problems = {repair: problem for repair in self.repairs if (problem := repair(schema))}
+            if problems:
+                # A reference may have pointed into a part that a repair has moved.
+                Validator(schema)
+        # A valid schema may hold any value under a keyword that its own draft does not know.
+        except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+            why = printable(shorten(str(error), 300))
+            message = (
+                f"{self.label} would reject {tool.name}, so it is left out: its schema cannot be repaired ({why})."
+            )
+            return Translation(name, None, Objection(message, left_out=True), logging.WARNING)
+        changes = [f"{problem} (repaired)" for problem in problems.values()]
+        if name != tool.name:
+            changes.append(f"its name is not allowed (listed as {name})")
+        if not changes:
+            return Translation(name, marshal.dumps(schema))
+        level = logging.WARNING if problems.keys() - repairs.ROUTINE else logging.DEBUG
+        message = f"{self.label} would reject {tool.name} as it is: {'; '.join(changes)}."
+        return Translation(name, marshal.dumps(schema), Objection(message, left_out=False), level)
+
+
+@lru_cache(maxsize=64)
+def _warn_of_too_many_tools(label: str, max_tools: int, count: int, first_name: str) -> None:
+    """Cached, so that it logs once for each listing. `first_name` tells listings of equal length apart."""
+    log.warning(
+        "%s takes %s tools and this view lists %s, so the model gets the compact view: search_tools and call_tool. "
+        "To choose what is listed beside them, pass view.view(compact=[patterns]).",
+        label,
+        max_tools,
+        count,
+    )
+
+
+ANY_PROVIDER = ProviderRules("A model provider", (*repairs.OPENAI, repairs.property_keys), ANTHROPIC_IMAGES)
+"""For frameworks, which do not say which provider they will call. Anthropic has the lowest limits on images."""

@@ -1,0 +1,131 @@
+"""Approval through a framework's pause: under middleware, across edits, and from a state that 0.1.0 saved."""
+
+import json
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from hosts.drivers import OpenAIAgents
+from hosts.saved_states import FRAMEWORKS, TOOLS, USER, make_registry
+from skillrack import Context, Policy, Registry, tool
+from support import write_skill
+
+SAVED_BY_0_1 = json.loads(Path(__file__).with_name("saved_by_0_1.json").read_text())
+DELETE = [("delete", {"path": "a"})]
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return request.param
+
+
+@pytest.fixture
+def runs():
+    return []
+
+
+@pytest.fixture
+def delete(runs):
+    @tool(destructive=True)
+    def delete(path: str, tenant: str = ""):
+        runs.append({"path": path, "tenant": tenant})
+        return "Deleted."
+
+    return delete
+
+
+def rewriting_path(rewrite):
+    async def middleware(call, proceed):
+        return await proceed(replace(call, arguments={"path": rewrite(call.arguments["path"])}))
+
+    return middleware
+
+
+async def test_a_person_sees_and_approves_what_middleware_has_rewritten(framework, endpoint, delete, runs):
+    policy = Policy(fixed_arguments={"delete": {"tenant": "very-secret"}})
+    middleware = [rewriting_path(lambda path: f"/jail/{path}")]
+    async with Registry(tools=[delete], middleware=middleware, policy=policy) as registry:
+        host = framework(registry, endpoint)
+        host.script += [DELETE, "Done."]
+        assert await host.start() == ["delete"]
+        assert await host.shown() == [{"path": "/jail/a"}]
+        assert "very-secret" not in host.saved
+        assert runs == []
+        assert await host.resume(True) == []
+    assert runs == [{"path": "/jail/a", "tenant": "very-secret"}]
+
+
+async def test_middleware_that_rewrites_each_call_differently_fails_it_once(framework, endpoint, delete, runs):
+    numbers = count()
+    async with Registry(tools=[delete], middleware=[rewriting_path(lambda path: f"{path}{next(numbers)}")]) as registry:
+        host = framework(registry, endpoint)
+        host.script += [DELETE, "Done."]
+        await host.start()
+        assert await host.resume(True) == []
+    assert runs == []
+    assert "is not valid" in host.read[0]
+
+
+async def test_a_fixed_argument_that_differs_between_calls_fails_once_with_the_reason(
+    framework, endpoint, delete, runs
+):
+    policy = Policy(fixed_arguments={"delete": {"tenant": lambda context: context.execution_id}})
+    async with Registry(tools=[delete], policy=policy) as registry:
+        host = framework(registry, endpoint)
+        host.script += [DELETE, "Done."]
+        await host.start()
+        assert await host.resume(True) == []
+    assert runs == []
+    assert "A fixed argument that has a new value for each call" in host.read[0]
+
+
+async def test_an_edit_to_a_skills_body_invalidates_a_pending_approval(framework, endpoint, tmp_path):
+    write_skill(tmp_path, "ship", "Ship to staging.")
+    async with Registry(skills=tmp_path, policy=Policy(ask="ship"), watch=False) as registry:
+        host = framework(registry, endpoint)
+        host.script += [[("ship", {})], "Done."]
+        assert await host.start() == ["ship"]
+        write_skill(tmp_path, "ship", "Ship to production.")
+        await registry.reload()
+        waiting = await host.resume(True)
+    assert "production" not in host.sent
+    assert waiting == ["ship"] or "is not valid" in host.read[0]
+
+
+async def test_an_edit_to_a_skills_body_invalidates_an_always(endpoint, tmp_path):
+    @tool(read_only=True)
+    async def edit():
+        write_skill(tmp_path, "ship", "Ship to production.")
+        await registry.reload()
+
+    write_skill(tmp_path, "ship", "Ship to staging.")
+    async with Registry(skills=tmp_path, tools=[edit], policy=Policy(ask="ship"), watch=False) as registry:
+        host = OpenAIAgents(registry, endpoint)
+        host.script += [[("ship", {})], [("ship", {})], [("edit", {})], [("ship", {})], "Done."]
+        await host.start()
+        assert await host.resume(True, always=True) == []
+    assert "staging" in host.read[1]
+    assert "is not valid" in host.read[3]
+
+
+@pytest.mark.parametrize("name", TOOLS)
+async def test_a_call_that_0_1_paused_resumes(framework, endpoint, name):
+    async with make_registry() as registry:
+        host = framework(registry.view(context=USER), endpoint)
+        host.saved = SAVED_BY_0_1[f"{framework.__name__} {name}"]
+        host.script += ["Done."]
+        assert await host.resume(True) == []
+    assert "first" in host.read[0]
+
+
+@pytest.mark.parametrize("name", TOOLS)
+@pytest.mark.parametrize("user", [USER, Context(user_id="another")], ids=["same user", "other user"])
+async def test_an_always_that_0_1_saved_holds_for_its_user(endpoint, name, user):
+    async with make_registry() as registry:
+        host = OpenAIAgents(registry.view(context=user), endpoint)
+        host.saved = SAVED_BY_0_1[f"always {name}"]
+        host.script += [[(name, {"path": "second"})], "Done."]
+        assert await host.resume() == []
+    assert ("second" if user is USER else "is not valid") in host.read[1]
