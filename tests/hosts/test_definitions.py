@@ -138,15 +138,14 @@ def test_a_repair_loses_no_property_and_requires_no_optional_one(provider):
 
 
 def test_a_tool_that_cannot_be_repaired_is_left_out_alone_with_one_warning(provider, caplog):
-    with Registry(tools=[make_tool("left_out", UNREPAIRABLE), make_tool("fine")]) as registry:
+    with Registry(tools=[make_tool("unrepairable", UNREPAIRABLE), make_tool("fine")]) as registry:
         assert list(listed_schemas(provider, registry)) == list(listed_schemas(provider, registry.view())) == ["fine"]
     (warning,) = caplog.messages
-    assert "left_out, so it is left out" in warning
+    assert "unrepairable, so it is left out" in warning
 
 
 def test_a_warning_is_not_repeated_however_often_other_tools_change(caplog):
-    # A warning is logged once in a process for a name and a schema, so no other test uses this name.
-    with Registry(tools=[make_tool("rejected", UNREPAIRABLE)]) as registry:
+    with Registry(tools=[make_tool("unrepairable", UNREPAIRABLE)]) as registry:
         for n in range(1100):
             registry.add(make_tool("changing", {"description": str(n)}))
             registry.add(make_tool(f"temporary{n}"))

@@ -6,17 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from skillrack.hosts import repairs
 from skillrack.hosts.output import ANTHROPIC_IMAGES, NO_MEDIA, MediaLimits
 from skillrack.hosts.repairs import Repair
 from skillrack.schema.validator import Validator
 from skillrack.search import compact
+from skillrack.state import RegistryState
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import printable, replace_surrogates, shorten
 from skillrack.types.tool import Tool
-from skillrack.view import View
+from skillrack.view import View, scope_of
 
 log = logging.getLogger("skillrack")
 
@@ -56,7 +58,7 @@ class Translation(NamedTuple):
 
 
 class _TranslationCache:
-    """Translations by a tool's name and schema, which are all that they depend on."""
+    """One registry's translations, by a tool's name and schema, which are all that they depend on."""
 
     def __init__(self) -> None:
         self._by_name: dict[str, list[tuple[JsonObject, Translation]]] = {}
@@ -92,15 +94,16 @@ class ProviderRules:
     max_tools: int | None = None
     alias: Callable[[str], str] | None = None
     """Gives the name to list a tool under, for a provider that rejects some names."""
-    _cache: _TranslationCache = field(default_factory=_TranslationCache, init=False)
+    _caches: WeakKeyDictionary[RegistryState, _TranslationCache] = field(default_factory=WeakKeyDictionary, init=False)
 
     def definitions(self, view: View) -> list[Definition]:
         tools = view.tools()
         if self.max_tools is not None and len(tools) > self.max_tools:
             _warn_of_too_many_tools(self.label, self.max_tools, len(tools), tools[0].name)
             tools = view.view(compact=()).tools()
+        cache = self._caches.setdefault(scope_of(view).state, _TranslationCache())
         by_name = {}
-        for tool, translation in zip(tools, self._cache.get_all(tools, self.translate), strict=True):
+        for tool, translation in zip(tools, cache.get_all(tools, self.translate), strict=True):
             if translation.schema is not None:
                 description = replace_surrogates(tool.description or tool.title)
                 schema = marshal.loads(translation.schema)
