@@ -41,17 +41,16 @@ class ReturnType:
             return value if value.structured is None else replace_result(value, structured=_to_data(value.structured))
         if (blocks := _as_blocks(value)) is not None:
             return Result(blocks)
-        data = self._serialize(value)
-        return Result(jsondata.readable(data), data)
+        return _data_result(self._serialize(value))
 
     def _serialize(self, value: Any) -> Any:
         """By the hint if there is one, which leaves out the additional fields of a subclass."""
         if self._adapter is None:
-            return _to_data(value)
+            return jsondata.convert(value)
         try:
-            return _load(self._adapter.dump_json(value, by_alias=True, warnings=False))
+            return json.loads(self._adapter.dump_json(value, by_alias=True, warnings=False))
         except ValueError:
-            return _to_data(value)
+            return jsondata.convert(value)
 
 
 def _is_data(hint: Any) -> bool:
@@ -62,13 +61,19 @@ def _is_data(hint: Any) -> bool:
     return hint is not type(None) and not any(member in (Any, str, object, bytes) for member in members)
 
 
+def _data_result(data: Any) -> Result:
+    """The data and its JSON text, with null for NaN and infinity, and without lone surrogates."""
+    text = jsondata.readable(data)
+    cleaned = replace_surrogates(text)
+    # Parsing it again would double the cost of every large result.
+    if cleaned != text or "NaN" in text or "Infinity" in text:
+        data = json.loads(cleaned, parse_constant=lambda constant: None)
+        text = jsondata.readable(data)
+    return Result(text, data)
+
+
 def _to_data(value: Any) -> Any:
-    return _load(replace_surrogates(json.dumps(jsondata.convert(value), ensure_ascii=False)))
-
-
-def _load(text: str | bytes) -> Any:
-    """NaN and infinity, which JSON lacks, become null."""
-    return json.loads(text, parse_constant=lambda constant: None)
+    return _data_result(jsondata.convert(value)).structured
 
 
 def _as_blocks(value: Any) -> list[Any] | None:
