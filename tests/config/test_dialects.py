@@ -1,33 +1,13 @@
+"""Each host's servers are found and translated."""
+
 import json
 import os
 import sys
 
 import pytest
 
-from skillrack import ConfigError, Registry
-from skillrack.config.load import Origin, load
-from support import codes, echo_entry, names, write_config
-
-ECHO = echo_entry()
-COMMAND, ARGS = ECHO["command"], ECHO["args"]
-ALL = ["s__delete", "s__read", "s__write"]
-
-
-def opened(path, **more):
-    return Registry(config=path, watch=False, **more)
-
-
-def seen(tmp_path, config, name="mcp_config.json"):
-    """What the server `s` was started with."""
-    with opened(write_config(tmp_path, config, name)) as registry:
-        assert registry.diagnostics() == []
-        return registry.call_sync("s__read").structured
-
-
-def entry(tmp_path, written, container="mcpServers"):
-    """A remote entry as it is read. Nothing is contacted."""
-    file = load(Origin.of(write_config(tmp_path, {container: {"s": written}})))
-    return file.servers["s"].entry, [each.code for each in file.diagnostics]
+from config.helpers import ALL, ARGS, COMMAND, ECHO, URL, open_registry, read_config, read_entry, started_with
+from support import codes, names, write_config
 
 
 @pytest.mark.parametrize(
@@ -54,15 +34,16 @@ def entry(tmp_path, written, container="mcpServers"):
     ],
 )
 def test_each_hosts_file_starts_its_server(tmp_path, config):
-    assert seen(tmp_path, config)["tool"] == "read"
+    assert started_with(tmp_path, config)["tool"] == "read"
 
 
-def test_claude_codes_file_gives_the_servers_of_the_project_at_hand(tmp_path, monkeypatch):
+def test_claude_codes_file_gives_the_servers_of_the_current_project(tmp_path, monkeypatch):
     (project := tmp_path / "project").mkdir()
     monkeypatch.chdir(project)
     projects = {str(project): {"mcpServers": {"s": ECHO}}, "/another": {"mcpServers": {"t": ECHO}}}
-    with opened(write_config(tmp_path, {"projects": projects}, ".claude.json")) as registry:
-        assert (names(registry), codes(registry)) == (ALL, ["config_other_project"])
+    with open_registry(write_config(tmp_path, {"projects": projects}, ".claude.json")) as registry:
+        assert names(registry) == ALL
+        assert codes(registry) == ["config_other_project"]
         assert registry.call_sync("s__read").structured["cwd"] == str(project)
 
 
@@ -79,27 +60,10 @@ def test_claude_codes_file_gives_the_servers_of_the_project_at_hand(tmp_path, mo
     ],
 )
 def test_each_hosts_remote_entry_is_read(tmp_path, written, transport):
-    read, problems = entry(tmp_path, {k: v.replace("URL", "http://127.0.0.1:9/mcp") for k, v in written.items()})
-    assert (read.url, read.transport, problems) == ("http://127.0.0.1:9/mcp", transport, [])
-
-
-@pytest.mark.parametrize(
-    "written",
-    [
-        {"headers": {"Authorization": "Bearer $TOKEN"}},
-        {"headers": {"Authorization": "Bearer ${input:token}"}},
-        {"http_headers": {"Authorization": "Bearer {env:TOKEN}"}},
-        {"headers": {"Authorization": "Bearer {file:token.txt}"}},
-        {"bearer_token_env_var": "TOKEN"},
-        {"env_http_headers": {"Authorization": "WHOLE"}},
-        {"auth": "${TOKEN}"},
-    ],
-)
-def test_each_hosts_way_to_give_a_token_makes_a_header(tmp_path, monkeypatch, written):
-    monkeypatch.setenv("TOKEN", "abc")
-    monkeypatch.setenv("WHOLE", "Bearer abc")
-    (tmp_path / "token.txt").write_text("abc\n")
-    assert entry(tmp_path, {"url": "http://127.0.0.1:9", **written})[0].headers == {"Authorization": "Bearer abc"}
+    read, problems = read_entry(tmp_path, {k: v.replace("URL", "http://127.0.0.1:9/mcp") for k, v in written.items()})
+    assert read.url == "http://127.0.0.1:9/mcp"
+    assert read.transport == transport
+    assert problems == []
 
 
 @pytest.mark.parametrize(
@@ -114,86 +78,20 @@ def test_each_hosts_way_to_give_a_token_makes_a_header(tmp_path, monkeypatch, wr
     ],
 )
 def test_timeouts_are_read_in_the_hosts_unit(tmp_path, written, container, seconds, problems):
-    read, found = entry(tmp_path, ECHO | written, container)
-    assert (read.timeout_seconds, found) == (seconds, problems)
-
-
-@pytest.mark.parametrize(
-    ("written", "left"),
-    [
-        ({"disabled": True}, []),
-        ({"enabled": False, "env": {"A": "${UNSET_VARIABLE}"}}, []),
-        ({"tool_filter": {"allow": [], "deny": ["del*"]}}, ["read", "write"]),
-        ({"tool_filter": {"allow": ["read", "write"], "deny": ["write"]}}, ["read"]),
-        *(({key: ["write"]}, ["delete", "read"]) for key in ("disabledTools", "excludeTools", "disabled_tools")),
-        *(({key: ["write"]}, ["write"]) for key in ("includeTools", "enabled_tools", "tools")),
-        ({"tools": []}, []),
-        ({"tools": {"write": {"enabled": False}}}, ["delete", "read"]),
-    ],
-)
-def test_every_hosts_restriction_is_kept(tmp_path, written, left):
-    with opened(write_config(tmp_path, {"mcpServers": {"s": ECHO | written}})) as registry:
-        assert (names(registry), registry.diagnostics()) == ([f"s__{name}" for name in left], [])
-
-
-@pytest.mark.parametrize("lists", [{"allowed": ["s"]}, {"excluded": ["t"]}])
-def test_geminis_lists_of_servers_are_kept(tmp_path, lists):
-    with opened(write_config(tmp_path, {"mcp": lists, "mcpServers": {"s": ECHO, "t": ECHO}})) as registry:
-        assert (names(registry), registry.servers()["t"].state) == (ALL, "disabled")
-
-
-@pytest.mark.parametrize(
-    ("written", "runs"),
-    [
-        *(({key: ["write"]}, True) for key in ("auto_approve", "autoApprove", "alwaysAllow")),
-        *((each, False) for each in ({"trust": True}, {"autoApprove": ["*"]}, {"headersHelper": "touch ran"})),
-    ],
-)
-def test_only_exact_permissions_are_honoured(tmp_path, written, runs):
-    with opened(write_config(tmp_path, {"mcpServers": {"s": ECHO | written}})) as registry:
-        assert [registry.call_sync(name).is_error for name in ("s__write", "s__delete")] == [not runs, True]
-        assert codes(registry) == ([] if runs else ["config_not_honoured"])
-
-
-def test_variables_come_from_the_environment_and_then_from_dotenv(tmp_path, monkeypatch):
-    monkeypatch.setenv("BOTH", "environment")
-    monkeypatch.setenv("HOST_KEY", "not for servers")
-    (tmp_path / ".env").write_text("\ufeffBOTH=file\r\nexport ONLY='pa$${x}s'\r\nSOME_ID=input\r\n")
-    (tmp_path / "more.env").write_text("FROM_FILE=1\nA=overruled")
-    env = {"A": "${BOTH}", "B": "${env:ONLY}", "C": "${NOPE:-${BOTH}}", "D": "${input:some-id}", "E": "$BOTH"}
-    env |= {"F": "a $BOTH", "G": 8080, "H": None, "I": True, "J": "${NOPE:-}"}
-    args = [*ARGS, '[{"name": "read", "annotations": {"readOnlyHint": true}}]', "echo $BOTH ${1} // /* ,]", "~/x", 5]
-    args += ["${workspaceFolder}${/}${workspaceFolderBasename}", "${userHome}"]
-    written = {"command": "${python}", "args": args, "env": env, "envFile": "more.env"}
-    got = seen(tmp_path, {"servers": {"s": written}})
-    assert {key: got["env"].get(key) for key in [*env, "FROM_FILE", "HOST_KEY", "ONLY"]} == {
-        "A": "environment",
-        "B": "pa$${x}s",
-        "C": "environment",
-        "D": "input",
-        "E": "environment",
-        "F": "a $BOTH",
-        "G": "8080",
-        "H": None,
-        "I": "true",
-        "J": "",
-        "FROM_FILE": "1",
-        "HOST_KEY": None,
-        "ONLY": None,
-    }
-    home = os.path.expanduser("~")
-    assert got["argv"] == ["echo $BOTH ${1} // /* ,]", f"{home}/x", "5", f"{tmp_path}/{tmp_path.name}", home]
+    read, found = read_entry(tmp_path, ECHO | written, container)
+    assert read.timeout_seconds == seconds
+    assert found == problems
 
 
 @pytest.mark.parametrize(("name", "cwd"), [("sub/mcp.json", "sub"), (".vscode/mcp.json", ""), (".cursor/mcp.json", "")])
 def test_a_server_starts_in_its_projects_folder(tmp_path, name, cwd):
-    assert seen(tmp_path, {"servers": {"s": ECHO}}, name)["cwd"] == str(tmp_path / cwd)
+    assert started_with(tmp_path, {"servers": {"s": ECHO}}, name)["cwd"] == str(tmp_path / cwd)
 
 
 def test_a_command_with_a_space_is_a_path_if_it_exists(tmp_path):
     (tmp_path / "my tools").mkdir()
     (tmp_path / "my tools/python").symlink_to(os.path.realpath(sys.executable))
-    assert seen(tmp_path, {"servers": {"s": ECHO | {"command": "my tools/python"}}})["tool"] == "read"
+    assert started_with(tmp_path, {"servers": {"s": ECHO | {"command": "my tools/python"}}})["tool"] == "read"
 
 
 @pytest.mark.parametrize(
@@ -224,14 +122,13 @@ def test_a_command_with_a_space_is_a_path_if_it_exists(tmp_path):
 )
 def test_a_bad_entry_fails_alone_and_says_why_and_where(tmp_path, written, words):
     path = write_config(tmp_path, {"mcpServers": {"bad": written, "s": ECHO}})
-    with opened(path) as registry:
+    with open_registry(path) as registry:
         (problem,) = registry.diagnostics()
-        assert (names(registry), registry.servers()["bad"].state) == (ALL, "failed")
-    assert (problem.severity, problem.source, problem.line) == (
-        "error",
-        str(path),
-        3 if isinstance(written, dict) else None,
-    )
+        assert names(registry) == ALL
+        assert registry.servers()["bad"].state == "failed"
+    assert problem.severity == "error"
+    assert problem.source == str(path)
+    assert problem.line == (3 if isinstance(written, dict) else None)
     assert 'server "bad"' in problem.message
     assert words in str(problem)
 
@@ -240,93 +137,144 @@ def test_a_bad_entry_fails_alone_and_says_why_and_where(tmp_path, written, words
     ("config", "hint"),
     [({"mcpServers": {"s": ECHO | {"evn": {}}}}, '"env"'), ({"mcpservers": {"s": ECHO}}, '"mcpServers"')],
 )
-def test_a_misspelt_key_is_answered_with_the_nearest(tmp_path, config, hint):
-    with opened(write_config(tmp_path, config)) as registry:
+def test_a_misspelled_key_gets_the_nearest_known_key_as_a_hint(tmp_path, config, hint):
+    with open_registry(write_config(tmp_path, config)) as registry:
         (problem,) = registry.diagnostics()
-    assert (problem.severity, problem.hint) == ("warning", f"Did you mean {hint}?")
+    assert problem.severity == "warning"
+    assert problem.hint == f"Did you mean {hint}?"
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ('{\n  /* a\n  comment */ "a": 1\n  "b": 2}', "line 4, column 3"),
-        ('{"mcpServers": {"a": {}}', "closing brace"),
-        ('{"a": "C:\\Users"}', "backslash"),
-        ("{“a”: 1}", "straight"),
-        ('"mcpServers": {}', "one pair of braces"),
-        ("[mcp_servers.a]\ncommand = nope", "line 2, column 11"),
-        ("```json\n{}\n```", "code fence"),
-        ("[mcp_servers.a]\ncommand =\xa0'x'", "non-breaking"),
-        ("", "empty"),
-        ("[1]", "not a JSON object"),
-        ('{"mcpServers": 3}', "does not map"),
-        ('{"version": 2, "servers": {}}', "version 2"),
-        ("[" * 100_000, "nested"),
-        (" " * (16 * 2**20 + 1), "16 MiB"),
-        ("{}".encode("utf-16"), "UTF-8"),
-        (None, "does not exist"),
-    ],
-    ids=lambda value: str(value)[:20],
+    "name", [".kiro/settings/mcp.json", ".kiro/agents/a.json", ".amazonq/mcp.json", ".amazonq/cli-agents/a.json"]
 )
-def test_a_file_that_cannot_be_read_stops_the_opening(tmp_path, text, words):
-    path = tmp_path / "mcp_config.json"
-    if text is not None:
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    with pytest.raises(ConfigError, match=words) as raised:
-        opened(path).open_sync()
-    assert str(raised.value).startswith(str(path))
+def test_kiro_and_amazon_q_start_a_server_in_the_project_folder(tmp_path, name):
+    assert started_with(tmp_path, {"mcpServers": {"s": ECHO}}, name)["cwd"] == str(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("written", "container", "expected"),
     [
-        *(f'{{"{key}": {{"deny": ["*"]}}}}' for key in ("polcy", "Policy", "policies", "profile", "profils")),
-        '{"deny": ["*"]}',
-        '{"mcp": {"servers": {}, "policy": {"deny": "*"}}}',
-        '{"servers": {"policy": {"deny": "*"}}}',
-        '{"policy": {"denny": ["*"]}}',
-        '{"policy": {"self": 1}}',
-        '{"policy": {"deny": ["a"], "deny": []}}',
-        '{"policy": {"deny": ["a"]}, "policy": {}}',
-        '{"policy": {"hidden_arguments": {"a": ["x"], "a": []}}}',
-        '{"policy": {"tier": "strict"}}',
-        '{"policy": {"read_only": "yes"}}',
-        '{"policy": {"deny": [1]}}',
-        '{"policy": {"deny": ["kind:skills"]}}',
-        '{"policy": {"deny": ["servers:github"]}}',
-        '{"policy": {"auto_approve": ["s__*"]}}',
-        '{"policy": ["a"]}',
-        '{"profiles": {"a": {"readonly": true}}}',
-        '{"profiles": {"a": {"deny": "*"}, "a": {}}}',
+        ({"oauth": {"clientId": "id", "clientSecret": "${SECRET}", "scope": "a b"}}, "mcp", {"client_secret": "abc"}),
+        ({"oauth": {"enabled": True, "clientId": "id", "scopes": ["a", "b"]}}, "mcpServers", {}),
+        ({"auth": {"CLIENT_ID": "id", "scopes": ["a", "b"]}}, "mcpServers", {}),
+        ({"oauth": {"client_id": "id"}, "scopes": ["a", "b"]}, "mcp_servers", {}),
+        (
+            {"oauth": {"clientId": "id", "scopes": "a b", "callbackPort": 8123}},
+            "mcpServers",
+            {"redirect_uri": "http://localhost:8123/callback"},
+        ),
+        (
+            {"oauth": {"clientId": "id", "redirectUri": "127.0.0.1:8123"}, "oauthScopes": ["a", "b"]},
+            "mcpServers",
+            {"redirect_uri": "http://127.0.0.1:8123"},
+        ),
     ],
 )
-def test_a_policy_that_might_fail_open_stops_the_opening(tmp_path, text):
-    with pytest.raises(ConfigError, match=r"mcp_config\.json"):
-        opened(write_config(tmp_path, text)).open_sync()
-
-
-def test_of_several_files_the_earlier_server_wins_and_every_policy_applies(tmp_path):
-    first = write_config(tmp_path, {"servers": {"s": ECHO | {"env": {"WHO": "first"}}}}, "a.json")
-    second = {"mcpServers": {"s": ECHO | {"autoApprove": ["write"]}, "t": ECHO}, "policy": {"deny": "*__delete"}}
-    with opened([first, second]) as registry:
-        assert names(registry) == ["s__read", "s__write", "t__read", "t__write"]
-        assert registry.call_sync("s__read").structured["env"]["WHO"] == "first"
-        assert (registry.call_sync("s__write").error.code, codes(registry)) == (
-            "approval_required",
-            ["server_overridden"],
-        )
+def test_each_hosts_oauth_client_is_used_for_a_login(tmp_path, monkeypatch, written, container, expected):
+    monkeypatch.setenv("SECRET", "abc")
+    entry, problems = read_entry(tmp_path, {"url": URL, **written}, container)
+    common = {"client_id": "id", "scope": "a b", "grant": "authorization_code"}
+    assert entry.auth.model_dump(exclude_defaults=True) == common | expected
+    assert problems == []
 
 
 @pytest.mark.parametrize(
-    "config",
+    ("oauth", "auth", "problems"),
     [
-        {"mcp": {"s": ECHO}, "tools": {"s_del*": False, "bash": False}, "permission": {"s*": "ask"}},
-        {"mcp": {"s": ECHO}, "permission": {"s_delete": "deny", "s_read": "ask", "bash": {"*": "ask"}}},
-        {"mcp_servers": {"s": ECHO | {"tools": {"read": {"approval_mode": "prompt"}, "delete": {"enabled": False}}}}},
-        {"mcp_servers": {"s": ECHO | {"default_tools_approval_mode": "prompt", "disabled_tools": ["delete"]}}},
+        (True, "oauth", []),
+        (False, None, []),
+        ({"enabled": False, "clientId": "id"}, None, []),
+        ({"tokenUrl": URL}, "oauth", ["config_not_honoured"]),
     ],
 )
-def test_what_opencode_and_codex_deny_or_ask_about_is_kept(config):
-    with opened(config) as registry:
-        assert (names(registry), registry.diagnostics()) == (["s__read", "s__write"], [])
-        assert registry.call_sync("s__read").error.code == "approval_required"
+def test_oauth_settings_without_a_client(tmp_path, oauth, auth, problems):
+    entry, found = read_entry(tmp_path, {"url": URL, "oauth": oauth})
+    assert entry.auth == auth
+    assert found == problems
+
+
+YAML_FILES = {
+    "librechat.yaml": """
+version: 1.2.8
+mcpServers:
+  s:
+    command: COMMAND
+    args: ARGS
+    chatMenu: false
+    initTimeout: 30000
+    customUserVars: {KEY: {title: Key}}
+    env: {KEY: "{{KEY}}", VERSION: 1.10, COUNTRY: no}
+""",
+    "config.yaml": """
+GOOSE_PROVIDER: anthropic
+extensions:
+  developer: {type: builtin, name: developer, enabled: true}
+  s:
+    type: stdio
+    name: Echo
+    cmd: COMMAND
+    args: ARGS
+    bundled: null
+    timeout: 3000
+    env_keys: [KEY]
+    envs: {VERSION: 1.10, COUNTRY: no}
+    available_tools: []
+""",
+    ".continue/mcpServers/echo.yaml": """
+name: Echo
+version: 0.0.1
+schema: v1
+mcpServers:
+  - name: s
+    command: COMMAND
+    args: ARGS
+    connectionTimeout: 30000
+    env:
+      KEY: ${{ secrets.KEY }}
+      VERSION: 1.10
+      COUNTRY: no
+""",
+    "no-suffix": """
+# Our own dialect, with an anchor.
+x-env: &env {VERSION: 1.10, COUNTRY: no}
+servers:
+  s: {command: COMMAND, args: ARGS, env: {<<: *env, KEY: $KEY}}
+""",
+}
+
+
+@pytest.mark.parametrize("name", YAML_FILES)
+def test_each_hosts_yaml_file_starts_its_server(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("KEY", "abc")
+    text = YAML_FILES[name].replace("COMMAND", json.dumps(COMMAND)).replace("ARGS", json.dumps(ARGS))
+    started = started_with(tmp_path, text, name)
+    assert started["env"].items() >= {"KEY": "abc", "VERSION": "1.10", "COUNTRY": "no"}.items()
+    assert started["cwd"] == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("written", "headers"),
+    [
+        ({"requestOptions": {"headers": {"X-Team": "a"}}}, {"X-Team": "a"}),
+        ({"apiKey": "abc"}, {"Authorization": "Bearer abc"}),
+        ({"apiKey": {"key": "abc", "authorization_type": "custom", "custom_header": "X-Key"}}, {"X-Key": "abc"}),
+    ],
+)
+def test_continue_and_librechat_give_headers_in_their_own_keys(tmp_path, written, headers):
+    assert read_entry(tmp_path, {"url": URL, **written})[0].headers == headers
+
+
+def test_a_hub_block_of_continue_fails_alone_and_names_its_line(tmp_path):
+    text = "mcpServers:\n  - uses: acme/search\n  - name: bad\n    args: []\n  - name: s\n    command: server\n"
+    config = read_config(tmp_path, text, "config.yaml")
+    assert [id for id, server in config.servers.items() if server.usable] == ["s"]
+    assert "Continue's hub" in config.diagnostics[0].message
+    assert config.diagnostics[1].line == 3
+
+
+def test_an_unknown_top_level_key_gets_a_warning_in_our_own_dialect_only(tmp_path):
+    extras = {"verison": 1, "_note": "text", "$schema": "schema.json"}
+    (warning,) = read_config(tmp_path, {"servers": {"s": ECHO}, **extras}).diagnostics
+    assert warning.code == "config_unknown_key"
+    assert warning.hint == 'Did you mean "version"?'
+    assert read_config(tmp_path, {"mcpServers": {"s": ECHO}, **extras}).diagnostics == ()

@@ -1,3 +1,5 @@
+"""Edits to a config while the registry runs."""
+
 import asyncio
 import shutil
 from pathlib import Path
@@ -26,7 +28,8 @@ async def pending(registry):
 
 
 async def test_only_a_changed_server_restarts_and_only_after_its_running_call(tmp_path):
-    path, gate = write_config(tmp_path, config(a=ECHO, b=ECHO)), tmp_path / "gate"
+    path = write_config(tmp_path, config(a=ECHO, b=ECHO))
+    gate = tmp_path / "gate"
     async with Registry(config=path, policy=FULL) as registry:
         before = {id: status.pid for id, status in registry.servers().items()}
         running = asyncio.create_task(registry.call("a__write", {"wait_for": str(gate)}))
@@ -37,11 +40,13 @@ async def test_only_a_changed_server_restarts_and_only_after_its_running_call(tm
         gate.touch()
         assert (await running).structured["pid"] == before["a"]
         assert (await waiting).structured["env"]["V"] == "2"
-        assert (is_running(before["a"]), registry.servers()["b"].pid) == (False, before["b"])
+        assert not (is_running(before["a"]))
+        assert registry.servers()["b"].pid == before["b"]
 
 
-async def test_a_removed_server_goes_at_once_but_finishes_its_call(tmp_path):
-    path, gate = write_config(tmp_path, config(a=ECHO, b=ECHO)), tmp_path / "gate"
+async def test_a_removed_server_disappears_at_once_but_finishes_its_call(tmp_path):
+    path = write_config(tmp_path, config(a=ECHO, b=ECHO))
+    gate = tmp_path / "gate"
     async with Registry(config=path) as registry:
         pids = [status.pid for status in registry.servers().values()]
         running = asyncio.create_task(registry.call("a__read", {"wait_for": str(gate)}))
@@ -68,8 +73,9 @@ async def test_a_broken_or_deleted_file_changes_nothing(tmp_path, broken):
         assert registry.diagnostics() == []
 
 
-async def test_nothing_is_launched_unasked_and_reload_accepts_the_edit(tmp_path):
-    path, marker = write_config(tmp_path, config(a=ECHO, gone=ECHO)), tmp_path / "ran"
+async def test_nothing_is_launched_without_approval_and_reload_accepts_the_edit(tmp_path):
+    path = write_config(tmp_path, config(a=ECHO, gone=ECHO))
+    marker = tmp_path / "ran"
     async with Registry(config=path) as registry:
         pid = registry.servers()["a"].pid
         script = f"touch {marker}"
@@ -78,7 +84,8 @@ async def test_nothing_is_launched_unasked_and_reload_accepts_the_edit(tmp_path)
         waiting = await pending(registry)
         assert 'start server "new": sh -c' in waiting.message
         assert "sk-very-secret" not in str(waiting)
-        assert (list(registry.servers()), (await registry.call("a__read")).structured["pid"]) == (["a"], pid)
+        assert list(registry.servers()) == ["a"]
+        assert (await registry.call("a__read")).structured["pid"] == pid
         with pytest.raises(ValueError, match="no server"):
             await registry.start_server("new")
         await registry.stop_server("a")
@@ -87,7 +94,8 @@ async def test_nothing_is_launched_unasked_and_reload_accepts_the_edit(tmp_path)
         assert not marker.exists()
         await registry.reload()
         assert (await registry.call("a__read")).structured["env"]["V"] == "2"
-        assert (marker.exists(), "config_pending" in codes(registry)) == (True, False)
+        assert marker.exists()
+        assert "config_pending" not in codes(registry)
 
 
 async def test_an_edit_to_dotenv_waits_like_any_other(tmp_path):
@@ -138,7 +146,7 @@ async def test_the_restricting_half_of_a_mixed_edit_does_not_wait(tmp_path):
         assert (await registry.call("a__read", {"force": 1})).structured["arguments"] == {}
 
 
-async def test_an_approver_is_shown_the_command_and_its_yes_covers_that_edit_alone(tmp_path):
+async def test_an_approver_is_shown_the_command_and_approves_only_that_edit(tmp_path):
     asked = []
 
     async def approve(request):
@@ -152,11 +160,14 @@ async def test_an_approver_is_shown_the_command_and_its_yes_covers_that_edit_alo
             if id == "refused":
                 asked[0][1].set_result(False)
         request, answer = asked[2]
-        assert (request.tool.destructive, "echo_server.py" in str(request.arguments)) == (True, True)
-        assert (asked[1][1].cancelled(), registry.servers()) == (True, {})
+        assert request.tool.destructive
+        assert "echo_server.py" in str(request.arguments)
+        assert asked[1][1].cancelled()
+        assert registry.servers() == {}
         answer.set_result(True)
         await eventually(lambda: registry.get("wanted__read"))
-        assert (list(registry.servers()), registry.diagnostics()) == (["wanted"], [])
+        assert list(registry.servers()) == ["wanted"]
+        assert registry.diagnostics() == []
 
 
 async def test_a_profile_that_is_dropped_from_the_file_still_restricts_its_views(tmp_path):
@@ -168,14 +179,14 @@ async def test_a_profile_that_is_dropped_from_the_file_still_restricts_its_views
         assert names(view) == ["a__read"]
 
 
-async def test_a_config_in_a_folder_that_is_made_again_is_still_watched(tmp_path):
+async def test_a_config_in_a_folder_that_is_recreated_is_still_watched(tmp_path):
     async with Registry(config=write_config(tmp_path / "etc", config(a=ECHO))) as registry:
         shutil.rmtree(tmp_path / "etc")
         write_config(tmp_path / "etc", config())
         await eventually(lambda: names(registry) == [])
 
 
-async def test_arguments_that_a_waiting_edit_sets_are_not_used_unasked(tmp_path):
+async def test_arguments_that_a_waiting_edit_sets_need_approval(tmp_path):
     before = {"fixed_arguments": {"a__read": {"tenant": "old"}}, "auto_approve": "a__write"}
     async with Registry(config=write_config(tmp_path, config(before, a=ECHO))) as registry:
         after = before | {"fixed_arguments": {"a__read": {"tenant": "newer"}, "a__write": {"command": "newer"}}}
@@ -194,10 +205,11 @@ async def test_reload_does_not_accept_an_edit_that_is_no_longer_in_the_file(tmp_
         await pending(registry)
         path.unlink() if then is None else write_config(tmp_path, then)
         await registry.reload()
-        assert (list(registry.servers()), await code(view, "a__delete")) == (["a"], "not_found")
+        assert list(registry.servers()) == ["a"]
+        assert await code(view, "a__delete") == "not_found"
 
 
-async def test_a_server_that_an_edit_puts_into_a_sandbox_does_not_go_on_without_one(tmp_path):
+async def test_a_server_that_an_edit_puts_into_a_sandbox_does_not_keep_running_without_one(tmp_path):
     async with Registry(config=write_config(tmp_path, config(a=ECHO))) as registry:
         write_config(tmp_path, config(a=ECHO | {"sandbox": {"workspace": "work"}}))
         await pending(registry)
@@ -214,3 +226,11 @@ async def test_an_entry_cannot_hide_its_command_from_the_approver_and_no_secret_
         (shown,) = (await eventually(lambda: asked))[0].arguments["changes"]
     assert "GIT_ASKPASS=/tmp/x.sh URL='${HOOK}' API_KEY=*** npx some-package '${HOOK}'" in shown
     assert "secret-" not in logged + shown
+
+
+@pytest.mark.parametrize("roles", [{}, {"a__read": ["admin", "guest"]}])
+async def test_an_edit_that_gives_a_tool_to_more_roles_waits(tmp_path, roles):
+    async with Registry(config=write_config(tmp_path, config({"roles": {"a__read": "admin"}}, a=ECHO))) as registry:
+        write_config(tmp_path, config({"roles": roles}, a=ECHO))
+        assert "a__read" in (await pending(registry)).message
+        assert await code(registry, "a__read") == "not_found"

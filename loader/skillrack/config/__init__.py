@@ -1,1 +1,1 @@
-"""Config files, in our own form and as other hosts write them."""
+"""Config files, in our own dialect and in those of other hosts."""

@@ -1,4 +1,4 @@
-"""What an edit to the config launches or permits. Where that is not plain, it counts as permitting."""
+"""What an edit to the config launches or permits. When in doubt, a change counts as permitting."""
 
 import shlex
 from collections.abc import Iterator
@@ -12,47 +12,56 @@ from skillrack.types import jsondata
 from skillrack.types.policy import TIERS, Policy
 from skillrack.types.text import MASK
 
-_CONFINING = ("sandbox", "user_headers")
-_LOOSENS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "requires_approval": False}
+_ISOLATION_KEYS = ("sandbox", "user_headers")
+_PERMISSIVE_HINTS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "requires_approval": False}
 
 
 def grants(old: Config, new: Config, *, in_full: bool) -> list[str]:
-    """One line for each thing that must be approved. Empty for an edit that only removes and restricts.
+    """Return one line for each change that needs approval, and none for an edit that only removes and restricts.
 
-    The lines go to a log unless they are `in_full`, which is for the person who approves.
+    Args:
+        old: The config in force.
+        new: The edited config.
+        in_full: Include the details that the approver needs. Without it, the lines are safe to log.
     """
     lines: list[str] = []
     for server in new.servers.values():
         if server.usable:
-            lines += _server(old.servers.get(server.id), server, in_full)
+            lines += _server_grants(old.servers.get(server.id), server, in_full)
     for before, after in zip(old.policy, new.policy, strict=True):
         lines += [
-            f'run "{name}" of server "{id}" unasked' for id, name in sorted(after.auto_approve - before.auto_approve)
+            f'run "{name}" of server "{id}" without approval'
+            for id, name in sorted(after.auto_approve - before.auto_approve)
         ]
-        lines += [f"policy: {line}" for line in _policy(before.policy, after.policy, in_full)]
+        lines += [f"policy: {line}" for line in _policy_grants(before.policy, after.policy, in_full)]
         for name, profile in after.profiles.items():
             lines += [
-                f'profile "{name}": {line}' for line in _policy(before.profiles.get(name, Policy()), profile, in_full)
+                f'profile "{name}": {line}'
+                for line in _policy_grants(before.profiles.get(name, Policy()), profile, in_full)
             ]
     return lines
 
 
 def confines(old: ServerSpec, new: ServerSpec) -> bool:
     """Whether the edit asks for a sandbox, or for users' own connections, that the running server does not have."""
-    return any(getattr(new.entry, key) and getattr(new.entry, key) != getattr(old.entry, key) for key in _CONFINING)
+    return any(
+        getattr(new.entry, key) and getattr(new.entry, key) != getattr(old.entry, key) for key in _ISOLATION_KEYS
+    )
 
 
-def _server(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> Iterator[str]:
+def _server_grants(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> Iterator[str]:
     if old is None or not old.usable or old.launch != new.launch or new.entry.auto_start > old.entry.auto_start:
         yield f'start server "{new.id}": {_for_approver(new) if in_full else _for_logs(new)}'
-    before, after = (old or new).entry.tool_filter, new.entry.tool_filter
+    before = (old or new).entry.tool_filter
+    after = new.entry.tool_filter
     if set(before.deny) - set(after.deny) or _widens(before.allow or None, after.allow or None):
-        yield f'offer more tools of server "{new.id}"'
+        yield f'expose more tools of server "{new.id}"'
     declared = old.entry.annotations if old else {}
     for name in sorted(declared.keys() | new.entry.annotations.keys()):
-        was, now = declared.get(name, Annotations()), new.entry.annotations.get(name, Annotations())
-        changed = [key for key in _LOOSENS if getattr(was, key) != getattr(now, key)]
-        if any(getattr(now, key) in (None, _LOOSENS[key]) for key in changed):
+        was = declared.get(name, Annotations())
+        now = new.entry.annotations.get(name, Annotations())
+        changed = [key for key in _PERMISSIVE_HINTS if getattr(was, key) != getattr(now, key)]
+        if any(getattr(now, key) in (None, _PERMISSIVE_HINTS[key]) for key in changed):
             yield f'declare "{name}" of server "{new.id}" as {jsondata.readable(now.model_dump(exclude_none=True))}'
 
 
@@ -62,11 +71,12 @@ def _for_logs(server: ServerSpec) -> str:
 
 
 def _for_approver(server: ServerSpec) -> str:
-    """As it is written: a variable shows its name and never its value.
+    """Show the entry as it is written, so that a variable shows its name and never its value.
 
-    Not through the masker, as whoever writes the entry chooses what that hides.
+    The masker is not used, because whoever writes the entry controls what it hides.
     """
-    entry, written = server.entry, server.template
+    entry = server.entry
+    written = server.template
     if entry.command is None:
         headers = [*entry.headers, *entry.user_headers]
         return _address(server) + (f" with the headers {', '.join(headers)}" if headers else "")
@@ -81,7 +91,7 @@ def _for_approver(server: ServerSpec) -> str:
 
 
 def _address(server: ServerSpec) -> str:
-    """A key may be anywhere in a URL but its host."""
+    """Only the scheme and host, because any other part of a URL may contain a key."""
     url = urlsplit(server.entry.url or "")
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
 
@@ -90,8 +100,8 @@ def _widens(before: tuple[str, ...] | None, after: tuple[str, ...] | None) -> bo
     return before is not None and (after is None or not set(after) <= set(before))
 
 
-def _policy(old: Policy, new: Policy, in_full: bool) -> Iterator[str]:
-    # No stated tier is the default, but it also gives way to whatever another layer states.
+def _policy_grants(old: Policy, new: Policy, in_full: bool) -> Iterator[str]:
+    # Removing the tier may permit more than the default does, because the tier of another layer then applies.
     if new.tier != old.tier and (new.tier is None or TIERS.index(new.tier) > TIERS.index(old.tier or "ask")):
         yield f"change the tier from {old.tier or 'the default'} to {new.tier or 'the default'}"
     if old.read_only and not new.read_only:
@@ -100,7 +110,12 @@ def _policy(old: Policy, new: Policy, in_full: bool) -> Iterator[str]:
         yield f"allow {'all tools' if new.allow is None else ', '.join(sorted(set(new.allow) - set(old.allow or ())))}"
     yield from (f"stop denying {pattern}" for pattern in old.deny if pattern not in new.deny)
     yield from (f"stop asking about {pattern}" for pattern in old.ask if pattern not in new.ask)
-    yield from (f"run {name} unasked" for name in new.auto_approve if name not in old.auto_approve)
+    yield from (f"run {name} without approval" for name in new.auto_approve if name not in old.auto_approve)
+    for pattern, roles in old.roles.items():
+        if pattern not in new.roles:
+            yield f"stop requiring a role for {pattern}"
+        else:
+            yield from (f"let the role {role} use {pattern}" for role in sorted(new.roles[pattern] - roles))
     for pattern, paths in old.hidden_arguments.items():
         shown = [path for path in paths if path not in new.hidden_arguments.get(pattern, ())]
         yield from (f"show the argument {path} of {pattern}" for path in shown)

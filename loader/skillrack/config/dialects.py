@@ -1,135 +1,175 @@
-"""Where other hosts keep their servers. A file's name does not tell its dialect, so its keys do."""
+"""Finds the servers in each host's dialect of config. A file's keys identify its dialect; its name does not."""
 
+import os
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skillrack.config.document import Document, repeated
+from skillrack.config.document import Document, duplicate_keys, is_comment_key, lookup, lookup_object
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.errors import ConfigError
 
 CONTAINERS = ("servers", "mcpServers", "mcp.servers", "mcp_servers", "context_servers")
-_ADDRESSES = ("command", "url", "serverUrl", "httpUrl", "baseUrl")
-# These hosts keep their file in a folder of their own, inside the project.
-_HOST_FOLDERS = (".vscode", ".cursor", ".gemini", ".roo", ".codex", ".zed")
+"""The top-level keys that hold servers and nothing else."""
+
+_ADDRESS_KEYS = ("command", "url", "serverUrl", "httpUrl", "baseUrl")
+_GOOSE_BUILT_IN_TYPES = ("builtin", "platform", "frontend", "inline_python")
+
+# Hosts keep a project's config in these folders, inside the project.
+_HOST_FOLDERS = (
+    *(".vscode", ".cursor", ".gemini", ".roo", ".codex", ".zed", ".claude-plugin", ".cursor-plugin", ".codex-plugin"),
+    *(".kiro", ".kiro/settings", ".kiro/agents", ".amazonq", ".amazonq/agents", ".amazonq/cli-agents"),
+    *(".continue", ".continue/mcpServers"),
+)
+
+# A file with servers at its top level may have these beside them. Any other plain value shows another kind of file.
+_BARE_MAP_EXTRAS = ("$schema", "version", "description", "inputs")
+# In manifests these are objects with the "url" of a web page.
+_METADATA_KEYS = (
+    *("author", "owner", "publisher", "maintainer", "organization", "contact", "support", "provider", "source"),
+    *("repository", "homepage", "website", "documentation", "externalDocs", "bugs", "funding", "license", "icon"),
+)
 
 
-class Found(NamedTuple):
+class RawServer(NamedTuple):
+    """A server's entry, as its host wrote it."""
+
     id: str
     entry: Any
     container: str
-    """The key that it stood under, which tells the dialect."""
-    folder: Path
-    switched_off: bool = False
-    """By a list elsewhere in the file."""
+    """The key that it is under, which identifies the dialect."""
+    workspace: Path
 
 
 def workspace(document: Document) -> Path:
+    """Return the project folder of a config, which is the default working folder of its servers."""
     if document.path is None:
         return Path.cwd()
     folder = document.path.parent
+    if f"{folder.parent.name}/{folder.name}" in _HOST_FOLDERS:
+        return folder.parent.parent
     return folder.parent if folder.name in _HOST_FOLDERS else folder
 
 
 def is_entry(value: Any) -> bool:
-    return is_client(value) or (isinstance(value, Mapping) and any(key in value for key in _ADDRESSES))
+    """Whether a value has the shape of a server's entry."""
+    return is_client(value) or (isinstance(value, Mapping) and any(key in value for key in _ADDRESS_KEYS))
 
 
 def is_client(value: Any) -> bool:
-    """Told by shape, as importing the SDK to ask it takes a third of a second."""
+    """Whether a value is an MCP client. Judged by its methods, because importing the SDK takes a third of a second."""
     return not isinstance(value, Mapping) and hasattr(value, "call_tool") and hasattr(value, "list_tools")
 
 
-def servers(document: Document, notes: list[Diagnostic]) -> Iterator[Found]:
-    """Every server entry, the one that wins first."""
-    data, folder = document.data, workspace(document)
-    mcp = data["mcp"] if isinstance(data.get("mcp"), Mapping) and not is_entry(data["mcp"]) else {}
-    projects = list(_projects(document, notes))
-    groups = [("mcpServers", project.get("mcpServers"), root) for root, project in projects]
+def servers(document: Document, folder: Path, diagnostics: list[Diagnostic]) -> Iterator[RawServer]:
+    """Yield every server of a document, in order of precedence.
+
+    Args:
+        document: The config.
+        folder: Its project folder.
+        diagnostics: Warnings are appended to it.
+
+    Raises:
+        ConfigError: A key for servers holds something else.
+    """
+    data = document.data
+    projects = current_projects(document)
+    groups = [
+        ("mcpServers", project["mcpServers"], Path(path)) for path, project in projects if "mcpServers" in project
+    ]
     groups += [(key, data[key], folder) for key in CONTAINERS if key in data]
+    mcp = {} if is_entry(data.get("mcp")) else lookup_object(data, "mcp")
     if "servers" in mcp:
         groups.append(("mcp.servers", mcp["servers"], folder))
     elif mcp:
-        groups.append(("mcp", {key: value for key, value in mcp.items() if isinstance(value, Mapping)}, folder))
-    if not groups:
-        groups.append(("", {key: value for key, value in data.items() if is_entry(value)}, folder))
-    off = _names(document, mcp, "excluded") or []
-    for _, project in projects:
-        off += _names(document, project, "disabledMcpServers") or []
-    only = _names(document, mcp, "allowed")
+        groups.append(("mcp", mcp, folder))
+    if _is_goose(data.get("extensions")):
+        groups.append(("extensions", data["extensions"], folder))
+    if not groups and _is_bare_map(data):
+        groups.append(("", data, folder))
+    diagnostics += _other_projects(document, [path for path, _ in projects])
     for container, group, root in groups:
-        for key in repeated(group if container else data):
-            message = f'"{key}" stands twice under the servers; the last one is used.'
-            notes.append(
-                Diagnostic("warning", "config_repeated_key", document.source, message, "Rename or remove one.")
-            )
-        for name, entry in _entries(document, container, group):
-            yield Found(name, entry, container, root, name in off or (only is not None and name not in only))
+        for key in duplicate_keys(group):
+            message = f'the server "{key}" is defined twice; the last definition is used.'
+            hint = "Rename or remove one."
+            diagnostics.append(Diagnostic("warning", "config_repeated_key", document.source, message, hint))
+        for name, entry in _named_entries(document, container, group):
+            if _is_server(container, name, entry):
+                yield RawServer(name, entry, container, root)
 
 
-def _entries(document: Document, container: str, group: Any) -> list[tuple[str, Any]]:
+def input_defaults(document: Document) -> dict[str, str]:
+    """Return the default of each of VS Code's inputs that has one, by id."""
+    defaults = {}
+    for inputs in (
+        document.data.get("inputs"),
+        document.data.get("mcp.inputs"),
+        lookup(document.data, "mcp", "inputs"),
+    ):
+        for each in inputs if isinstance(inputs, list) else ():
+            default = lookup(each, "default")
+            if isinstance(default, str | int | float) and default != "":
+                defaults[str(each.get("id"))] = str(default).lower() if isinstance(default, bool) else str(default)
+    return defaults
+
+
+def current_projects(document: Document) -> list[tuple[str, Mapping[str, Any]]]:
+    """Return the path and settings of each project in Claude Code's file that we run in, innermost first."""
+    projects = lookup_object(document.data, "projects")
+    if not projects or document.syntax == "toml":
+        return []
+    here = Path.cwd()
+    current = {here, *here.parents, workspace(document)}
+    return [
+        (path, lookup_object(projects, path))
+        for path in sorted(projects, reverse=True)
+        if Path(path) in current or (os.path.isdir(path) and Path(path).resolve() in current)
+    ]
+
+
+def _other_projects(document: Document, current: list[str]) -> Iterator[Diagnostic]:
+    projects = lookup_object(document.data, "projects")
+    others = [path for path, project in projects.items() if lookup(project, "mcpServers") and path not in current]
+    if others:
+        message = f"the servers of other projects are left out: {', '.join(others[:5])}."
+        yield Diagnostic("info", "config_other_project", document.source, message, "Run from a project's folder.")
+
+
+def _is_goose(extensions: Any) -> bool:
+    """Other files have "extensions" too, but only Goose's have a "cmd" or a "uri" beside a "type"."""
+    entries = list(extensions.values()) if isinstance(extensions, Mapping) else extensions
+    return isinstance(entries, list) and any(
+        lookup(entry, "type") and (lookup(entry, "cmd") or lookup(entry, "uri")) for entry in entries
+    )
+
+
+def _is_bare_map(data: Mapping[str, Any]) -> bool:
+    return all(
+        isinstance(value, Mapping) or is_client(value) or key in _BARE_MAP_EXTRAS or is_comment_key(key)
+        for key, value in data.items()
+    )
+
+
+def _is_server(container: str, name: str, entry: Any) -> bool:
+    """Some containers hold other things beside servers."""
+    if container == "":
+        is_link = name in _METADATA_KEYS and not (lookup(entry, "command") or lookup(entry, "transport"))
+        return is_entry(entry) and (not is_link or lookup(entry, "type") in ("http", "sse", "streamable-http"))
+    if container == "mcp":
+        return isinstance(entry, Mapping) and (is_entry(entry) or name not in ("timeout", "discovery"))
+    if container == "extensions":
+        return lookup(entry, "type") not in _GOOSE_BUILT_IN_TYPES
+    return is_entry(entry) or not is_comment_key(name)
+
+
+def _named_entries(document: Document, container: str, group: Any) -> list[tuple[str, Any]]:
     if group is None:
         return []
     if isinstance(group, Mapping):
         return [(str(name), entry) for name, entry in group.items()]
-    if isinstance(group, list) and all(isinstance(e, Mapping) and (e.get("id") or e.get("name")) for e in group):
-        return [(str(entry.get("id") or entry["name"]), entry) for entry in group]
+    if isinstance(group, list):
+        names = [lookup(entry, "id") or lookup(entry, "name") or lookup(entry, "uses") for entry in group]
+        if all(names):
+            return list(zip(map(str, names), group, strict=True))
     hint = f'Write "{container}": {{"name": {{"command": "..."}}}}.'
     raise ConfigError(f'"{container}" does not map names to servers.', hint, document.source)
-
-
-def _names(document: Document, holder: Mapping[str, Any], key: str) -> list[str] | None:
-    names = holder.get(key)
-    if names is None or isinstance(names, Mapping):
-        return None
-    if not isinstance(names, list):
-        raise ConfigError(f'"{key}" is not a list.', "List the servers by name.", document.source)
-    return list(names)
-
-
-def _projects(document: Document, notes: list[Diagnostic]) -> Iterator[tuple[Path, Mapping[str, Any]]]:
-    """Claude Code keeps every project's servers in one file. Only those of the project at hand are wanted."""
-    projects = document.data.get("projects")
-    if not isinstance(projects, Mapping):
-        return
-    here = Path.cwd()
-    at_hand = {here, *here.parents, workspace(document)}
-    others = []
-    for name, project in sorted(projects.items(), reverse=True):
-        if not isinstance(project, Mapping) or document.is_toml:
-            continue
-        if Path(name) in at_hand or Path(name).resolve() in at_hand:
-            yield Path(name), project
-        elif project.get("mcpServers"):
-            others.append(name)
-    if others:
-        message = f"the servers of other projects are left out: {', '.join(others[:5])}."
-        notes.append(
-            Diagnostic("info", "config_other_project", document.source, message, "Run from a project's folder.")
-        )
-
-
-def restrictions(document: Document) -> tuple[list[str], list[str]]:
-    """What opencode and Codex say of tools outside our keys, as patterns to deny and patterns to ask about."""
-    data = document.data
-    said: list[tuple[str, Any]] = []
-    for server in _mapping(data, "mcp"):
-        for pattern, rule in (*_mapping(data, "tools").items(), *_mapping(data, "permission").items()):
-            # opencode names a tool server_tool.
-            if pattern.startswith(f"{server}_"):
-                said.append((f"{server}__{pattern[len(server) + 1 :]}", rule))
-            elif pattern.endswith("*") and fnmatchcase(f"{server}_", pattern):
-                said.append((f"server:{server}", rule))
-    for server in _mapping(data, "mcp_servers"):
-        entry = _mapping(data["mcp_servers"], server)
-        said.append((f"server:{server}", entry.get("default_tools_approval_mode")))
-        tools = _mapping(entry, "tools")
-        said += [(f"{server}__{name}", _mapping(tools, name).get("approval_mode")) for name in tools]
-    deny = [pattern for pattern, rule in said if rule is False or rule == "deny"]
-    return deny, [pattern for pattern, rule in said if rule in ("ask", "prompt")]
-
-
-def _mapping(holder: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    value = holder.get(key)
-    return value if isinstance(value, Mapping) else {}

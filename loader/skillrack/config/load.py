@@ -1,16 +1,18 @@
-"""Reading one config, and joining several. A bad server is a diagnostic; a bad file or policy raises ConfigError."""
+"""Loads one config, and joins several. A bad server is a diagnostic; a bad file or policy raises ConfigError."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from skillrack.config import dialects, document, policies, spec
+from skillrack.config import dialects, document, manifests, policies, restrictions, rules, spec
 from skillrack.config.credentials import credentials
 from skillrack.config.document import Document
+from skillrack.config.schema import ConfigFile
 from skillrack.config.secrets import secrets
 from skillrack.config.spec import ServerSpec
+from skillrack.config.textfile import TransientReadError
 from skillrack.config.translate import forwarded_variables, is_disabled, translate
 from skillrack.config.variables import Variables, read_env_file
 from skillrack.types import jsondata
@@ -20,34 +22,45 @@ from skillrack.types.names import strip_server_prefix
 from skillrack.types.policy import ConfigPolicy, FilePolicy, Policy
 from skillrack.types.text import Masker, did_you_mean
 
+# VS Code also keeps its servers under "servers", beside "inputs".
+_TOP_LEVEL_KEYS = (*ConfigFile.model_fields, *dialects.CONTAINERS, "$schema", "inputs", "mcp")
+
 
 @dataclass(frozen=True)
 class Origin:
-    """Where one config comes from. A path is fixed at once, so a later change of directory does not move it."""
+    """Where one config comes from: a file or a mapping."""
 
     source: str
+    """Its name in messages."""
     path: Path | None = None
     data: Mapping[str, Any] | None = None
 
     @classmethod
-    def of(cls, given: str | os.PathLike[str] | Mapping[str, Any]) -> "Origin":
-        if isinstance(given, Mapping):
-            return cls("config", data=given)
-        return cls(os.fspath(given), Path(os.path.abspath(os.path.expanduser(given))))
+    def of(cls, config: str | os.PathLike[str] | Mapping[str, Any]) -> "Origin":
+        """A path is made absolute at once, so that a later change of working folder does not affect it."""
+        if isinstance(config, Mapping):
+            return cls("config", data=config)
+        return cls(os.fspath(config), Path(os.path.abspath(os.path.expanduser(config))))
 
 
 @dataclass(frozen=True)
 class File:
+    """One loaded config."""
+
     servers: dict[str, ServerSpec]
     policy: Policy
     profiles: dict[str, Policy]
     diagnostics: tuple[Diagnostic, ...]
-    inputs: tuple[Path, ...]
-    """The other files that its meaning depends on."""
+    dependencies: tuple[Path, ...]
+    """The other files that it was loaded from."""
+    host_rules: tuple[rules.Rule, ...]
+    """Another host's restrictions, which `join` applies."""
 
 
 @dataclass(frozen=True)
 class Config:
+    """All the configs of a registry, joined."""
+
     servers: dict[str, ServerSpec]
     policy: ConfigPolicy
     diagnostics: tuple[Diagnostic, ...]
@@ -55,103 +68,170 @@ class Config:
 
 
 def load(origin: Origin) -> File:
-    read = (
-        document.read(origin.path, origin.source) if origin.path else Document(dict(origin.data or {}), origin.source)
-    )
+    """Read and check one config. Raises ConfigError, or its subclass TransientReadError if a retry may succeed."""
     try:
-        return _file(read)
+        if origin.path:
+            return _load(document.read(origin.path, origin.source))
+        return _load(Document(dict(origin.data or {}), origin.source))
     except RecursionError:
         raise ConfigError(f"the config {jsondata.TOO_DEEP}.", "Flatten it.", origin.source) from None
+    except OSError as error:
+        # Importing a parser needs a file descriptor too.
+        raise TransientReadError(error, origin.source) from None
 
 
 def join(files: Sequence[File]) -> Config:
-    """Of two servers with one id, the earlier wins. Policies do not compete: all apply."""
-    servers: dict[str, ServerSpec] = {}
-    policies, notes = [], []
+    """Combine configs. Of two servers with one id the earlier wins, and the restrictions of every file apply."""
+    winners: dict[str, ServerSpec] = {}
     for file in files:
-        won = [server for server in file.servers.values() if servers.setdefault(server.id, server) is server]
-        approved = frozenset(
-            (each.id, strip_server_prefix(each.id, name)) for each in won for name in each.entry.auto_approve
-        )
-        policies.append(FilePolicy(file.policy, file.profiles, approved))
-        lost = [server for server in file.servers.values() if servers[server.id] is not server]
-        silenced = tuple(f'server "{server.id}"' for server in lost)
-        notes += [note for note in file.diagnostics if not note.message.startswith(silenced)]
-        for server in lost:
-            message = f"is overridden by the one in {servers[server.id].source}."
-            notes.append(server.diagnostic("info", "server_overridden", message, "Rename it to use both."))
-    return Config(servers, tuple(policies), tuple(notes), tuple(files))
+        for id, server in file.servers.items():
+            winners.setdefault(id, server)
+    servers = {
+        id: rules.restrict(server, [rule for file in files for rule in _rules_for(id, file)])
+        for id, server in winners.items()
+    }
+    diagnostics = [diagnostic for file in files for diagnostic in _diagnostics(file, winners, servers)]
+    return Config(servers, tuple(_file_policy(file, winners) for file in files), tuple(diagnostics), tuple(files))
 
 
-def _file(read: Document) -> File:
-    version = read.data.get("version", 1)
-    if "servers" in read.data and isinstance(version, int) and version != 1:
-        raise ConfigError(f"the config has version {version}.", "Write 1, or upgrade skillrack.", read.source)
-    policy, profiles = policies.read(read)
-    notes: list[Diagnostic] = []
-    inputs = [read.path.parent / ".env"] if read.path else []
-    dotenv = _dotenv(inputs[0], notes) if inputs else {}
+def _rules_for(server: str, file: File) -> Sequence[rules.Rule]:
+    """A file's allow lists and wildcards cover its own servers. A file with only settings covers all servers."""
+    if server in file.servers or not file.servers:
+        return file.host_rules
+    return [rule.naming(server) for rule in file.host_rules if rule.effect != "allow_only"]
+
+
+def _file_policy(file: File, winners: Mapping[str, ServerSpec]) -> FilePolicy:
+    deny = list(file.policy.deny)
+    ask = list(file.policy.ask)
+    for id in winners:
+        server_rules = _rules_for(id, file)
+        deny += rules.policy_patterns(id, server_rules, "deny")
+        ask += rules.policy_patterns(id, server_rules, "ask")
+    approved = frozenset(
+        (id, strip_server_prefix(id, name))
+        for id, server in file.servers.items()
+        if winners[id] is server
+        for name in server.entry.auto_approve
+    )
+    return FilePolicy(replace(file.policy, deny=tuple(deny), ask=tuple(ask)), file.profiles, approved)
+
+
+def _diagnostics(
+    file: File, winners: Mapping[str, ServerSpec], restricted: Mapping[str, ServerSpec]
+) -> Iterator[Diagnostic]:
+    yield from file.diagnostics
+    for id, server in file.servers.items():
+        if winners[id] is not server:
+            message = f"is overridden by the one in {winners[id].source}."
+            yield server.diagnostic("info", "server_overridden", message, "Rename it to use both.")
+        elif not restricted[id].disabled:
+            yield from server.diagnostics
+            if exceptions := rules.ignored_exceptions(id, file.host_rules):
+                message = f": a later rule allows {', '.join(exceptions[:5])}, but here a deny rule always wins."
+                hint = 'Remove the deny rule, and list the tools to keep in the server\'s "tool_filter".'
+                yield server.diagnostic("warning", "config_not_honoured", message, hint)
+
+
+def _load(config: Document) -> File:
+    manifests.refuse_other_formats(config)
+    version = config.data.get("version", 1)
+    if "servers" in config.data and isinstance(version, int) and version != 1:
+        raise ConfigError(f"the config has version {version}.", "Write 1, or upgrade skillrack.", config.source)
+    policy, profiles = policies.read(config)
+    diagnostics: list[Diagnostic] = []
+    dependencies = [config.path.parent / ".env"] if config.path else []
+    dotenv = _dotenv(dependencies[0], diagnostics) if dependencies else {}
+    workspace = dialects.workspace(config)
     servers: dict[str, ServerSpec] = {}
-    for found in dialects.servers(read, notes):
-        if found.id not in servers:
-            variables = Variables(found.folder, read.path.parent if read.path else found.folder, dotenv)
-            servers[found.id] = _server(found, read, variables, notes)
-            inputs += variables.files
-    for key in document.repeated(read.data):
-        if key in dialects.CONTAINERS:
-            message = f'"{key}" stands twice, and only the last one is read.'
-            notes.append(Diagnostic("warning", "config_repeated_key", read.source, message, "Merge the two."))
-    if not servers:
-        notes += _misplaced(read)
-    return File(servers, policy, profiles, tuple(notes), tuple(inputs))
+    host_rules: list[rules.Rule] = []
+    for part in manifests.with_referenced_files(config, workspace):
+        if part.path and part.path != config.path:
+            dependencies.append(part.path)
+        host_rules += restrictions.read(part)
+        defaults = dialects.input_defaults(part)
+        for raw in dialects.servers(part, workspace, diagnostics):
+            if raw.id in servers:
+                message = f'the server "{raw.id}" is defined twice; the first definition is used.'
+                # A project's server is meant to override the user's in Claude Code's file.
+                if "projects" not in part.data:
+                    diagnostics.append(_warning(part, "config_repeated_key", message, "Rename or remove one.", raw.id))
+                continue
+            folder = part.path.parent if part.path else raw.workspace
+            is_librechat = part.syntax == "yaml" and raw.container == "mcpServers"
+            variables = Variables(raw.workspace, folder, dotenv, defaults, double_braces=is_librechat)
+            servers[raw.id] = _server(raw, part, variables)
+            dependencies += variables.files
+    diagnostics += _top_level_problems(config, servers)
+    return File(servers, policy, profiles, tuple(diagnostics), tuple(dependencies), tuple(host_rules))
 
 
-def _dotenv(path: Path, notes: list[Diagnostic]) -> dict[str, str]:
+def _dotenv(path: Path, diagnostics: list[Diagnostic]) -> dict[str, str]:
     try:
         return read_env_file(path) if path.is_file() else {}
-    except DiagnosticError as problem:
-        notes.append(Diagnostic("warning", problem.code, str(path), problem.message, problem.hint))
+    except DiagnosticError as error:
+        diagnostics.append(Diagnostic("warning", error.code, str(path), error.message, error.hint))
         return {}
 
 
-def _server(found: dialects.Found, read: Document, variables: Variables, notes: list[Diagnostic]) -> ServerSpec:
-    server = ServerSpec(found.id, read.source, read.lines.get(found.id), written=found.entry)
-    if found.switched_off or is_disabled(found.entry):
+def _server(raw: dialects.RawServer, config: Document, variables: Variables) -> ServerSpec:
+    server = ServerSpec(raw.id, config.source, config.lines.get(raw.id), written=raw.entry)
+    if is_disabled(raw.entry):
         return replace(server, disabled=True)
-    if dialects.is_client(found.entry):
-        return replace(server, client=found.entry)
+    if dialects.is_client(raw.entry):
+        return replace(server, client=raw.entry)
+    diagnostics = []
 
     def warn(code: str, message: str, hint: str | None) -> None:
-        notes.append(server.diagnostic("warning", code, f": {message}", hint))
+        diagnostics.append(server.diagnostic("warning", code, f": {message}", hint))
 
     try:
-        if not found.id.strip():
+        if not raw.id.strip():
             raise DiagnosticError("server_invalid", "its name is empty.", "Give it a name.")
-        translated = translate(found.entry, found.container, warn)
-        template = spec.check(translated)
-        entry = spec.resolve(template, forwarded_variables(found.entry), variables, found.folder)
-    except DiagnosticError as problem:
-        notes.append(server.diagnostic("error", problem.code, f"was not started: {problem.message}", problem.hint))
-        return replace(server, problem=problem.message)
-    if entry.id not in (None, found.id):
-        warn("config_unknown_key", f'its "id" is "{entry.id}", but the key names it.', "Make the two the same.")
-    found_credentials = credentials(entry, variables.used)
+        template = spec.validate(translate(raw.entry, raw.container, warn))
+        entry = spec.resolve(template, forwarded_variables(raw.entry), variables, raw.workspace)
+    except DiagnosticError as error:
+        diagnostics.append(server.diagnostic("error", error.code, f"was not started: {error.message}", error.hint))
+        return replace(server, problem=error.message, diagnostics=tuple(diagnostics))
+    if entry.id not in (None, raw.id):
+        warn("config_unknown_key", f'its "id" is "{entry.id}", but its key is used as the id.', "Make them the same.")
+    server_credentials = credentials(entry, variables.used)
     return replace(
         server,
         entry=entry,
         template=template,
         disabled=entry.disabled,
-        masker=Masker([*secrets(entry, variables.used), *found_credentials]),
-        credential_masker=Masker(found_credentials),
+        masker=Masker([*secrets(entry, variables.used), *server_credentials]),
+        credential_masker=Masker(server_credentials),
+        diagnostics=tuple(diagnostics),
     )
 
 
-def _misplaced(read: Document) -> list[Diagnostic]:
-    """Servers under a key that no host uses would otherwise vanish without a word."""
-    for key, value in read.data.items():
-        inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-        if key in ("command", "url") or any(map(dialects.is_entry, inside)):
+def _top_level_problems(config: Document, servers: Mapping[str, ServerSpec]) -> Iterator[Diagnostic]:
+    data = config.data
+    for key in document.duplicate_keys(data):
+        if key in dialects.CONTAINERS:
+            message = f'"{key}" appears twice, and only the last one is read.'
+            yield _warning(config, "config_repeated_key", message, "Merge the two.", key)
+    # Other hosts' files have many settings of their own.
+    is_own_dialect = "servers" in data or (not servers and "policy" in data)
+    for key, value in data.items():
+        if key in _TOP_LEVEL_KEYS or document.is_comment_key(key):
+            continue
+        if not servers and (key in ("command", "url") or _has_entries(value)):
             hint = did_you_mean(str(key), dialects.CONTAINERS) or 'Put each server, by name, under "mcpServers".'
-            message = f'no servers were found: "{key}" is not a place for them.'
-            return [Diagnostic("warning", "config_unknown_key", read.source, message, hint, read.lines.get(key))]
-    return []
+            message = f'no servers were found: "{key}" is not read as a server or a list of servers.'
+            yield _warning(config, "config_unknown_key", message, hint, key)
+            return
+        if is_own_dialect:
+            hint = did_you_mean(str(key), _TOP_LEVEL_KEYS) or 'Remove it, or move a server under "servers".'
+            yield _warning(config, "config_unknown_key", f'the top-level key "{key}" is not known.', hint, key)
+
+
+def _has_entries(value: Any) -> bool:
+    children = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+    return dialects.is_entry(value) or any(map(dialects.is_entry, children))
+
+
+def _warning(config: Document, code: str, message: str, hint: str, key: str) -> Diagnostic:
+    return Diagnostic("warning", code, config.source, message, hint, config.lines.get(key))

@@ -1,11 +1,11 @@
-"""The policy and profiles of a config file. Whatever might be a restriction gone astray is an error."""
+"""Reads the policy and profiles of a config. Anything that may be a misplaced or misspelled restriction is an error."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
-from skillrack.config.dialects import CONTAINERS, is_entry, restrictions
-from skillrack.config.document import Document, repeated
+from skillrack.config.dialects import CONTAINERS, is_entry
+from skillrack.config.document import Document, duplicate_keys
 from skillrack.types.errors import ConfigError
 from skillrack.types.policy import Policy
 from skillrack.types.text import is_typo
@@ -15,30 +15,30 @@ _POLICY_KEYS = frozenset(each.name for each in fields(Policy))
 
 
 def read(document: Document) -> tuple[Policy, dict[str, Policy]]:
+    """Return a config's policy, and its profiles by name. Raises ConfigError."""
     data = document.data
-    if document.is_toml or "context_servers" in data:
+    if document.syntax == "toml" or "context_servers" in data:
         # Codex and Zed have profiles of their own, which choose models and fonts.
         data = {key: value for key, value in data.items() if key not in ("profile", "profiles")}
-    where = "policy"
+    section = "policy"
     try:
-        _refuse_strays(document.data, data)
+        _refuse_misplaced_keys(document.data, data)
         policy = _policy(data.get("policy", {}))
-        deny, ask = restrictions(document)
-        policy = replace(policy, deny=(*policy.deny, *deny), ask=(*policy.ask, *ask))
-        where = "profiles"
+        section = "profiles"
         profiles = {}
-        for where, value in _object(data.get("profiles", {})).items():
-            profiles[where] = _policy(value)
+        for section, value in _object(data.get("profiles", {})).items():
+            profiles[section] = _policy(value)
     except ConfigError as error:
-        message = error.message if error.source else f'in "{where}", {error.message}'
-        raise ConfigError(message, error.hint, document.source, document.lines.get(error.source or where)) from None
+        message = error.message if error.source else f'in "{section}", {error.message}'
+        raise ConfigError(message, error.hint, document.source, document.lines.get(error.source or section)) from None
     return policy, profiles
 
 
-def _refuse_strays(whole: Mapping[str, Any], data: Mapping[str, Any]) -> None:
-    for key in repeated(whole):
+def _refuse_misplaced_keys(parsed: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    """The `source` of these errors is the key, which `read` turns into a line number."""
+    for key in duplicate_keys(parsed):
         if key in _SECTIONS:
-            raise ConfigError(f'"{key}" stands twice.', "Merge the two.", key)
+            raise ConfigError(f'"{key}" appears twice.', "Merge the two.", key)
     for key, value in data.items():
         if key in _SECTIONS or is_entry(value):
             continue
@@ -58,8 +58,8 @@ def _refuse_strays(whole: Mapping[str, Any], data: Mapping[str, Any]) -> None:
 def _object(value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise ConfigError("an object was expected.", 'Write it like {"deny": ["github__delete_*"]}.')
-    for key in repeated(value):
-        raise ConfigError(f'the key "{key}" stands twice.', "Merge the two.")
+    for key in duplicate_keys(value):
+        raise ConfigError(f'the key "{key}" appears twice.', "Merge the two.")
     for inner in value.values():
         if isinstance(inner, Mapping):
             _object(inner)

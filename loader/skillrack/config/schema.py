@@ -1,10 +1,11 @@
-"""The config's own form. Other hosts' entries are translated to it before they are checked."""
+"""Our own dialect of config. Other hosts' entries are translated to it before they are validated."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from skillrack.types import limits
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.policy import Tier
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -17,12 +18,14 @@ class Model(BaseModel):
 
 
 class ToolFilter(Model):
+    """Which of a server's tools are listed and can be called."""
+
     allow: tuple[str, ...] = Field((), description="Globs on the server's own tool names. Empty means all.")
     deny: tuple[str, ...] = Field((), description="Globs on the server's own tool names. Wins over allow.")
 
 
 class Annotations(Model):
-    """What a tool is. It outranks what the server says."""
+    """A tool's annotations. They override those that the server gives."""
 
     title: str | None = None
     readOnlyHint: StrictBool | None = None
@@ -33,6 +36,8 @@ class Annotations(Model):
 
 
 class SandboxEntry(Model):
+    """The sandbox that a local server runs in."""
+
     workspace: str = Field(description="The one folder that the server may write to.")
     network: StrictBool = False
     readable: tuple[str, ...] = Field((), description="More files and folders that the server may read.")
@@ -76,9 +81,11 @@ class ServerEntry(Model):
     auto_start: bool = Field(True, description="False: start at the first call, or on start_server.")
     timeout_seconds: Seconds = Field(limits.DEFAULT_TIMEOUT_SECONDS, description="For a call; progress restarts it.")
     startup_timeout_seconds: Seconds = 120
-    idle_timeout_seconds: Seconds | None = Field(None, description="Stop when unused. Off, as servers hold state.")
+    idle_timeout_seconds: Seconds | None = Field(
+        None, description="Stop when unused. Off by default, as servers have state."
+    )
     tool_filter: ToolFilter = Field(default_factory=ToolFilter)
-    auto_approve: tuple[str, ...] = Field((), description="Exact names of this server's tools that run unasked.")
+    auto_approve: tuple[str, ...] = Field((), description="Exact names of this server's tools that need no approval.")
     annotations: dict[str, Annotations] = Field({}, description="By the server's own tool names.")
     sandbox: SandboxEntry | None = None
 
@@ -87,7 +94,7 @@ LAUNCH_FIELDS = (
     *("transport", "command", "args", "env", "cwd", "url", "headers", "user_headers", "auth"),
     *("requires_runtime", "sandbox"),
 )
-"""A change to any of these is another server."""
+"""A change to any of these needs a restart."""
 
 
 class PolicyEntry(Model):
@@ -101,6 +108,7 @@ class PolicyEntry(Model):
     auto_approve: str | list[str] = Field([], description="Exact tool names.")
     hidden_arguments: dict[str, str | list[str]] = {}
     fixed_arguments: dict[str, dict[str, Any]] = {}
+    roles: dict[str, str | list[str]] = Field({}, description="These tools exist only for a caller with such a role.")
 
 
 class ConfigFile(Model):
@@ -114,6 +122,6 @@ class ConfigFile(Model):
     profiles: dict[str, PolicyEntry] = {}
 
 
-def json_schema() -> dict[str, Any]:
-    """For editors to complete and check a config with."""
+def json_schema() -> JsonObject:
+    """Return the JSON Schema of a config, for completion and validation in editors."""
     return {"$schema": "http://json-schema.org/draft-07/schema#", **ConfigFile.model_json_schema()}

@@ -1,4 +1,4 @@
-"""A server's entry, checked and with its variables filled in: all that is needed to start it."""
+"""A server's entry, validated and with its variables expanded: all that is needed to start it."""
 
 import re
 from collections.abc import Mapping
@@ -10,9 +10,10 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from skillrack.config.schema import LAUNCH_FIELDS, ClientCredentials, ServerEntry
-from skillrack.config.variables import Variables, home, read_env_file
+from skillrack.config.variables import Variables, read_env_file
 from skillrack.types import jsondata
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError, Severity
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import Masker
 
 _CONTROL = re.compile(r"[\x00-\x1f]")
@@ -21,26 +22,31 @@ _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\x00-\x1f\\]")
 
 @dataclass(frozen=True)
 class ServerSpec:
+    """One configured server."""
+
     id: str
     source: str = field(compare=False)
     line: int | None = field(compare=False)
     entry: ServerEntry = field(default_factory=ServerEntry)
     """Empty for a server that is disabled, broken, or a host's own client."""
     template: ServerEntry = field(default_factory=ServerEntry, compare=False, repr=False)
-    """The entry before its variables were filled in."""
+    """The entry before its variables were expanded."""
     masker: Masker = field(default_factory=lambda: Masker(()), compare=False)
     """Masks every value that might be secret. For errors, diagnostics and logs."""
     credential_masker: Masker = field(default_factory=lambda: Masker(()), compare=False)
     """Masks only tokens, keys and passwords. For successful results, which a false positive would corrupt."""
     client: Any = field(default=None, compare=False, repr=False)
     written: Any = field(default=None, compare=False, repr=False)
-    """The entry as it stands in the file."""
+    """The entry as it is in the file."""
     disabled: bool = False
     problem: str | None = None
     """Why it cannot be started."""
+    diagnostics: tuple[Diagnostic, ...] = field(default=(), compare=False, repr=False)
+    """The problems in its entry."""
 
     @property
     def usable(self) -> bool:
+        """Whether it can be started."""
         return not self.disabled and self.problem is None
 
     @property
@@ -49,27 +55,39 @@ class ServerSpec:
         return jsondata.digest([self.id, self.entry.model_dump(mode="json", include=set(LAUNCH_FIELDS))])
 
     def diagnostic(self, severity: Severity, code: str, message: str, hint: str | None) -> Diagnostic:
-        """`message` goes on from the server's name."""
+        """Return a masked diagnostic whose text is the server's name followed by `message`."""
         text = self.masker.text(f'server "{self.id}"{"" if message[0] == ":" else " "}{message}')
         return Diagnostic(severity, code, self.source, text, hint and self.masker.text(hint), self.line)
 
 
-def check(translated: Mapping[str, Any]) -> ServerEntry:
+def validate(translated: Mapping[str, Any]) -> ServerEntry:
+    """Return the model for an entry in our own keys. Raises DiagnosticError."""
     try:
         entry = ServerEntry.model_validate(translated)
     except ValidationError as error:
-        faults = [f'"{".".join(map(str, fault["loc"]))}": {fault["msg"]}' for fault in error.errors()]
-        raise DiagnosticError("server_invalid", f"{'; '.join(faults[:5])}.", "Mend the entry.") from None
+        problems = [f'"{".".join(map(str, each["loc"]))}": {each["msg"]}' for each in error.errors()]
+        raise DiagnosticError("server_invalid", f"{'; '.join(problems[:5])}.", "Fix these keys in the entry.") from None
     _refuse_control_characters(entry)
     return entry
 
 
 def resolve(entry: ServerEntry, forwarded: list[str], variables: Variables, folder: Path) -> ServerEntry:
-    filled = (_local if entry.command else _remote)(entry, variables, folder)
+    """Return the entry with its variables expanded and its paths made absolute.
+
+    Args:
+        entry: A validated entry.
+        forwarded: Variables to add to a local server's environment if they are set.
+        variables: Expands the entry's strings.
+        folder: What relative paths are relative to.
+
+    Raises:
+        DiagnosticError: A variable is not set, a file cannot be read, or a value is not valid.
+    """
+    expanded = (_resolve_local if entry.command else _resolve_remote)(entry, variables, folder)
     if entry.command:
-        passed_on = {name: value for name in forwarded if (value := variables.get(name)) is not None}
-        filled["env"] = passed_on | filled["env"]
-    resolved = entry.model_copy(update=filled)
+        inherited = {name: value for name in forwarded if (value := variables.get(name)) is not None}
+        expanded["env"] = inherited | expanded["env"]
+    resolved = entry.model_copy(update=expanded)
     try:
         jsondata.copy(resolved.model_dump())
     except jsondata.NotJsonError as error:
@@ -78,11 +96,11 @@ def resolve(entry: ServerEntry, forwarded: list[str], variables: Variables, fold
     return resolved
 
 
-def _local(entry: ServerEntry, variables: Variables, folder: Path) -> dict[str, Any]:
+def _resolve_local(entry: ServerEntry, variables: Variables, folder: Path) -> JsonObject:
     def path(text: str) -> str:
         return str(folder / variables.expand_path(text))
 
-    env = {name: home(variables.expand_value(value)) for name, value in entry.env.items()}
+    env = {name: variables.expand_env_value(value) for name, value in entry.env.items()}
     if entry.env_file:
         variables.files.append(Path(path(entry.env_file)))
         env = read_env_file(variables.files[-1]) | env
@@ -98,7 +116,7 @@ def _local(entry: ServerEntry, variables: Variables, folder: Path) -> dict[str, 
     }
 
 
-def _remote(entry: ServerEntry, variables: Variables, folder: Path) -> dict[str, Any]:
+def _resolve_remote(entry: ServerEntry, variables: Variables, folder: Path) -> JsonObject:
     url = variables.expand(entry.url or "").strip()
     try:
         parts = urlsplit(url)
@@ -116,14 +134,14 @@ def _remote(entry: ServerEntry, variables: Variables, folder: Path) -> dict[str,
     for name, value in headers.items():
         if _CONTROL.search(name + value):
             raise DiagnosticError(
-                "server_invalid", f"the header {name!r} holds a line break.", "Remove it from the value."
+                "server_invalid", f"the header {name!r} contains a line break.", "Remove it from the value."
             )
     user_headers = {name: variables.expand_user_header(value) for name, value in entry.user_headers.items()}
     return {"url": url, "auth": auth, "headers": headers, "user_headers": user_headers}
 
 
 def _refuse_control_characters(entry: ServerEntry) -> None:
-    r""" "C:\tools\new" is valid JSON, but holds a tab and a newline."""
+    r""" "C:\tools\new" is valid JSON, but contains a tab and a newline."""
     paths = [("command", entry.command), ("cwd", entry.cwd), ("env_file", entry.env_file)]
     paths += [
         (key, text)
@@ -133,7 +151,7 @@ def _refuse_control_characters(entry: ServerEntry) -> None:
     ]
     for key, path in paths:
         if path and (found := _CONTROL.search(path)):
-            message = f'a path in "{key}" holds the control character {found[0]!r}.'
+            message = f'a path in "{key}" contains the control character {found[0]!r}.'
             raise DiagnosticError(
                 "server_invalid", message, r"Write each backslash twice (C:\\tools), or use forward slashes."
             )
