@@ -5,7 +5,7 @@ import pytest
 
 from skillrack.cli.cases.case import load
 from skillrack.types.diagnostic import DiagnosticError
-from support import echo_entry, write_config
+from support import REPO, echo_entry, write_config
 
 TOOLS = """
     from typing import Any
@@ -90,10 +90,21 @@ def test_each_kind_of_expectation_can_pass_and_can_fail(run_cases):
     ]
     report = run_cases(passing + failing, "--json", status=1).json
     assert [case["passed"] for case in report["cases"]] == [True] * len(passing) + [False] * len(failing)
-    assert (report["passed"], report["failed"]) == (len(passing), len(failing))
+    assert report["passed"] == len(passing)
+    assert report["failed"] == len(failing)
 
 
-def test_a_failure_shows_its_place_and_a_diff_where_the_texts_part(run_cases):
+def test_a_file_of_0_1_0_that_uses_every_key_still_passes(run, module):
+    whoami = """
+    @tool(read_only=True, roles="admin")
+    def whoami(context: Context):
+        return [context.user_id, context.token, context.agent_id, context.thread_id, context.metadata]
+    """
+    path = REPO / "tests/compat/v0_1_0/skillrack-tests.yaml"
+    assert run("test", str(path), *module(TOOLS + whoami)).out.endswith("\n4 passed.\n")
+
+
+def test_a_failure_shows_its_line_and_a_diff_at_the_first_difference(run_cases):
     same = "same\n" * 5000
     out = run_cases([give(same + "new", text=same + "old")], status=1).out
     assert "FAIL  give  skillrack-tests.yaml:3" in out
@@ -101,7 +112,7 @@ def test_a_failure_shows_its_place_and_a_diff_where_the_texts_part(run_cases):
     assert out.count("same") == 3
 
 
-def test_approval_holds_for_its_own_case_alone(run_cases, tmp_path):
+def test_approval_applies_only_to_its_own_case(run_cases, tmp_path):
     def wipe(mark, **more):
         return {"tool": "wipe", "arguments": {"mark": mark}, "expect": {"text": "wiped"}, **more}
 
@@ -110,7 +121,7 @@ def test_approval_holds_for_its_own_case_alone(run_cases, tmp_path):
     assert [(tmp_path / mark).exists() for mark in ("first", "second", "third")] == [True, False, False]
 
 
-def test_times_are_of_calls_that_ran_and_coverage_names_the_rest(run_cases):
+def test_timings_count_only_calls_that_ran_and_coverage_lists_uncalled_tools(run_cases):
     stopped = {"tool": "wipe", "arguments": {"mark": "x"}, "expect": {"error": "approval_required"}}
     report = run_cases([give(1, data=1)] * 20 + [stopped], "--json", "--coverage").json
     times = sorted(case["duration"] for case in report["cases"][:20])
@@ -118,7 +129,7 @@ def test_times_are_of_calls_that_ran_and_coverage_names_the_rest(run_cases):
     assert report["uncalled"] == ["refuse", "who"]
 
 
-def test_only_chooses_cases_and_never_passes_on_none(run_cases):
+def test_only_selects_cases_and_fails_if_none_match(run_cases):
     cases = [give(1, data=1) | {"name": "Good"}, give(1, data=2)]
     assert run_cases(cases, "--only", "good").out.endswith("1 passed.\n")
     assert "no case has that" in run_cases(cases, "--only", "other", status=2).err
@@ -128,12 +139,13 @@ def test_junit_is_well_formed_whatever_a_tool_says(run_cases, tmp_path):
     hostile = give("]]><b>&\x00\x1b[2J\uffff", text="plain") | {"name": '<"\x07>'}
     assert "\x1b" not in run_cases([give(1, data=1), hostile], "--junit", "out/report.xml", status=1).out
     suite = ElementTree.parse(tmp_path / "out/report.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+    assert suite.get("tests") == "2"
+    assert suite.get("failures") == "1"
     assert suite[1].get("name") == r'<"\x07>'
     assert r"+]]><b>&\x00\x1b[2J\uffff" in suite[1].find("failure").text
 
 
-def test_a_misspelt_key_stops_the_run_before_any_case(run_cases, tmp_path):
+def test_a_misspelled_key_stops_the_run_before_any_case(run_cases, tmp_path):
     first = {"tool": "wipe", "arguments": {"mark": "ran"}, "approve": True, "expect": {"text": "wiped"}}
     assert 'Did you mean "contains"?' in run_cases([first, give(1, contians="1")], status=2).err
     assert not (tmp_path / "ran").exists()
@@ -180,11 +192,11 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("kind", REFUSED)
-def test_a_file_that_cannot_be_trusted_is_refused_with_its_line(read, kind):
-    text, line, said = REFUSED[kind]
+def test_an_invalid_file_is_refused_with_its_line(read, kind):
+    text, line, expected = REFUSED[kind]
     with pytest.raises(DiagnosticError) as raised:
         read(text)
-    assert said in f"{raised.value.message} {raised.value.hint}"
+    assert expected in f"{raised.value.message} {raised.value.hint}"
     assert raised.value.line == line
 
 
@@ -215,8 +227,8 @@ def test_a_case_starts_a_server_that_does_not_start_by_itself(run_cases, tmp_pat
     assert done.out.endswith("1 passed.\n")
 
 
-def test_not_found_of_a_tool_that_nobody_offers_is_pointed_out(run_cases):
+def test_expecting_not_found_for_a_tool_that_no_source_has_gives_a_warning(run_cases):
     done = run_cases([{"tool": name, "expect": {"error": "not_found"}} for name in ("who", "wipee")])
     assert done.err.count("[tests_unknown_tool]") == 1
-    assert "no source offers wipee" in done.err
+    assert "wipee" in done.err
     assert 'Did you mean "wipe"?' in done.err

@@ -17,7 +17,8 @@ async def call(root, body, header="", arguments=None):
 
 async def test_a_bare_placeholder_becomes_an_optional_argument(tmp_path):
     schema, result = await call(tmp_path, "Given the URL: {{url}}, {{depth}}", arguments={"url": "https://a.example"})
-    assert (schema["properties"], schema.get("required")) == ({n: {"type": "string"} for n in ("url", "depth")}, None)
+    assert schema["properties"] == {"url": {"type": "string"}, "depth": {"type": "string"}}
+    assert "required" not in schema
     assert result.text == "Given the URL: https://a.example, {{depth}}"
 
 
@@ -40,9 +41,10 @@ async def test_a_bare_placeholder_becomes_an_optional_argument(tmp_path):
         "<pre>\n{{name}}\n</pre>",
     ],
 )
-async def test_text_stays_text(tmp_path, body):
+async def test_text_that_only_looks_like_a_placeholder_is_unchanged(tmp_path, body):
     schema, result = await call(tmp_path, body)
-    assert (schema["properties"], result.text) == ({}, body)
+    assert schema["properties"] == {}
+    assert result.text == body
 
 
 async def test_a_placeholder_is_filled_in_prose_and_left_in_code(tmp_path):
@@ -64,6 +66,14 @@ async def test_declared_names_are_filled_anywhere_and_no_others(tmp_path):
     assert result.text == "`F` F F $filename {{other}} $1 ${{ file }} $mode"
 
 
+async def test_the_longest_declared_name_is_filled_after_a_dollar_sign(tmp_path):
+    arguments = {"file": "1", "file-name": "2"}
+    _, result = await call(
+        tmp_path, "$file-name $file-names $file-name-x $file_x", "arguments: [file, file-name]", arguments
+    )
+    assert result.text == "2 1-names 2-x $file_x"
+
+
 TYPED = """arguments:
   topic: {type: string, description: What about.}
   count: {type: integer, default: 3}
@@ -73,14 +83,16 @@ TYPED = """arguments:
 
 async def test_arguments_in_a_mapping_are_typed_and_required_unless_they_say_otherwise(tmp_path):
     schema, result = await call(tmp_path, "$topic $count $exact", TYPED, {"topic": "T"})
-    assert (schema["required"], result.text) == (["topic"], "T 3 false")
+    assert schema["required"] == ["topic"]
+    assert result.text == "T 3 false"
     _, result = await call(tmp_path, "$topic", TYPED, {"count": "x", "tone": "loud"})
     assert set(result.error.details["fields"]) == {"topic", "count", "tone"}
 
 
-async def test_free_text_is_appended_only_where_the_body_has_no_place_for_it(tmp_path):
+async def test_free_text_is_appended_only_where_the_body_has_no_slot_for_it(tmp_path):
     schema, result = await call(tmp_path, "Fix it.", "argument-hint: [issue]", {"arguments": "12"})
-    assert (schema["properties"]["arguments"]["description"], result.text) == ("[issue]", "Fix it.\n\nARGUMENTS: 12")
+    assert schema["properties"]["arguments"]["description"] == "[issue]"
+    assert result.text == "Fix it.\n\nARGUMENTS: 12"
     assert (await call(tmp_path, "$ARGUMENTS[0]", "", {"arguments": "1"}))[1].text == "$ARGUMENTS[0]\n\nARGUMENTS: 1"
     assert (await call(tmp_path, "Fix it.", "argument-hint: [issue]"))[1].text == "Fix it."
     assert (await call(tmp_path, "Fix `$ARGUMENTS`.", "argument-hint: x", {"arguments": "12"}))[1].text == "Fix `12`."
@@ -113,13 +125,14 @@ async def test_jinja_has_loops_and_an_argument_left_out_is_falsy(tmp_path):
         ("{{ ('x' * 900000000) | length }}", "256 MiB"),
     ],
 )
-async def test_a_template_that_fails_or_runs_away_fails_alone(tmp_path, body, words):
+async def test_a_template_that_fails_or_passes_a_limit_does_not_affect_others(tmp_path, body, words):
     write_skill(tmp_path, "bad", body, JINJA)
     write_skill(tmp_path, "good", "{{ items | length }}", JINJA)
     before = set(psutil.Process().children())
     async with Registry(skills=tmp_path, watch=False) as registry:
         bad, good = await asyncio.gather(*(registry.call(name, {"items": [1]}) for name in ("bad", "good")))
-        assert (bad.error.code, good.text) == ("execution", "1")
+        assert bad.error.code == "execution"
+        assert good.text == "1"
         assert words in bad.text
         assert (await registry.call("good", {"items": []})).text == "0"
     assert set(psutil.Process().children()) <= before
@@ -131,8 +144,10 @@ async def test_each_invoker_has_its_own_skills(tmp_path):
     write_skill(tmp_path, "lore", header='user-invocable: "false"')
     async with Registry(skills=tmp_path, watch=False) as registry:
         user = registry.view(invoker="user")
-        assert (names(registry), names(user.view())) == (["both", "lore"], ["both", "deploy"])
-        assert [(await view.call("deploy")).is_error for view in (registry, user)] == [True, False]
+        assert names(registry) == ["both", "lore"]
+        assert names(user.view()) == ["both", "deploy"]
+        assert (await registry.call("deploy")).is_error
+        assert not (await user.call("deploy")).is_error
         assert (await user.call("lore")).error.code == "not_found"
 
 
@@ -159,14 +174,16 @@ def bundle(tmp_path):
 async def test_a_skill_lists_its_files_and_they_can_be_read(bundle):
     async with Registry(skills=bundle, watch=False) as registry:
         body, listing = (await registry.call("pdf")).content
-        assert (body.text, str(bundle / "pdf") in listing.text) == ("Body", True)
+        assert body.text == "Body"
+        assert str(bundle / "pdf") in listing.text
         assert listing.text.split("\n- ")[1:] == ["font.bin", "logo.png", "refs/forms.md"]
 
         async def read(path):
             return (await registry.call("read_skill_file", {"skill": "pdf", "path": path})).content[0]
 
         assert (await read("./refs/forms.md")).text == (await read(f"{bundle}/pdf/refs/forms.md")).text == "Forms"
-        assert ((await read("logo.png")).mime_type, (await read("font.bin")).resource.blob) == ("image/png", "//79")
+        assert (await read("logo.png")).mime_type == "image/png"
+        assert (await read("font.bin")).resource.blob == "//79"
 
 
 @pytest.mark.parametrize(
@@ -182,6 +199,23 @@ async def test_nothing_else_can_be_read(bundle, tmp_path, path):
         result = await registry.call("read_skill_file", {"skill": "pdf", "path": path.format(tmp=tmp_path)})
         assert result.error.code in ("denied", "not_found")
         assert "SECRET" not in result.text
+
+
+@pytest.mark.parametrize("path", ["refs/FORMS.md", "FORMS.md", "refs/forms.txt", "refs/froms.md", "{folder}/Forms.md"])
+async def test_a_missing_file_suggests_a_similar_name(bundle, path):
+    async with Registry(skills=bundle, watch=False) as registry:
+        result = await registry.call("read_skill_file", {"skill": "pdf", "path": path.format(folder=bundle / "pdf")})
+        assert result.error.code == "not_found"
+        assert "Did you mean 'refs/forms.md'?" in result.text
+
+
+@pytest.mark.parametrize("path", ["env", "Escape.txt", "inner/Secret.md", "inner/secret.md"])
+async def test_a_file_that_cannot_be_read_is_never_suggested(bundle, path):
+    (bundle / "pdf/inner/secret.md").touch()
+    async with Registry(skills=bundle, watch=False, policy=Policy(deny="inner")) as registry:
+        result = await registry.call("read_skill_file", {"skill": "pdf", "path": path})
+        assert result.error.code == "not_found"
+        assert "Did you mean" not in result.text
 
 
 async def test_the_files_of_a_skill_that_a_view_cannot_see_do_not_exist(bundle):

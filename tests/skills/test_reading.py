@@ -82,9 +82,10 @@ async def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content
         "1.10",
     ],
 )
-def test_a_description_typed_as_prose_is_kept_whole(tmp_path, description):
+def test_a_description_typed_as_prose_is_kept_in_full(tmp_path, description):
     tool = only(tmp_path, skill_text("demo", description=description, header="license: MIT"))
-    assert (tool.description, tool.meta["license"]) == (description, "MIT")
+    assert tool.description == description
+    assert tool.meta["license"] == "MIT"
 
 
 @pytest.mark.parametrize(
@@ -97,12 +98,29 @@ def test_a_description_typed_as_prose_is_kept_whole(tmp_path, description):
         ("Short  # a comment", "Short"),
     ],
 )
-def test_yaml_keeps_its_meaning_beside_a_value_that_needs_mending(tmp_path, written, read):
+def test_yaml_keeps_its_meaning_beside_a_value_that_needs_quotes(tmp_path, written, read):
     tool = only(tmp_path, skill_text("demo", description=written, header="argument-hint: [a] [b]\ntags: [x, y]"))
-    assert (tool.description, tool.meta["argument-hint"], tool.meta["tags"]) == (read, "[a] [b]", ["x", "y"])
+    assert tool.description == read
+    assert tool.meta["argument-hint"] == "[a] [b]"
+    assert tool.meta["tags"] == ["x", "y"]
 
 
-def test_values_stay_as_written_and_fit_for_json(tmp_path):
+@pytest.mark.parametrize(
+    ("header", "description"),
+    [
+        ("when_to_use: For PDFs: any #1", "A skill.\nWhen to use: For PDFs: any #1"),
+        ("when-to-use: For PDFs", "A skill.\nWhen to use: For PDFs"),
+        ("when_to_use:\n  - For PDFs\n  - For forms", "A skill.\nWhen to use: For PDFs; For forms"),
+        ("when_to_use: A skill.", "A skill."),
+        ("when_to_use:", "A skill."),
+        ("when_to_use:\n  files: pdf", "A skill."),
+    ],
+)
+def test_when_to_use_is_added_to_the_description(tmp_path, header, description):
+    assert only(tmp_path, skill_text("demo", header=header)).description == description
+
+
+def test_values_stay_as_written_and_are_valid_json(tmp_path):
     header = (
         "version: 1.10\ncreated: 2026-01-02\ncountry: no\nzip: 01234\ncount: 3\nratio: 0.5\nbig: .inf\nyes: true\n"
         "content: a\nhandler: b\non: c\n2026-01-01: d\nbase: &b {x: 1}\nmerged: {<<: *b, y: 2}\nnested:\n  note: a: b"
@@ -131,7 +149,7 @@ def test_values_stay_as_written_and_fit_for_json(tmp_path):
 
 
 @pytest.mark.parametrize("indent", ["  ", "\t", "\xa0\xa0"])
-def test_the_version_may_stand_under_metadata_however_that_is_indented(tmp_path, indent):
+def test_the_version_may_be_under_metadata_however_that_is_indented(tmp_path, indent):
     assert only(tmp_path, skill_text("demo", header=f"metadata:\n{indent}version: 2")).version == "2"
 
 
@@ -149,10 +167,11 @@ def test_allowed_tools_becomes_a_list(tmp_path, written):
 )
 def test_the_declared_name_is_used_and_made_valid(tmp_path, written, name):
     tool = only(tmp_path, skill_text(written))
-    assert (tool.name, tool.original_name) == (name, written)
+    assert tool.name == name
+    assert tool.original_name == written
 
 
-async def test_names_in_other_scripts_stay_apart(tmp_path):
+async def test_names_in_other_scripts_stay_distinct(tmp_path):
     write_skill(tmp_path, "翻译", "one")
     write_skill(tmp_path, "总结", "two")
     async with Registry(skills=tmp_path, watch=False) as registry:
@@ -167,7 +186,8 @@ def test_skills_are_found_wherever_collections_keep_them(tmp_path):
     (tmp_path / "outer/env/pyvenv.cfg").touch()
     save(tmp_path, skill_text("lower"), "lower", "skill.md")
     tools, problems = load(tmp_path)
-    assert ([tool.name for tool in tools], problems) == (["deep", "dotted", "inner", "lower", "outer", "system"], [])
+    assert [tool.name for tool in tools] == ["deep", "dotted", "inner", "lower", "outer", "system"]
+    assert problems == []
 
 
 def test_a_root_may_itself_be_a_skill(tmp_path):
@@ -183,7 +203,8 @@ async def test_the_earlier_folder_wins_and_the_other_takes_over_when_it_goes(tmp
         assert {(each.code, each.source) for each in registry.diagnostics()} == {("skill_overridden", str(second))}
         first.unlink()
         await registry.reload()
-        assert ((await registry.call("same")).text, registry.diagnostics()) == ("second", [])
+        assert (await registry.call("same")).text == "second"
+        assert registry.diagnostics() == []
 
 
 @pytest.mark.parametrize(
@@ -198,7 +219,7 @@ async def test_the_earlier_folder_wins_and_the_other_takes_over_when_it_goes(tmp
         ("---\nname: x\n---\nBody", "skill_no_description", "no description", None),
         ("\n---\ndescription: y\nname: [x\n---\n", "skill_bad_header", "not valid YAML", 4),
         ("---\ndescription: y\n\nThe body.\n\n---\nMore", "skill_bad_header", "not valid YAML", 4),
-        ("---\n- a\n---\n", "skill_bad_header", "not a list of keys", 2),
+        ("---\n- a\n---\n", "skill_bad_header", "not a mapping", 2),
         (skill_text("x", header="disable-model-invocation: ture"), "skill_bad_header", "true or false", None),
         (
             skill_text("x", header="arguments:\n  a: {type: integer, default: z}"),
@@ -219,7 +240,10 @@ def test_a_broken_skill_is_named_with_its_cause_and_the_rest_load(tmp_path, cont
     write_skill(tmp_path, "good")
     tools, (problem,) = load(tmp_path)
     assert [tool.name for tool in tools] == ["good"]
-    assert (problem.severity, problem.code, problem.source, problem.line) == ("error", code, str(path), line)
+    assert problem.severity == "error"
+    assert problem.code == code
+    assert problem.source == str(path)
+    assert problem.line == line
     assert words in str(problem)
     assert problem.hint
 
@@ -234,7 +258,8 @@ def test_folders_past_the_depth_limit_are_reported(tmp_path):
 
 def test_a_missing_root_is_a_diagnostic(tmp_path):
     with Registry(skills=tmp_path / "none", watch=False) as registry:
-        assert (names(registry), codes(registry)) == ([], ["skills_folder_missing"])
+        assert names(registry) == []
+        assert codes(registry) == ["skills_folder_missing"]
 
 
 HOSTILE = """
@@ -243,16 +268,19 @@ from skillrack import Registry
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 with Registry(skills=sys.argv[1], watch=False) as registry:
-    print([tool.name for tool in registry.tools()], sorted({each.code for each in registry.diagnostics()}))
+    print([tool.name for tool in registry.tools()])
+    print(sorted({each.code for each in registry.diagnostics()}))
 """
 
 
-def test_hostile_files_fail_alone_under_a_cap_on_time_and_memory(tmp_path):
+def test_hostile_files_do_not_affect_others_under_a_cap_on_time_and_memory(tmp_path):
     laughs = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(15))
     chain = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(30))
     write_skill(tmp_path, "laughs", header=laughs)
     write_skill(tmp_path, "chain", header=chain)
     write_skill(tmp_path, "brackets", header="k: " + "[" * 60_000)
+    write_skill(tmp_path, "keys", header="k: " + "{? " * 19 + "'" + '"' * 1000 + "'" + " : 1}" * 19)
+    write_skill(tmp_path, "names", "$a-" * 300_000, f"arguments: [{','.join(f'a{n}' for n in range(9000))}]")
     write_skill(tmp_path, "cycle", header="k: &k [*k]")
     write_skill(tmp_path, "parens", "{{ " + "(" * 100_000 + " }}", "template: jinja")
     write_skill(tmp_path, "braces", "{{" * 500_000)
@@ -262,7 +290,8 @@ def test_hostile_files_fail_alone_under_a_cap_on_time_and_memory(tmp_path):
     subprocess.run(["mkfifo", tmp_path / "fifo/SKILL.md"], check=True)
     done = subprocess.run([sys.executable, "-c", HOSTILE, tmp_path], capture_output=True, text=True, check=True)
     assert done.stdout == (
-        "['braces', 'tag', 'ticks'] ['skill_bad_header', 'skill_bad_template', 'skill_limit', 'skill_unreadable']\n"
+        "['braces', 'names', 'tag', 'ticks']\n"
+        "['skill_bad_header', 'skill_bad_template', 'skill_limit', 'skill_unreadable']\n"
     )
 
 
@@ -298,7 +327,7 @@ def test_arguments_as_authors_write_them_do_not_lose_the_skill(tmp_path, header,
     assert [(each.severity, warned in str(each)) for each in problems] == ([("warning", True)] if warned else [])
 
 
-async def test_json_in_a_header_and_a_fence_glued_to_the_title_are_read(tmp_path):
+async def test_json_in_a_header_and_a_title_on_the_closing_line_are_read(tmp_path):
     save(tmp_path, '---\ndescription: d\nmetadata:\n  {\n    "icon": "\\ud83d\\udce7"\n  }\n---# Title\n\n---\nMore')
     async with Registry(skills=tmp_path, watch=False) as registry:
         assert registry.get("demo").meta["metadata"] == {"icon": "📧"}

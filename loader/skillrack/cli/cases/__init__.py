@@ -1,1 +1,1 @@
-"""`skillrack test`: reading cases, judging results, and reporting."""
+"""`skillrack test`: reading cases, checking results, and reporting."""

@@ -1,8 +1,8 @@
-"""The cases of a test file. Whatever might let a case pass by checking nothing is an error."""
+"""The cases of a test file. Anything that could let a case pass without checking something is an error."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 from skillrack.cli.cases import document
 from skillrack.cli.cases.document import CODE
@@ -10,30 +10,34 @@ from skillrack.parsing.yaml import NO_BREAK_SPACE_HINT, Node
 from skillrack.types.binding import Invoker
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import BOOLEAN_WORDS, did_you_mean, shorten
 
 _CASE_KEYS = ("name", "tool", "arguments", "context", "invoker", "approve", "timeout", "expect")
-_CONTEXT_TEXTS = ("user_id", "token", "agent_id", "thread_id")
+_CONTEXT_TEXT_KEYS = ("user_id", "token", "agent_id", "thread_id")
 _EXPECT_KEYS = ("text", "contains", "data", "includes", "error")
+_EXPECT_HINT = f'Under "expect:", give one or more of {", ".join(_EXPECT_KEYS)}.'
 
 
 @dataclass(frozen=True)
 class Case:
+    """One call, and what its result must be."""
+
     file: str
     line: int
     name: str
     tool: str
-    arguments: dict[str, Any]
+    arguments: JsonObject
     context: Context
     invoker: Invoker
     approve: bool
     timeout: float | None
-    expect: dict[str, Any]
+    expect: JsonObject
     """Never empty. "contains" is a list."""
 
 
 def load(path: str) -> list[Case]:
-    """Raises Problem."""
+    """Return the cases of the file at `path`, in order. Raises DiagnosticError for the first mistake in it."""
     root = document.read(path)
     if not isinstance(root.value, dict):
         raise DiagnosticError(
@@ -49,7 +53,7 @@ def load(path: str) -> list[Case]:
 
 def _case(path: str, node: Node) -> Case:
     fields = _fields(node, "a case", _CASE_KEYS)
-    for key, hint in (("tool", "Add tool: with a name from `skillrack list`."), ("expect", _what_to_expect())):
+    for key, hint in (("tool", "Add tool: with a name from `skillrack list`."), ("expect", _EXPECT_HINT)):
         if key not in fields:
             raise DiagnosticError(CODE, f'a case has no "{key}".', hint, node.line)
     tool = _text(fields["tool"], "tool")
@@ -67,11 +71,11 @@ def _case(path: str, node: Node) -> Case:
     )
 
 
-def _expect(node: Node) -> dict[str, Any]:
+def _expect(node: Node) -> JsonObject:
     fields = _fields(node, '"expect"', _EXPECT_KEYS)
     if not fields:
-        raise DiagnosticError(CODE, '"expect" is empty, so the case would check nothing.', _what_to_expect(), node.line)
-    expect: dict[str, Any] = {}
+        raise DiagnosticError(CODE, '"expect" is empty, so the case would check nothing.', _EXPECT_HINT, node.line)
+    expect: JsonObject = {}
     for key, field in fields.items():
         if key in ("text", "error"):
             expect[key] = _text(field, key, may_be_empty=key == "text")
@@ -84,16 +88,12 @@ def _expect(node: Node) -> dict[str, Any]:
     return expect
 
 
-def _what_to_expect() -> str:
-    return f'Under "expect:", give one or more of {", ".join(_EXPECT_KEYS)}.'
-
-
 def _context(node: Node) -> Context:
-    fields = _fields(node, '"context"', (*_CONTEXT_TEXTS, "roles", "metadata"))
+    fields = _fields(node, '"context"', (*_CONTEXT_TEXT_KEYS, "roles", "metadata"))
     return Context(
         roles=_texts(fields["roles"], "roles") if "roles" in fields else (),
         metadata=_object(fields.get("metadata"), "metadata"),
-        **{key: _text(fields[key], key) for key in _CONTEXT_TEXTS if key in fields},
+        **{key: _text(fields[key], key) for key in _CONTEXT_TEXT_KEYS if key in fields},
     )
 
 
@@ -108,7 +108,9 @@ def _fields(node: Node, label: str, keys: Collection[str]) -> dict[str, Node]:
             hint = did_you_mean(key, keys) or f"Its keys are {', '.join(keys)}. Check the indentation."
             if "\xa0" in key:
                 hint = NO_BREAK_SPACE_HINT
-            raise DiagnosticError(CODE, f'{label} has no key "{shorten(key.partition(":")[0], 40)}".', hint, field.line)
+            raise DiagnosticError(
+                CODE, f'{label} has the unknown key "{shorten(key.partition(":")[0], 40)}".', hint, field.line
+            )
     return node.value
 
 
@@ -116,7 +118,7 @@ def _is_blank(node: Node) -> bool:
     return node.value == "" and not node.is_quoted
 
 
-def _object(node: Node | None, key: str) -> dict[str, Any]:
+def _object(node: Node | None, key: str) -> JsonObject:
     data = node.data() if node else None
     if node and data is not None and not isinstance(data, dict):
         raise DiagnosticError(CODE, f'"{key}" is not a mapping.', f"Write {key}: {{name: value}}.", node.line)
@@ -124,7 +126,7 @@ def _object(node: Node | None, key: str) -> dict[str, Any]:
 
 
 def _text(node: Node, key: str, *, may_be_empty: bool = False) -> str:
-    """As it is written, so that `text: 1.10` expects just that."""
+    """Return the value as it was written, so that `text: 1.10` expects "1.10" and not "1.1"."""
     if not isinstance(node.value, str):
         raise DiagnosticError(CODE, f'"{key}" is not text.', "Put it in quotes.", node.line)
     if not node.value.strip() and not may_be_empty:

@@ -1,19 +1,22 @@
-"""Outcomes for a person, as JSON, and as JUnit XML."""
+"""Reports of outcomes: for a terminal, as JSON, and as JUnit XML."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from skillrack.cli.cases.judge import Outcome
 from skillrack.cli.output import Line, Span, Style
 from skillrack.cli.table import table
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import printable
 
 _DIFF_STYLES: dict[str, Style] = {"-": "red", "+": "green"}
 
 
 class Timing(NamedTuple):
+    """The durations of one tool's calls, in seconds."""
+
     tool: str
     calls: int
     p50: float
@@ -21,7 +24,7 @@ class Timing(NamedTuple):
 
 
 def timings(outcomes: Sequence[Outcome]) -> list[Timing]:
-    """By nearest rank, over the calls that reached their tool."""
+    """Return each tool's percentiles, by the nearest-rank method, over the calls that reached the tool."""
     durations: dict[str, list[float]] = {}
     for outcome in sorted(outcomes, key=lambda each: each.duration):
         if outcome.ran:
@@ -33,6 +36,7 @@ def timings(outcomes: Sequence[Outcome]) -> list[Timing]:
 
 
 def lines(outcome: Outcome) -> list[Line]:
+    """Return the lines that show one outcome."""
     case = outcome.case
     if not outcome.faults:
         return [[("pass  ", "green"), case.name]]
@@ -41,6 +45,7 @@ def lines(outcome: Outcome) -> list[Line]:
 
 
 def summary(outcomes: Sequence[Outcome], uncalled: list[str] | None, width: int | None) -> list[Line]:
+    """Return the timings within `width` columns, the `uncalled` tools if they are given, and the totals."""
     rows = [
         [each.tool, str(each.calls), f"{each.p50 * 1e3:.1f} ms", f"{each.p95 * 1e3:.1f} ms"]
         for each in timings(outcomes)
@@ -52,33 +57,36 @@ def summary(outcomes: Sequence[Outcome], uncalled: list[str] | None, width: int 
             ["No case calls:" if uncalled else "Every tool has a case."],
             *([f"  {name}"] for name in uncalled),
         ]
-    failed = _failed(outcomes)
-    verdict: list[Span] = [(f"{failed:,} failed", "red"), ", "] if failed else []
-    return [*shown, [], [*verdict, (f"{len(outcomes) - failed:,} passed", "" if failed else "green"), "."]]
+    failed = _count_failed(outcomes)
+    failed_total: list[Span] = [(f"{failed:,} failed", "red"), ", "] if failed else []
+    return [*shown, [], [*failed_total, (f"{len(outcomes) - failed:,} passed", "" if failed else "green"), "."]]
 
 
-def data(outcomes: Sequence[Outcome], uncalled: list[str] | None) -> dict[str, Any]:
+def data(outcomes: Sequence[Outcome], uncalled: list[str] | None) -> JsonObject:
+    """Return the report for `--json`. It has the `uncalled` tools if they are given."""
     cases = [
         {key: getattr(each.case, key) for key in ("name", "tool", "file", "line")}
         | {"passed": not each.faults, "duration": each.duration, "failure": "\n".join(each.faults) or None}
         for each in outcomes
     ]
-    failed, tools = _failed(outcomes), [each._asdict() for each in timings(outcomes)]
+    failed = _count_failed(outcomes)
+    tools = [each._asdict() for each in timings(outcomes)]
     report = {"passed": len(outcomes) - failed, "failed": failed, "cases": cases, "tools": tools}
     return report if uncalled is None else report | {"uncalled": uncalled}
 
 
 def junit(outcomes: Sequence[Outcome]) -> bytes:
-    totals = {"name": "skillrack", "tests": str(len(outcomes)), "failures": str(_failed(outcomes)), "errors": "0"}
+    """Return the report as a JUnit XML document."""
+    totals = {"name": "skillrack", "tests": str(len(outcomes)), "failures": str(_count_failed(outcomes)), "errors": "0"}
     totals["time"] = f"{sum(each.duration for each in outcomes):.6f}"
     root = ElementTree.Element("testsuites", totals)
     suite = ElementTree.SubElement(root, "testsuite", totals)
     # XML 1.0 cannot hold control characters, not even escaped.
     for each in outcomes:
         case = each.case
-        facts = {"name": case.name, "classname": case.tool, "file": case.file, "line": str(case.line)}
-        facts = {key: printable(text) for key, text in facts.items()}
-        element = ElementTree.SubElement(suite, "testcase", facts, time=f"{each.duration:.6f}")
+        attributes = {"name": case.name, "classname": case.tool, "file": case.file, "line": str(case.line)}
+        attributes = {key: printable(text) for key, text in attributes.items()}
+        element = ElementTree.SubElement(suite, "testcase", attributes, time=f"{each.duration:.6f}")
         if each.faults:
             failure = ElementTree.SubElement(element, "failure", message=printable(each.faults[0].rstrip(":")))
             failure.text = printable("\n".join(each.faults))
@@ -87,5 +95,5 @@ def junit(outcomes: Sequence[Outcome]) -> bytes:
     return document
 
 
-def _failed(outcomes: Sequence[Outcome]) -> int:
+def _count_failed(outcomes: Sequence[Outcome]) -> int:
     return sum(bool(each.faults) for each in outcomes)

@@ -1,1 +1,1 @@
-"""The one file watcher, for skills and config. Events are hints; the disk is the truth."""
+"""The file watcher for skills and configs. Events only say where to look; what changed is read from the disk."""

@@ -1,23 +1,30 @@
-"""Telling from `stat` whether a file has changed, and whether its writer may still be at work."""
+"""Telling from `stat` whether a file has changed, and whether it may still be being written."""
 
+import errno
 import os
 import time
 
 Stamp = tuple[int, ...]
+"""A file's inode, size, modification time and change time."""
 
 ABSENT: Stamp = ()
 UNSURE: Stamp = (-1,)
-"""Equal to no file's stamp, so the file is looked at again."""
+"""Equal to no file's stamp, so the file is read again."""
 
-# A second write within one tick of the file system's clock can leave `stat` as it was.
-_FINE_TICK, _COARSE_TICK = 0.02, 2.0
+# A second write within one tick of the file system's clock can leave `stat` unchanged.
+_FINE_TICK_SECONDS = 0.02
+_COARSE_TICK_SECONDS = 2.0
+# These describe the file itself, so they last until its stamp changes.
+_PERMANENT_ERRORS = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EFBIG, errno.EINVAL})
 
 
 def stamp(state: os.stat_result) -> Stamp:
+    """Return the stamp in a result of `stat`."""
     return state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
 
 
 def current(path: str) -> Stamp:
+    """Return the stamp of `path`, or ABSENT if `stat` fails."""
     try:
         return stamp(os.stat(path))
     except OSError:
@@ -25,11 +32,17 @@ def current(path: str) -> Stamp:
 
 
 def to_keep(seen: Stamp) -> Stamp:
-    """The stamp to remember of a file that is being read now."""
-    tick = _FINE_TICK if seen and seen[3] % 1_000_000_000 else _COARSE_TICK
+    """Return the stamp to remember for a file that is being read now: UNSURE if a write could still go unnoticed."""
+    tick = _FINE_TICK_SECONDS if seen and seen[3] % 1_000_000_000 else _COARSE_TICK_SECONDS
     return UNSURE if is_younger(seen, tick) else seen
 
 
+def is_transient(error: OSError) -> bool:
+    """Whether a failed read may succeed later with no change to the file, as after running out of descriptors."""
+    return error.errno not in _PERMANENT_ERRORS
+
+
 def is_younger(seen: Stamp, seconds: float) -> bool:
-    # Either way round, as a network share's clock may be ahead of ours.
+    """Whether the file changed within the last `seconds`."""
+    # The difference may be negative, because a network share's clock may be ahead of ours.
     return bool(seen) and abs(time.time() - max(seen[2:]) / 1e9) < seconds

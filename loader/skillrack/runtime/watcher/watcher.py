@@ -1,7 +1,8 @@
-"""Decides when to look at which folder: soon after an event, and in a sweep for what events miss."""
+"""Decides when to read which folder again: soon after a file event, and by polling for what events miss."""
 
 import errno
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -10,188 +11,223 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from skillrack.runtime.threads import GilYielder
-from skillrack.runtime.watcher.events import Change, Events, open_events
+from skillrack.runtime.watcher.events import Change, Events
 from skillrack.types.binding import CatalogWriter
 from skillrack.types.diagnostic import Diagnostic
 
 log = logging.getLogger("skillrack")
 
-# How long a file must be unchanged before it is read, if its writer is not known to have closed it.
+# How long a file must be unchanged before it is read, unless its writer is known to have closed it.
 QUIET_SECONDS = 0.5
-# The same in a folder that was not watched yet, where the close came too early to be seen.
+# The same for a folder that was not watched yet, where the file may have been closed before the watch began.
 NEW_QUIET_SECONDS = 0.1
-# Gathers the events of one save.
-_AFTER_CLOSE = 0.002
-# Lets both halves of a rename, or of a swap of two folders, arrive.
-_AFTER_LISTING = 0.03
-# An editor that saves by moving the old file away has the new one in place by then.
-_AFTER_REMOVAL = 0.15
+# Collects the events of one save.
+_CLOSE_DELAY_SECONDS = 0.002
+# Lets both events of a rename, or of a swap of two folders, arrive.
+_LISTING_DELAY_SECONDS = 0.03
+# An editor that saves by moving the old file away has written the new one by then.
+_REMOVAL_DELAY_SECONDS = 0.15
 
-_SWEEP_SECONDS = 1.0
-# Of one core. Below 1%, to leave room for the thread's own waking.
-_SWEEP_SHARE = 0.006
+_POLL_SECONDS = 1.0
+# The share of one core that polling may use. It is below 1% to leave room for the thread's wake-ups.
+_POLL_CPU_SHARE = 0.006
 _JOIN_SECONDS = 5.0
 
 
 class WatchTarget(Protocol):
-    """Something that is read from folders."""
+    """Something that is read from folders. Its methods are called on the watcher's threads."""
 
     def folders(self) -> Mapping[str, Hashable]:
-        """The folders to watch, each with a value that changes when another folder takes its place.
+        """Return the folders to watch, each with a value that changes when another folder replaces it.
 
-        The same object until they change.
+        Returning the same object as before tells the watcher that nothing has changed.
         """
 
     def is_content(self, name: str) -> bool:
-        """Whether a file of this name is read, and not just listed."""
+        """Whether a file of this name is read, and not only listed."""
 
     def stale(self, among: Iterable[str] | None = None) -> list[str]:
-        """The folders in which `stat` shows a change."""
+        """Return the folders, of all or of those `among`, that have changed or whose last read must be retried."""
 
     def refresh(self, folders: Mapping[str, float]) -> Mapping[str, float]:
-        """Read these again, but no file that changed within the seconds given. Gives the folders put off for that."""
+        """Read `folders` again, except for files that changed within each folder's number of seconds.
+
+        Returns the folders that were postponed for that reason, in the same form.
+        """
 
 
-class _Hint(NamedTuple):
+class _PendingRefresh(NamedTuple):
     due: float
-    quiet: float
+    quiet_seconds: float
+
+
+def open_events() -> Events:
+    """Start this system's source of file events. Raises OSError."""
+    if sys.platform == "linux":
+        from skillrack.runtime.watcher.inotify import InotifyEvents
+
+        return InotifyEvents()
+    from skillrack.runtime.watcher.observer import ObserverEvents
+
+    return ObserverEvents()
 
 
 class Watcher:
+    """Refreshes its targets on one thread, and reports to `writer` when file events are not available."""
+
     def __init__(self, writer: CatalogWriter) -> None:
-        self._subjects: tuple[WatchTarget, ...] = ()
-        self._added = False
         self._writer = writer
+        self._targets: tuple[WatchTarget, ...] = ()
+        self._has_new_target = False
         self._events: Events | None = None
+        self._reached_watch_limit = False
         self._watches: dict[WatchTarget, dict[tuple[str, Hashable], Callable[[], None]]] = {}
-        self._followed: dict[WatchTarget, Mapping[str, Hashable]] = {}
-        self._hints: dict[tuple[WatchTarget, str], _Hint] = {}
+        self._watched_folders: dict[WatchTarget, Mapping[str, Hashable]] = {}
+        self._pending: dict[tuple[WatchTarget, str], _PendingRefresh] = {}
         self._wake = threading.Condition()
         self._wake_at = 0.0
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="skillrack-watcher", daemon=True)
 
-    def add(self, subject: WatchTarget) -> None:
-        """Watch `subject` from now on. The first one starts the thread."""
+    def add(self, target: WatchTarget) -> None:
+        """Watch `target` from now on. The first one starts the thread."""
         with self._wake:
-            if self._closed or subject in self._subjects:
+            if self._closed or target in self._targets:
                 return
-            if not self._subjects:
+            if not self._targets:
                 self._thread.start()
-            self._watches[subject] = {}
-            self._subjects += (subject,)
-            self._added = True
+            self._targets += (target,)
+            self._has_new_target = True
             self._wake.notify()
 
     def close(self) -> None:
+        """Stop watching, and wait for the thread to end."""
         with self._wake:
             self._closed = True
             self._wake.notify()
-        if self._subjects:
+        if self._targets:
             self._thread.join(_JOIN_SECONDS)
 
     def _run(self) -> None:
         try:
-            self._events = open_events()
-        except OSError as error:
-            self._go_without_events(error)
-        try:
-            sweep_at = time.monotonic() + _SWEEP_SECONDS
-            while (due := self._wait(sweep_at)) is not None:
-                try:
-                    for subject in self._subjects:
-                        if subject not in self._followed:
-                            self._follow(subject)
-                    for subject, folders in due.items():
-                        self._refresh(subject, folders)
-                    if time.monotonic() >= sweep_at:
-                        sweep_at = time.monotonic() + _SWEEP_SECONDS
-                        sweep_at = max(sweep_at, time.monotonic() + self._sweep() / _SWEEP_SHARE)
-                except Exception:
-                    log.exception("Reloading failed. Watching goes on.")
+            self._open_events()
+            poll_at = time.monotonic() + _POLL_SECONDS
+            while (due := self._wait(poll_at)) is not None:
+                for target in self._targets:
+                    if target in due or target not in self._watched_folders:
+                        _log_errors(self._refresh, target, due.get(target, {}))
+                if time.monotonic() >= poll_at:
+                    started = time.thread_time()
+                    self._open_events()
+                    for target in self._targets:
+                        _log_errors(self._poll, target)
+                    poll_at = time.monotonic() + max(_POLL_SECONDS, (time.thread_time() - started) / _POLL_CPU_SHARE)
         finally:
             if self._events:
                 self._events.close()
 
-    def _wait(self, sweep_at: float) -> dict[WatchTarget, dict[str, float]] | None:
-        """The folders that are due, once any is or the sweep is. None when closed."""
+    def _wait(self, poll_at: float) -> dict[WatchTarget, dict[str, float]] | None:
+        """Wait until there is work, and return the folders that are due. Returns None once the watcher is closed."""
         with self._wake:
             while not self._closed:
-                if self._added:
-                    self._added = False
+                if self._has_new_target:
+                    self._has_new_target = False
                     return {}
                 now = time.monotonic()
-                self._wake_at = min(sweep_at, min((hint.due for hint in self._hints.values()), default=sweep_at))
+                self._wake_at = min([poll_at, *(pending.due for pending in self._pending.values())])
                 if self._wake_at > now:
                     self._wake.wait(self._wake_at - now)
                     continue
                 due: dict[WatchTarget, dict[str, float]] = {}
-                for subject, folder in [key for key, hint in self._hints.items() if hint.due <= now]:
-                    due.setdefault(subject, {})[folder] = self._hints.pop((subject, folder)).quiet
+                for target, folder in [key for key, pending in self._pending.items() if pending.due <= now]:
+                    due.setdefault(target, {})[folder] = self._pending.pop((target, folder)).quiet_seconds
                 return due
         return None
 
-    def _heard(self, subject: WatchTarget, folder: str, name: str, change: Change) -> None:
-        if not subject.is_content(name):
-            self._hint(subject, folder, _AFTER_LISTING, QUIET_SECONDS)
+    def _on_event(self, target: WatchTarget, folder: str, name: str, change: Change) -> None:
+        if not target.is_content(name):
+            self._schedule(target, folder, _LISTING_DELAY_SECONDS, QUIET_SECONDS)
         elif change is Change.WRITTEN:
-            self._hint(subject, folder, _AFTER_CLOSE, 0, overrule=True)
+            self._schedule(target, folder, _CLOSE_DELAY_SECONDS, 0, replace=True)
         else:
-            delay = _AFTER_REMOVAL if change is Change.GONE else QUIET_SECONDS
-            self._hint(subject, folder, delay, QUIET_SECONDS, overrule=True)
+            delay = _REMOVAL_DELAY_SECONDS if change is Change.REMOVED else QUIET_SECONDS
+            self._schedule(target, folder, delay, QUIET_SECONDS, replace=True)
 
-    def _hint(self, subject: WatchTarget, folder: str, delay: float, quiet: float, *, overrule: bool = False) -> None:
+    def _schedule(
+        self, target: WatchTarget, folder: str, delay: float, quiet_seconds: float, *, replace: bool = False
+    ) -> None:
         with self._wake:
-            if overrule or (subject, folder) not in self._hints:
-                hint = self._hints[subject, folder] = _Hint(time.monotonic() + delay, quiet)
-                if hint.due < self._wake_at:
+            if replace or (target, folder) not in self._pending:
+                due = time.monotonic() + delay
+                self._pending[target, folder] = _PendingRefresh(due, quiet_seconds)
+                if due < self._wake_at:
                     self._wake.notify()
 
-    def _refresh(self, subject: WatchTarget, folders: dict[str, float]) -> None:
-        for folder, quiet in subject.refresh(folders).items():
-            self._hint(subject, folder, _AFTER_LISTING, quiet)
-        self._follow(subject)
+    def _refresh(self, target: WatchTarget, folders: dict[str, float]) -> None:
+        if folders:
+            for folder, quiet_seconds in target.refresh(folders).items():
+                self._schedule(target, folder, _LISTING_DELAY_SECONDS, quiet_seconds)
+        self._update_watches(target)
 
-    def _sweep(self) -> float:
-        """Gives the processor time that it took."""
-        began = time.thread_time()
-        for subject in self._subjects:
-            # A manual reload may have found folders that the watcher has not seen.
-            self._follow(subject)
-            for folder in subject.stale():
-                self._hint(subject, folder, _AFTER_REMOVAL, QUIET_SECONDS)
-        return time.thread_time() - began
+    def _poll(self, target: WatchTarget) -> None:
+        # A manual reload may have found folders that are not watched yet.
+        self._update_watches(target)
+        for folder in target.stale():
+            self._schedule(target, folder, _REMOVAL_DELAY_SECONDS, QUIET_SECONDS)
 
-    def _follow(self, subject: WatchTarget) -> None:
-        """Watch the folders that the subject has now."""
-        folders = subject.folders()
-        if self._events is None or folders is self._followed.get(subject):
+    def _update_watches(self, target: WatchTarget) -> None:
+        """Watch exactly the folders that the target has now."""
+        if self._events is None:
             return
-        self._followed[subject] = folders
-        watches, listener = self._watches[subject], partial(self._heard, subject)
+        folders = target.folders()
+        if folders is self._watched_folders.get(target):
+            return
+        self._watched_folders[target] = folders
+        watches = self._watches.setdefault(target, {})
         for key in watches.keys() - folders.items():
             with suppress(OSError, KeyError):
                 watches.pop(key)()
-        added, pace = folders.items() - watches.keys(), GilYielder()
-        for key in added:
-            pace.step()
+        added = folders.items() - watches.keys()
+        listener = partial(self._on_event, target)
+        yielder = GilYielder()
+        for folder, identity in added:
+            yielder.step()
             try:
-                watches[key] = self._events.watch(key[0], listener)
+                watches[folder, identity] = self._events.watch(folder, listener)
             except OSError as error:
-                # Any other error is a folder that has just gone, which the sweep will see.
+                # Any other error concerns this folder alone, and polling covers it.
                 if error.errno in (errno.ENOSPC, errno.EMFILE):
-                    self._go_without_events(error)
+                    # Release all watches for good, so that the user's editor and other programs can have some.
+                    self._events.close()
+                    self._events = None
+                    self._reached_watch_limit = True
+                    self._report_no_events(error)
                     return
-        # Whatever changed between the read and the watch gave no event.
-        for folder in subject.stale(folder for folder, _ in added):
-            self._hint(subject, folder, _AFTER_LISTING, NEW_QUIET_SECONDS)
+        # A change between the read and the start of the watch gave no event.
+        for folder in target.stale(folder for folder, _ in added):
+            self._schedule(target, folder, _LISTING_DELAY_SECONDS, NEW_QUIET_SECONDS)
 
-    def _go_without_events(self, error: OSError) -> None:
-        """Gives all watches back, so that the user's editor and other programs are not left with none."""
-        if self._events:
-            self._events.close()
-        self._events = None
-        message = f"file events are not available ({error.strerror}), so an edit takes a second or more to go live."
+    def _open_events(self) -> None:
+        """Called again at each poll, because a lack of descriptors or of inotify instances may be temporary."""
+        if self._events or self._reached_watch_limit:
+            return
+        try:
+            self._events = open_events()
+        except OSError as error:
+            self._report_no_events(error)
+        else:
+            self._writer.report(self)
+
+    def _report_no_events(self, error: OSError) -> None:
+        message = f"file events are not available ({error.strerror}), so an edit takes a second or more to apply."
         hint = "On Linux, raise fs.inotify.max_user_watches and max_user_instances with sysctl."
-        source = next((folder for subject in self._subjects for folder in subject.folders()), "")
+        source = next((folder for target in self._targets for folder in target.folders()), "")
         self._writer.report(self, [Diagnostic("warning", "watch_limit", source, message, hint)])
+
+
+def _log_errors(function: Callable[..., None], *args: object) -> None:
+    """An error in one target must not stop the others, or the thread."""
+    try:
+        function(*args)
+    except Exception:
+        log.exception("Reloading failed. The files are still being watched.")

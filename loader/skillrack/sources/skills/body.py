@@ -1,7 +1,8 @@
-"""A skill's instructions, cut once into text and slots. Filling the slots is one pass, so an argument stays text."""
+"""The slots in a skill's body, which are found once. They are filled in one pass, so an argument stays text."""
 
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Collection, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,47 +15,62 @@ if TYPE_CHECKING:
 
 FOLDER = "${CLAUDE_SKILL_DIR}"
 FREE_TEXT = "arguments"
-WORD = "$ARGUMENTS[n]"
+INDEXED_WORD = "$ARGUMENTS[n]"
 """Never filled in, but it shows that the skill takes free text."""
 
 _UNDECLARED = re.compile(r"\{\{(?<![${\\]\{\{)([a-z][a-z0-9_]*)\}\}")
+_DECLARED = re.compile(r"(?<![$\\])\{\{ *+([\w-]++) *+\}\}|(?<!\\)\$([\w-]+)")
 _BASE_DIR = re.compile(r"\{\{baseDir\}\}|\$?\{baseDir\}")
-# With this in the body, ${baseDir} is a variable of a script's own.
-_OWN_BASE_DIR = re.compile(r"\bbaseDir ?=")
+# If the body has this, ${baseDir} is a variable of a script in it.
+_BASE_DIR_ASSIGNMENT = re.compile(r"\bbaseDir ?=")
 _DOLLAR = re.compile(r"\$(?:\{CLAUDE_SKILL_DIR\}|(?<!\\\$)ARGUMENTS\b\[?)")
-# In a Go or Handlebars template these close a block, and are no argument.
+# In a Go or Handlebars template these close a block, and are not arguments.
 _BLOCK_WORDS = ("end", "else")
 _BLOCK = re.compile(r"\{\{-? ?(?:#|if |range |with |define |block )")
 _HTML_CODE = re.compile(r"\s*<(?:pre|code|script|style)\b", re.IGNORECASE)
 
 
 class Slot(NamedTuple):
+    """A span of the body that the value of `name` replaces."""
+
     start: int
     end: int
     name: str
 
 
 def common_slots(text: str) -> list[Slot]:
-    """The folder and the free text, which every kind of body has."""
+    """Return the slots for the folder and the free text, which every kind of body can have."""
     slots = []
-    # Looking for one character is many times faster than any search, and rules out a good part of all bodies.
+    # Searching for one character is many times faster than a pattern, and rules out many bodies.
     if "{" in text and "{baseDir}" in text:
-        is_own = _OWN_BASE_DIR.search(text)
-        slots += [Slot(*m.span(), FOLDER) for m in _BASE_DIR.finditer(text) if not (is_own and m[0][0] == "$")]
+        is_variable = _BASE_DIR_ASSIGNMENT.search(text)
+        slots += [Slot(*m.span(), FOLDER) for m in _BASE_DIR.finditer(text) if not (is_variable and m[0][0] == "$")]
     if "$" in text:
-        slots += [Slot(*m.span(), {"}": FOLDER, "[": WORD}.get(m[0][-1], FREE_TEXT)) for m in _DOLLAR.finditer(text)]
+        slots += [
+            Slot(*m.span(), {"}": FOLDER, "[": INDEXED_WORD}.get(m[0][-1], FREE_TEXT)) for m in _DOLLAR.finditer(text)
+        ]
     return slots
 
 
 def declared_slots(text: str, names: Collection[str]) -> list[Slot]:
-    if not names:
-        return []
-    choice = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    pattern = re.compile(rf"(?<![$\\])\{{\{{ *({choice}) *\}}\}}|(?<!\\)\$({choice})(?!\w)")
-    return [Slot(*match.span(), match[1] or match[2]) for match in pattern.finditer(text)]
+    """Return a slot for each `{{name}}` and `$name` with one of `names`."""
+    known = set(names)
+    lengths = sorted(set(map(len, known)))
+    slots = []
+    for match in _DECLARED.finditer(text):
+        if match[1] in known:
+            slots.append(Slot(*match.span(), match[1]))
+        elif word := match[2]:
+            # `$file-name` is the argument "file-name" if there is one, and otherwise "file" followed by text.
+            for length in reversed(lengths[: bisect_right(lengths, len(word))]):
+                if word[length : length + 1] in ("", "-") and word[:length] in known:
+                    slots.append(Slot(match.start(), match.start(2) + length, word[:length]))
+                    break
+    return slots
 
 
 def undeclared_slots(text: str) -> list[Slot]:
+    """Return a slot for each `{{name}}` outside code, for a skill that declares no arguments."""
     slots = [Slot(*match.span(), match[1]) for match in _UNDECLARED.finditer(text)] if "{" in text else []
     if not slots:
         return slots
@@ -65,17 +81,17 @@ def undeclared_slots(text: str) -> list[Slot]:
 
 
 def _outside_code(text: str, slots: list[Slot]) -> list[Slot]:
-    """Numbers each slot, and lets a real Markdown parser say which numbers end up in code."""
+    """Replace each slot with a numbered marker, and keep those that a Markdown parser does not find in code."""
     mark = f"slot{os.urandom(6).hex()}n"
     marked = [slot._replace(name=f"{mark}{number}n") for number, slot in enumerate(slots)]
     numbered = fill(text, marked, {slot.name: slot.name for slot in marked})
-    parser, spans = _parsers()
+    block_parser, span_parser = _parsers()
     code = []
-    for token in parser.parse(numbered):
+    for token in block_parser.parse(numbered):
         if token.type in ("fence", "code_block") or (token.type == "html_block" and _HTML_CODE.match(token.content)):
             code.append(token.content)
         elif mark in token.content and "`" in token.content:
-            children = spans.parseInline(token.content)[0].children or ()
+            children = span_parser.parseInline(token.content)[0].children or ()
             code += [child.content for child in children if child.type == "code_inline"]
     in_code = set(map(int, re.findall(rf"{mark}(\d+)n", "\n".join(code))))
     return [slot for number, slot in enumerate(slots) if number not in in_code]
@@ -83,7 +99,7 @@ def _outside_code(text: str, slots: list[Slot]) -> list[Slot]:
 
 @cache
 def _parsers() -> tuple["MarkdownIt", "MarkdownIt"]:
-    """One for blocks and one for code spans. Inline markup is most of the work, and only matters where a slot is."""
+    """One for blocks and one for code spans. Inline parsing is slow, so it runs only on blocks with a slot."""
     from markdown_it import MarkdownIt
 
     blocks = MarkdownIt("zero", {"html": True}).disable("inline")
@@ -92,15 +108,19 @@ def _parsers() -> tuple["MarkdownIt", "MarkdownIt"]:
 
 
 def fill(text: str, slots: Collection[Slot], values: Mapping[str, Any], limit: int = limits.MESSAGE_BYTES) -> str:
-    """`slots` are in order. One that has no value stays as it was written. Raises `invalid_output` past `limit`."""
+    """Return `text` with `values` in its `slots`, which must be in order. A slot without a value stays as it is.
+
+    Raises:
+        ToolError: `invalid_output`, if the result would have more than `limit` characters.
+    """
     texts = {name: value if isinstance(value, str) else jsondata.readable(value) for name, value in values.items()}
     parts: list[str] = []
-    done = 0
+    position = 0
     for start, end, name in slots:
-        if name in texts and start >= done:
-            parts += (text[done:start], texts[name])
-            done = end
-    parts.append(text[done:])
+        if name in texts and start >= position:
+            parts += (text[position:start], texts[name])
+            position = end
+    parts.append(text[position:])
     if sum(map(len, parts)) > limit:
         message = f"With its arguments filled in, the skill is past the limit of {limits.format_size(limit)}."
         raise ToolError("invalid_output", message, hint="Send shorter arguments.")

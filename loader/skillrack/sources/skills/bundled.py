@@ -1,123 +1,90 @@
-"""The built-ins that reach a skill's files: regular files inside a skill that the caller sees, and no dotfiles."""
+"""Which of a skill's files a caller may reach: regular files inside a skill that it can see, and no dotfiles."""
 
-import base64
 import os
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from skillrack.runtime.files import read_bounded
-from skillrack.sandbox.sandbox import Sandbox
+from skillrack.sources.skills.folder import is_inside
 from skillrack.sources.skills.skill import Skill
-from skillrack.sources.skills.tree import is_inside
-from skillrack.types import limits
-from skillrack.types.binding import Invocation, ToolBinding
+from skillrack.types.binding import ToolLookup
 from skillrack.types.errors import ToolError
 from skillrack.types.names import Identity
-from skillrack.types.result import Result
-from skillrack.types.text import shorten
-from skillrack.types.tool import builtin_tool
+from skillrack.types.text import shorten, similar_names
 
-_SKILL = {"type": "string", "description": "The skill's name."}
-_PATH = {"type": "string", "description": "Relative to the skill's folder."}
-_LONGEST_PATH = 4096
-_IMAGES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg", ".gif": "image/gif", ".webp": "image/webp"}
-# A skill that came as an archive has often lost its scripts' executable bits.
-_INTERPRETERS = {".py": "python3", ".sh": "bash", ".js": "node", ".mjs": "node", ".rb": "ruby", ".pl": "perl"}
+_MAX_PATH_LENGTH = 4096
+# Checking a file takes several system calls, so only this many are compared with a name that was not found.
+_MAX_FILES_COMPARED = 2_000
+_MAX_SUGGESTIONS = 3
+_PATH_HINT = "Call the skill to see its files, and give a path relative to its folder."
 
 
-class Skills(Protocol):
+class SkillLookup(Protocol):
+    """All skills, whoever may see them. See `SkillSource` for the methods."""
+
     def named(self, name: str) -> Skill | None: ...
 
     def at(self, folder: str) -> Skill | None: ...
 
-
-def reader(skills: Skills) -> ToolBinding:
-    async def run(invocation: Invocation) -> Result:
-        return await invocation.in_thread(lambda: _read(_locate(skills, invocation)[1]))
-
-    description = "Read a file that comes with a skill, such as a reference or a template."
-    tool = builtin_tool(
-        "read_skill_file", description, {"skill": _SKILL, "path": _PATH}, ["skill", "path"], readOnlyHint=True
-    )
-    return ToolBinding(tool, run, is_meta_tool=True)
+    def files(self, skill: Skill, limit: int | None = None) -> list[str]: ...
 
 
-def script_runner(skills: Skills, sandbox: Sandbox) -> ToolBinding:
-    async def run(invocation: Invocation) -> Result:
-        folder, script = await invocation.in_thread(_locate, skills, invocation)
-        interpreter = _INTERPRETERS.get(Path(script).suffix)
-        argv = [*([interpreter] if interpreter else []), script, *invocation.arguments.get("args", ())]
-        return (await sandbox.run(argv, readable=[folder])).as_result()
+class Location(NamedTuple):
+    """The real paths of a skill's folder and of a file in it."""
 
-    description = "Run a script that comes with a skill, in a sandbox whose workspace is the working folder."
-    parameters = {"skill": _SKILL, "path": _PATH, "args": {"type": "array", "items": {"type": "string"}, "default": []}}
-    return ToolBinding(
-        builtin_tool("run_skill_script", description, parameters, ["skill", "path"], destructiveHint=True), run
-    )
+    folder: str
+    file: str
 
 
-def is_readable(skill: Skill, path: str) -> bool:
-    return _resolve(os.path.realpath(skill.folder), path) is not None
-
-
-def _resolve(folder: str, path: str) -> str | None:
-    if "\0" in path or len(path) > _LONGEST_PATH:
+def resolve(folder: str, path: str) -> str | None:
+    """Return the real path of `path` in the real path `folder`, or None if it leads outside or to a dotfile."""
+    if "\0" in path or len(path) > _MAX_PATH_LENGTH:
         return None
-    real = os.path.realpath(os.path.join(folder, path))
-    if not is_inside(real, folder):
+    real_path = os.path.realpath(os.path.join(folder, path))
+    if not is_inside(real_path, folder):
         return None
-    asked = Path(os.path.relpath(os.path.join(folder, path), folder)).parts
+    given_parts = Path(os.path.relpath(os.path.join(folder, path), folder)).parts
     # Kubernetes links each file into a folder whose name starts with two dots.
-    behind = [part for part in Path(real).relative_to(folder).parts if not part.startswith("..")]
-    return None if any(part.startswith(".") for part in (*asked, *behind)) else real
+    real_parts = [part for part in Path(real_path).relative_to(folder).parts if not part.startswith("..")]
+    return None if any(part.startswith(".") for part in (*given_parts, *real_parts)) else real_path
 
 
-def _locate(skills: Skills, invocation: Invocation) -> tuple[str, str]:
-    """The skill's real folder and the real file."""
-    name, path = invocation.arguments["skill"], invocation.arguments["path"]
-    tool = invocation.view.get(name)
+def locate(skills: SkillLookup, view: ToolLookup, name: str, path: str) -> Location:
+    """Find the file `path` of the skill `name` for a caller with `view`. Blocks.
+
+    Raises:
+        ToolError: `not_found` if the caller has no such skill or file, `denied` if it may not read the file.
+    """
+    tool = view.get(name)
     skill = skills.named(tool.original_name if tool and tool.kind == "skill" else name)
-    if skill is None or not _is_seen(skill, invocation):
+    if skill is None or not _is_visible(skill, view):
         raise ToolError("not_found", f"There is no skill {shorten(name)!r}.", hint="Use the name of a listed skill.")
     folder = os.path.realpath(skill.folder)
-    real = _resolve(folder, path.removeprefix(skill.folder + os.sep))
-    hint = "Call the skill to see its files, and give a path relative to its folder."
-    if real is None:
-        raise ToolError("denied", f"{shorten(path)!r} is outside the skill {name}, or is a dotfile.", hint=hint)
-    missing = ToolError("not_found", f"The skill {name} has no file {shorten(path)!r}.", hint=hint)
-    if not os.path.isfile(real):
-        raise missing
-    # A skill inside this one's folder is a skill of its own, and may be hidden from the caller.
-    inner = (skills.at(os.path.join(skill.folder, parent)) for parent in Path(real).relative_to(folder).parents[:-1])
-    for owner in (skill, *filter(None, inner)):
-        if not _is_seen(owner, invocation):
-            raise missing
-        if real == os.path.realpath(owner.path) and not _is_seen(owner, invocation, without_approval=True):
+    path = path.removeprefix(skill.folder + os.sep)
+    file = resolve(folder, path)
+    if file is None:
+        raise ToolError("denied", f"{shorten(path)!r} is outside the skill {name}, or is a dotfile.", hint=_PATH_HINT)
+    # A skill inside this one's folder is a separate skill, and may be hidden from the caller.
+    parents = Path(file).relative_to(folder).parents[:-1]
+    owners = [skill, *filter(None, (skills.at(os.path.join(skill.folder, parent)) for parent in parents))]
+    if not os.path.isfile(file) or not all(_is_visible(owner, view) for owner in owners):
+        similar = _similar_files(path, ["SKILL.md", *skills.files(skill, _MAX_FILES_COMPARED)])
+        hint = f"Did you mean {' or '.join(map(repr, similar))}?" if similar else _PATH_HINT
+        raise ToolError("not_found", f"The skill {name} has no file {shorten(path)!r}.", hint=hint)
+    for owner in owners:
+        if file == os.path.realpath(owner.path) and not _is_visible(owner, view, without_approval=True):
             raise ToolError("denied", "These instructions need approval.", hint="Call the skill itself.")
-    return folder, real
+    return Location(folder, file)
 
 
-def _is_seen(skill: Skill, invocation: Invocation, *, without_approval: bool = False) -> bool:
-    return invocation.view.has(Identity("skill", "", skill.tool.original_name), without_approval=without_approval)
+def _is_visible(skill: Skill, view: ToolLookup, *, without_approval: bool = False) -> bool:
+    return view.has(Identity("skill", "", skill.tool.original_name), without_approval=without_approval)
 
 
-def _read(path: str) -> Result:
-    name = os.path.basename(path)
-    try:
-        raw, _ = read_bounded(path, limits.BUNDLED_FILE_BYTES)
-    except OSError as error:
-        raise ToolError("execution", f"{name} cannot be read: {error.strerror}.") from None
-    if mime_type := _IMAGES.get(Path(path).suffix.lower()):
-        from mcp_types import ImageContent
-
-        return Result([ImageContent(data=base64.b64encode(raw).decode(), mime_type=mime_type)])
-    try:
-        return Result(raw.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        import mimetypes
-
-        from mcp_types import BlobResourceContents, EmbeddedResource
-
-        blob = base64.b64encode(raw).decode()
-        contents = BlobResourceContents(uri=Path(path).as_uri(), blob=blob, mime_type=mimetypes.guess_type(path)[0])
-        return Result([EmbeddedResource(resource=contents)])
+def _similar_files(path: str, files: list[str]) -> list[str]:
+    """Prefer files that differ only in case or folder, then in their extension, to those with a similar spelling."""
+    files = [file for file in files if file != path]
+    wanted = Path(path.casefold())
+    same_name = [file for file in files if Path(file.casefold()).name == wanted.name]
+    same_name.sort(key=lambda file: Path(file.casefold()) != wanted)
+    same_stem = [file for file in files if Path(file.casefold()).stem == wanted.stem]
+    return (same_name or same_stem or similar_names(path, files))[:_MAX_SUGGESTIONS]

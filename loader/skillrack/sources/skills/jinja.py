@@ -1,13 +1,12 @@
 """Jinja bodies: parsed in the host, and rendered only by a child process, which runs this module.
 
-Jinja's sandbox bounds neither time nor memory, not even while it compiles (`{{ 9**(9**9) }}`), and only a process can
-be stopped.
+Jinja's sandbox limits neither time nor memory, not even while it compiles (`{{ 9**(9**9) }}`). A process can be
+limited and killed, and a thread cannot.
 """
 
 import json
 import sys
 from functools import lru_cache
-from typing import Any
 
 import jinja2
 from jinja2 import nodes
@@ -16,14 +15,19 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from skillrack.runtime import system
 from skillrack.types import limits
 from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import replace_surrogates, shorten
 
 ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 
 
 def check(source: str, lines_before: int) -> set[str]:
-    """The names that the template reads. Raises Problem. Parsing evaluates nothing."""
-    hint = "Mend the template, or put literal braces between {% raw %} and {% endraw %}."
+    """Parse a template without evaluating it, and return the names that it reads.
+
+    Raises:
+        DiagnosticError: It is not valid. The line number adds `lines_before`, the lines of the file above the body.
+    """
+    hint = "Fix the template, or put literal braces between {% raw %} and {% endraw %}."
     try:
         tree = ENVIRONMENT.parse(source)
         for node in tree.find_all(nodes.Filter):
@@ -37,10 +41,11 @@ def check(source: str, lines_before: int) -> set[str]:
         raise DiagnosticError("skill_bad_template", "the Jinja template is too complex to read.", hint) from None
 
 
-def _render(source: str, values: dict[str, Any], absent: list[str]) -> dict[str, str]:
+def _render(source: str, values: JsonObject, absent: list[str]) -> dict[str, str]:
     # A declared argument that was left out is falsy and prints as nothing. Any other unknown name is an error.
     values |= {name: jinja2.Undefined(name=name) for name in absent}
-    parts, size = [], 0
+    parts = []
+    size = 0
     try:
         for part in _compile(source).generate(values):
             size += len(part) if part.isascii() else len(part.encode(errors="replace"))
@@ -60,7 +65,7 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def serve() -> None:
-    """Answer one request a line. The first, empty answer says that the imports are done."""
+    """Answer each line of stdin with a line of stdout. A first, empty answer says that the process is ready."""
     system.limit_memory(limits.RENDER_MEMORY)
     print("{}", flush=True)
     for line in sys.stdin.buffer:

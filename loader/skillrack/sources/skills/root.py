@@ -1,141 +1,169 @@
-"""The skills under one root. A skill that breaks keeps its last good version, and never holds back another."""
+"""The skills under one root. A skill that breaks keeps its last good version, and never delays another."""
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from skillrack.runtime.files import read_bounded
 from skillrack.runtime.watcher import stamps
 from skillrack.runtime.watcher.watcher import NEW_QUIET_SECONDS
 from skillrack.sources.skills import skill
+from skillrack.sources.skills.folder import SKILL_FILE, Folder
 from skillrack.sources.skills.skill import Skill
-from skillrack.sources.skills.tree import SKILL_FILE, Folder, Tree
+from skillrack.sources.skills.tree import Tree
 from skillrack.types import limits
 from skillrack.types.binding import CatalogWriter
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError, Severity
 
 Changes = list[tuple[Skill | None, Skill | None]]
-"""Each skill before and after."""
+"""Each changed skill, before and after."""
 
 
 class Root:
-    """A subject for the watcher."""
+    """The `WatchTarget` for one skills folder.
+
+    Args:
+        path: The folder, as an absolute path.
+        writer: Receives the diagnostics.
+        lock: Shared by all roots of a source, and held while one of them changes.
+        on_change: Called with the lock held after each read, also when only bundled files have changed.
+    """
 
     def __init__(
-        self, path: str, writer: CatalogWriter, lock: threading.Lock, changed: Callable[["Root", Changes], None]
+        self, path: str, writer: CatalogWriter, lock: threading.Lock, on_change: Callable[["Root", Changes], None]
     ) -> None:
         self.tree = Tree(path)
         self.skills: dict[str, Skill] = {}
         """By folder."""
         self._writer = writer
         self._lock = lock
-        self._changed = changed
+        self._on_change = on_change
         self._stamps: dict[str, stamps.Stamp] = {}
-        self._troubled: set[str] = set()
+        """The stamp of each folder's SKILL.md when it was last read."""
+        self._reported: set[tuple[str, str]] = set()
 
     def folders(self) -> Mapping[str, Hashable]:
+        """See `WatchTarget.folders`."""
         with self._lock:
             return self.tree.inodes()
 
     def is_content(self, name: str) -> bool:
+        """See `WatchTarget.is_content`."""
         return name.lower() == SKILL_FILE
 
     def stale(self, among: Iterable[str] | None = None) -> list[str]:
+        """See `WatchTarget.stale`."""
         with self._lock:
             folders = self.tree.folders
             chosen = folders.values() if among is None else filter(None, map(folders.get, among))
             return [folder.path for folder in chosen if self._is_stale(folder)]
 
     def refresh(self, folders: Mapping[str, float]) -> Mapping[str, float]:
+        """See `WatchTarget.refresh`."""
         with self._lock:
             touched: set[str] = set()
             for path in sorted(folders):
                 if path not in touched and (folder := self.tree.folders.get(path)):
                     self.tree.scan(folder, touched)
-            # A folder that has gone is dropped by its parent, together with whatever it was renamed to.
+            # Scanning the parent of a missing folder removes it, and finds its new name in the same change.
             for path in sorted(folders):
                 folder = self.tree.folders.get(path)
                 if folder and folder.inode is None and folder.parent and folder.parent.path not in touched:
                     self.tree.scan(folder.parent, touched)
-            return self._read({path: folders.get(path, NEW_QUIET_SECONDS) for path in touched}, patient=True)
+            return self._update({path: folders.get(path, NEW_QUIET_SECONDS) for path in touched}, may_postpone=True)
 
     def load(self) -> None:
-        """Read everything, at once."""
+        """Read everything now, without waiting for files that are still being written. Blocks."""
         with self._lock:
             touched: set[str] = set()
             self.tree.scan(self.tree.root, touched, deep=True)
             self._stamps.clear()
-            self._read(dict.fromkeys(touched, 0), patient=False)
+            self._update(dict.fromkeys(touched, 0), may_postpone=False)
 
     def bundled(self, folder: Folder, prefix: str = "") -> Iterator[str]:
-        """The files that come with a skill, without those of skills nested in it."""
+        """Yield the relative paths of the files in a skill's `folder`, without those of skills nested in it."""
         yield from (prefix + name for name in folder.files)
-        for name, child in sorted(folder.children.items()):
+        for name, child in folder.children.items():
             if name[0] != "." and child.path not in self.skills:
                 if child.skill_file:
                     yield f"{prefix}{name}/{os.path.basename(child.skill_file)}"
                 yield from self.bundled(child, f"{prefix}{name}/")
 
     def _is_stale(self, folder: Folder) -> bool:
-        self.tree.pace.step()
-        if folder.is_stale():
+        self.tree.yielder.step()
+        if self.tree.is_stale(folder):
             return True
         return folder.skill_file is not None and stamps.current(folder.skill_file) != self._stamps.get(folder.path)
 
-    def _read(self, touched: dict[str, float], *, patient: bool) -> dict[str, float]:
+    def _update(self, touched: dict[str, float], *, may_postpone: bool) -> dict[str, float]:
+        """Bring the skills of these folders up to date, and return the folders that were postponed."""
         changes: Changes = []
-        put_off = {}
-        for path, quiet in touched.items():
-            self.tree.pace.step()
-            folder, old = self.tree.folders.get(path), self.skills.get(path)
-            new, problems = None, [_noted("warning", path, folder.problem)] if folder and folder.problem else []
+        postponed = {}
+        for path, quiet_seconds in touched.items():
+            self.tree.yielder.step()
+            folder = self.tree.folders.get(path)
+            self._report("folder", path, folder.problems if folder else ())
+            old = self.skills.get(path)
             if folder and folder.skill_file:
-                if quiet or path in self._stamps:
-                    seen = stamps.current(folder.skill_file)
-                    if seen == self._stamps.get(path) and (old is None or old.path == folder.skill_file):
-                        continue
-                    if stamps.is_younger(seen, quiet):
-                        put_off[path] = quiet
-                        continue
-                try:
-                    new = self._parse(path, folder.skill_file)
-                    problems += [_noted("warning", new.path, warning) for warning in new.warnings]
-                except DiagnosticError as problem:
-                    # The next save may have begun just after the close that was heard.
-                    if patient and stamps.is_younger(stamps.current(folder.skill_file), NEW_QUIET_SECONDS):
-                        self._stamps[path], put_off[path] = stamps.UNSURE, NEW_QUIET_SECONDS
-                        continue
-                    new = old
-                    problem.message += " Its last good version stays in use." if old else ""
-                    problems.append(_noted("error", folder.skill_file, problem))
+                if wait := self._update_skill(path, folder.skill_file, quiet_seconds, may_postpone):
+                    postponed[path] = wait
             else:
                 self._stamps.pop(path, None)
-            self._report(path, problems)
-            if new != old:
+                self.skills.pop(path, None)
+                self._report("skill", path, ())
+            if (new := self.skills.get(path)) is not old:
                 changes.append((old, new))
-                if new:
-                    self.skills[path] = new
-                else:
-                    del self.skills[path]
-        self._changed(self, changes)
-        return put_off
+        self._on_change(self, changes)
+        return postponed
 
-    def _parse(self, folder: str, path: str) -> Skill:
+    def _update_skill(self, folder: str, path: str, quiet_seconds: float, may_postpone: bool) -> float | None:
+        """Read the SKILL.md at `path` if it has changed, or return how long it must be unchanged before it is read."""
+        old = self.skills.get(folder)
+        if quiet_seconds or folder in self._stamps:
+            stamp = stamps.current(path)
+            if stamp == self._stamps.get(folder) and (old is None or old.path == path):
+                return None
+            if stamps.is_younger(stamp, quiet_seconds):
+                return quiet_seconds
+        try:
+            new = self._read(folder, path)
+        except DiagnosticError as error:
+            # The next save may have begun just after the event for the last one.
+            if may_postpone and stamps.is_younger(stamps.current(path), NEW_QUIET_SECONDS):
+                self._stamps[folder] = stamps.UNSURE
+                return NEW_QUIET_SECONDS
+            if old:
+                error.message += " Its last good version stays in use."
+            self._report("skill", folder, [_diagnostic("error", path, error)])
+        else:
+            self.skills[folder] = new
+            self._report("skill", folder, [_diagnostic("warning", path, warning) for warning in new.warnings])
+        return None
+
+    def _read(self, folder: str, path: str) -> Skill:
         try:
             raw, state = read_bounded(path, limits.SKILL_BYTES)
+            self._stamps[folder] = stamps.to_keep(stamps.stamp(state))
+            old = self.skills.get(folder)
+            if old and old.path == path and old.file_hash == hash(raw):
+                return old
+            # This can raise OSError too, when it imports Jinja or the Markdown parser.
+            return skill.read(raw, path)
         except OSError as error:
-            self._stamps[folder] = stamps.current(path)
-            hint = "Check the file. Long text belongs in files beside it."
+            self._stamps[folder] = stamps.UNSURE if stamps.is_transient(error) else stamps.current(path)
+            hint = "Check the file and its permissions. Move long text into files beside it."
             raise DiagnosticError("skill_unreadable", f"the skill cannot be read: {error.strerror}.", hint) from None
-        self._stamps[folder] = stamps.to_keep(stamps.stamp(state))
-        old = self.skills.get(folder)
-        return old if old and (old.path, old.file_hash) == (path, hash(raw)) else skill.read(raw, path)
 
-    def _report(self, folder: str, problems: list[Diagnostic]) -> None:
-        if problems or folder in self._troubled:
-            (self._troubled.add if problems else self._troubled.discard)(folder)
-            self._writer.report((self, folder), problems)
+    def _report(self, topic: str, folder: str, problems: Sequence[Diagnostic]) -> None:
+        key = topic, folder
+        if problems:
+            self._reported.add(key)
+        elif key in self._reported:
+            self._reported.remove(key)
+        else:
+            return
+        self._writer.report((self, key), problems)
 
 
-def _noted(severity: Severity, path: str, problem: DiagnosticError) -> Diagnostic:
-    return Diagnostic(severity, problem.code, path, problem.message, problem.hint, problem.line)
+def _diagnostic(severity: Severity, path: str, error: DiagnosticError) -> Diagnostic:
+    return Diagnostic(severity, error.code, path, error.message, error.hint, error.line)

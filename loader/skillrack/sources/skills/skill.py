@@ -3,88 +3,85 @@
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from skillrack.sources.skills import body, header, parameters
+from skillrack.sources.skills import body, header, invisible, parameters
 from skillrack.types import jsondata
 from skillrack.types.binding import Invoker
 from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.invisible import remove_tag_characters
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import Identity
 from skillrack.types.text import replace_surrogates
 from skillrack.types.tool import Tool, object_schema
 
 _READ_ONLY = {"readOnlyHint": True}
-# A name, with its brackets if it has any: "Bash(git add:*, git push)" is one tool.
+# A name, with its parentheses if it has any: "Bash(git add:*, git push)" is one tool.
 _ALLOWED_TOOL = re.compile(r"[^\s,()]+(?:\((?:[^()]|\([^()]*\))*+\))?")
+# In UTF-8, every tag character starts with this byte, and hardly any other character does.
+_TAG_LEAD_BYTE = b"\xf3"
 
 
 @dataclass(frozen=True, slots=True)
 class Skill:
+    """A parsed SKILL.md."""
+
     path: str
     folder: str
     tool: Tool
-    utf8: bytes
-    """The instructions. As a str, one emoji would make all of them take four bytes a character."""
+    content: bytes
+    """All that decides what a call returns and is not in `tool`: a line on how the body is filled in, then the body.
+
+    It is UTF-8 because, in a str, one emoji would make every character take four bytes.
+    """
     slots: tuple[body.Slot, ...]
     is_jinja: bool
     appends_free_text: bool
-    """It takes free text, and the body has no place for it."""
+    """It takes free text, and the body has no slot for it."""
     hidden_from: frozenset[Invoker]
     warnings: tuple[DiagnosticError, ...] = field(compare=False)
     file_hash: int = field(compare=False)
 
     @property
     def text(self) -> str:
-        return self.utf8.decode()
+        """The body."""
+        return self.content.partition(b"\n")[2].decode()
+
+
+class _Template(NamedTuple):
+    """The arguments of a body, and how they are filled in."""
+
+    input_schema: JsonObject
+    slots: tuple[body.Slot, ...]
+    is_jinja: bool
+    appends_free_text: bool
 
 
 def read(raw: bytes, path: str) -> Skill:
-    """Raises Problem."""
-    file_text = _decode(raw)
-    text = file_text.lstrip()
-    try:
-        meta, instructions = header.split(text)
-    except DiagnosticError as problem:
-        if problem.line:
-            problem.line += file_text.count("\n", 0, len(file_text) - len(text))
-        raise
+    """Parse `raw`, the bytes of the SKILL.md at `path`. Raises DiagnosticError if it cannot be used as a skill."""
+    text = _decode(raw)
+    tag_warning = None
+    if _TAG_LEAD_BYTE in raw:
+        text, tag_warning = invisible.remove_tags(text)
+    meta, instructions = _split(text)
+    # In a quoted value, they can also be written as escapes.
+    if text.find("\\", 0, len(text) - len(instructions)) >= 0 and (cleaned := remove_tag_characters(meta)) is not meta:
+        meta = cleaned
+        tag_warning = tag_warning or invisible.warning(None)
+    warnings = [tag_warning] if tag_warning else []
     folder = os.path.dirname(path)
     name = _text(meta, "name") or replace_surrogates(os.path.basename(folder))
-    description = _text(meta, "description")
-    if not description:
-        hint = "Add description: with what the skill does and when to use it; a model chooses by that."
-        raise DiagnosticError("skill_no_description", "the skill has no description.", hint)
+    description = _description(meta)
     if "allowed-tools" in meta:
         meta["allowed-tools"] = _allowed_tools(meta["allowed-tools"])
-    is_jinja = str(meta.get("template")).lower() in ("jinja", "jinja2")
-    warnings: list[DiagnosticError] = []
-    arguments, hint = _arguments(meta, instructions, is_jinja)
-    properties, required = ({}, []) if arguments is None else parameters.declared(arguments, warnings)
-    if is_jinja:
-        from skillrack.sources.skills import jinja
-
-        used = jinja.check(instructions, file_text.count("\n", 0, file_text.rfind(instructions)))
-        slots = []
-    elif arguments is not None:
-        slots = body.declared_slots(instructions, properties)
-    else:
-        slots = body.undeclared_slots(instructions)
-        properties = {slot.name: {"type": "string"} for slot in slots}
-    slots += body.common_slots(instructions)
-    has_place = any(slot.name == body.FREE_TEXT for slot in slots) or (is_jinja and body.FREE_TEXT in used)
-    takes_free_text = has_place or bool(hint) or any(slot.name == body.WORD for slot in slots)
-    if takes_free_text:
-        properties.setdefault(
-            body.FREE_TEXT, {"type": "string", "description": hint or "What the skill is to work on."}
-        )
-    metadata = meta.get("metadata")
+    template = _template(meta, instructions, text, warnings)
     tool = Tool(
         name=Identity("skill", "", name).preferred_name,
         title=meta["title"] if isinstance(meta.get("title"), str) else name,
         kind="skill",
         description=description,
-        input_schema=object_schema(properties, required),
-        version=_version(meta) or (_version(metadata) if isinstance(metadata, dict) else None),
+        input_schema=template.input_schema,
+        version=_version(meta) or _version(meta.get("metadata")),
         original_name=name,
         read_only=True,
         idempotent=True,
@@ -92,61 +89,115 @@ def read(raw: bytes, path: str) -> Skill:
         meta=meta,
         annotations=_READ_ONLY,
     )
-    hidden_from = _closed_to(meta)
-    if len(hidden_from) == 2:
-        message = "neither a model nor a user can call the skill."
-        warnings.append(
-            DiagnosticError("skill_bad_header", message, "Remove disable-model-invocation or user-invocable.")
-        )
+    hidden_from = _hidden_from(meta, warnings)
     return Skill(
         path=path,
         folder=folder,
         tool=tool,
-        utf8=instructions.encode(),
-        slots=tuple(sorted(slots)),
-        is_jinja=is_jinja,
-        appends_free_text=takes_free_text and not has_place,
+        content=_content(template, instructions),
+        slots=template.slots,
+        is_jinja=template.is_jinja,
+        appends_free_text=template.appends_free_text,
         hidden_from=hidden_from,
         warnings=tuple(warnings),
         file_hash=hash(raw),
     )
 
 
-def _arguments(meta: dict[str, Any], instructions: str, is_jinja: bool) -> tuple[Any, str]:
-    """What is declared, and the hint for free text. Authors also write a hint under `arguments`."""
-    arguments, hint = meta.get("arguments"), _text(meta, "argument-hint")
-    if not isinstance(arguments, str):
-        return arguments, hint
-    names = parameters.names_in(arguments)
-    are_names = names and (is_jinja or len(names) == 1 or body.declared_slots(instructions, names))
-    return (names, hint) if are_names else (None, hint or arguments)
-
-
 def _decode(raw: bytes) -> str:
+    hint = "Save it as UTF-8."
     try:
-        text = raw.decode("utf-8-sig")
+        text = raw.decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise DiagnosticError("skill_not_utf8", "the skill is not UTF-8 text.", "Save it as UTF-8.", line) from None
+        raise DiagnosticError("skill_not_utf8", "the skill is not UTF-8 text.", hint, line) from None
     if "\0" in text[:8]:
-        raise DiagnosticError(
-            "skill_not_utf8", "the skill is not UTF-8 text; it may be UTF-16.", "Save it as UTF-8.", 1
-        )
+        raise DiagnosticError("skill_not_utf8", "the skill is not UTF-8 text; it may be UTF-16.", hint, 1)
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def _text(meta: dict[str, Any], key: str) -> str:
+def _split(text: str) -> tuple[JsonObject, str]:
+    """Blank lines may come before the frontmatter. The line number of an error counts them."""
+    stripped = text.lstrip()
+    try:
+        return header.split(stripped)
+    except DiagnosticError as error:
+        if error.line:
+            error.line += text.count("\n", 0, len(text) - len(stripped))
+        raise
+
+
+def _description(meta: JsonObject) -> str:
+    description = _text(meta, "description")
+    if not description:
+        hint = "Add description: with what the skill does and when to use it. A model chooses skills by it."
+        raise DiagnosticError("skill_no_description", "the skill has no description.", hint)
+    when_to_use = meta.get("when_to_use", meta.get("when-to-use"))
+    if when_to_use is None:
+        return description
+    parts = when_to_use if isinstance(when_to_use, list) else [when_to_use]
+    addition = "; ".join(part.strip() for part in parts if isinstance(part, str))
+    return description if addition in description else f"{description}\nWhen to use: {addition}"
+
+
+def _template(meta: JsonObject, instructions: str, file_text: str, warnings: list[DiagnosticError]) -> _Template:
+    is_jinja = str(meta.get("template")).lower() in ("jinja", "jinja2")
+    arguments, hint = _arguments(meta, instructions, is_jinja)
+    properties, required = ({}, []) if arguments is None else parameters.declared(arguments, warnings)
+    slots = []
+    if is_jinja:
+        from skillrack.sources.skills import jinja
+
+        used_names = jinja.check(instructions, file_text.count("\n", 0, file_text.rfind(instructions)))
+    elif arguments is not None:
+        slots = body.declared_slots(instructions, properties)
+    else:
+        slots = body.undeclared_slots(instructions)
+        properties = {slot.name: {"type": "string"} for slot in slots}
+    slots += body.common_slots(instructions)
+    slot_names = {slot.name for slot in slots}
+    uses_free_text = body.FREE_TEXT in slot_names or (is_jinja and body.FREE_TEXT in used_names)
+    takes_free_text = uses_free_text or bool(hint) or body.INDEXED_WORD in slot_names
+    if takes_free_text and body.FREE_TEXT not in properties:
+        properties[body.FREE_TEXT] = {"type": "string", "description": hint or "What the skill is to work on."}
+    schema = object_schema(properties, required)
+    return _Template(schema, tuple(sorted(slots)), is_jinja, takes_free_text and not uses_free_text)
+
+
+def _content(template: _Template, instructions: str) -> bytes:
+    """Approvals depend on a hash of this, so a change to its format invalidates the saved ones."""
+    slots = " ".join([f"{start}:{end}:{name}" for start, end, name in template.slots])
+    return f"jinja={template.is_jinja} append={template.appends_free_text} {slots}\n".encode() + instructions.encode()
+
+
+def _arguments(meta: JsonObject, instructions: str, is_jinja: bool) -> tuple[Any, str]:
+    """Return the declared arguments and the hint for free text. Some authors write the hint under `arguments`."""
+    arguments = meta.get("arguments")
+    hint = _text(meta, "argument-hint")
+    if not isinstance(arguments, str):
+        return arguments, hint
+    names = parameters.names_in(arguments)
+    if names and (is_jinja or len(names) == 1 or body.declared_slots(instructions, names)):
+        return names, hint
+    return None, hint or arguments
+
+
+def _text(meta: JsonObject, key: str) -> str:
     value = meta.get(key)
+    if isinstance(value, str):
+        return value.strip()
+    if value is None:
+        return ""
     if isinstance(value, list) and key != "name" and all(isinstance(item, str) for item in value):
-        value = " ".join(value)
+        return " ".join(value).strip()
     if isinstance(value, list | dict):
         raise DiagnosticError("skill_bad_header", f'"{key}" is not text.', "Put it on one line, in double quotes.")
-    return value.strip() if isinstance(value, str) else "" if value is None else jsondata.readable(value)
+    return jsondata.readable(value)
 
 
-def _version(holder: dict[str, Any]) -> str | None:
-    version = holder.get("version")
-    return str(version) if isinstance(version, str | int | float) else None
+def _version(mapping: Any) -> str | None:
+    version = mapping.get("version") if isinstance(mapping, dict) else None
+    return str(version) if isinstance(version, (str, int, float)) else None
 
 
 def _allowed_tools(value: Any) -> list[str]:
@@ -155,10 +206,18 @@ def _allowed_tools(value: Any) -> list[str]:
     return _ALLOWED_TOOL.findall(value) if isinstance(value, str) else []
 
 
-def _closed_to(meta: dict[str, Any]) -> frozenset[Invoker]:
-    def flag(key: str, default: bool) -> bool:
-        # A restriction is kept even where it is spelt as a Python name.
-        return parameters.flag(meta.get(key, meta.get(key.replace("-", "_"))), key, default)
+def _hidden_from(meta: JsonObject, warnings: list[DiagnosticError]) -> frozenset[Invoker]:
+    invokers: list[Invoker] = []
+    if _flag(meta, "disable-model-invocation", default=False):
+        invokers.append("model")
+    if not _flag(meta, "user-invocable", default=True):
+        invokers.append("user")
+    if invokers == ["model", "user"]:
+        hint = "Remove disable-model-invocation or user-invocable."
+        warnings.append(DiagnosticError("skill_bad_header", "neither a model nor a user can call the skill.", hint))
+    return frozenset(invokers)
 
-    closed: list[Invoker] = ["model"] if flag("disable-model-invocation", default=False) else []
-    return frozenset(closed if flag("user-invocable", default=True) else [*closed, "user"])
+
+def _flag(meta: JsonObject, key: str, default: bool) -> bool:
+    # A restriction also applies if it is written with underscores.
+    return parameters.flag(meta.get(key, meta.get(key.replace("-", "_"))), key, default)

@@ -1,151 +1,138 @@
-"""All skills of all roots: which one holds a name, and what a call returns."""
+"""The source of skills: it decides which skill has each name, and publishes those to the catalog."""
 
 import os
-import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 
-from skillrack.runtime.loop import run_on
 from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.base import Source, SourceContext
-from skillrack.sources.skills import body, bundled
-from skillrack.sources.skills.renderer import Renderer, RenderError
+from skillrack.sources.skills import bundled, instructions
+from skillrack.sources.skills.builtins import FileReader, script_runner
+from skillrack.sources.skills.renderer import Renderer
 from skillrack.sources.skills.root import Changes, Root
 from skillrack.sources.skills.skill import Skill
-from skillrack.types import limits
 from skillrack.types.binding import Invocation, ToolBinding
 from skillrack.types.diagnostic import Diagnostic
-from skillrack.types.errors import ToolError
 from skillrack.types.names import Identity
 from skillrack.types.result import Result
 
-_LISTED_FILES = 100
-# Stands in for a slot while Jinja renders. No argument can hold it, as none can know it.
-_MARK = f"slot{os.urandom(12).hex()}"
+_Rank = tuple[int, int, tuple[str, ...]]
 
 
 class SkillSource(Source):
+    """The skills under `paths`, with `read_skill_file` and, if there is a `sandbox`, `run_skill_script`."""
+
     def __init__(self, paths: Sequence[str], context: SourceContext, sandbox: Sandbox | None) -> None:
         lock = threading.Lock()
-        writer = context.writer
-        self.roots = [Root(path, writer, lock, self._changed) for path in paths]
-        self._writer = writer
-        self._runner = context.runner
-        self._watch = context.watch
-        self._renderer = Renderer()
-        self._claims: dict[str, dict[tuple[int, int, tuple[str, ...]], Skill]] = {}
-        self._winners: dict[str, tuple[Root, Skill]] = {}
-        self._reader = bundled.reader(self)
+        self.roots = [Root(path, context.writer, lock, self._publish) for path in paths]
+        self._context = context
+        self._renderer = Renderer(context.runner)
+        self._candidates: dict[str, dict[_Rank, Skill]] = {}
+        """All skills of each name."""
+        self._active: dict[str, Skill] = {}
+        self._reader = FileReader(self, context.writer)
         self._reader_is_listed = False
         if sandbox:
-            writer.update([bundled.script_runner(self, sandbox)])
+            context.writer.update([script_runner(self, sandbox)])
 
     async def load(self) -> None:
+        """See `Source.load`."""
+        self._reader.clear_diagnostics()
         for root in self.roots:
-            await self._runner.threads.run(root.load)
-            self._watch(root)
+            await self._context.runner.threads.run(root.load)
+            self._context.watch(root)
 
     async def aclose(self) -> None:
+        """See `Source.aclose`."""
         await self._renderer.close()
 
     def named(self, name: str) -> Skill | None:
-        winner = self._winners.get(name)
-        return winner[1] if winner else None
+        """Return the skill that is in use under the original name `name`."""
+        return self._active.get(name)
 
     def at(self, folder: str) -> Skill | None:
+        """Return the skill in `folder`, even if it is overridden."""
         return next(filter(None, (root.skills.get(folder) for root in self.roots)), None)
 
-    def _changed(self, root: Root, changes: Changes) -> None:
+    def files(self, skill: Skill, limit: int | None = None) -> list[str]:
+        """Return the relative paths of the skill's readable files, without SKILL.md, up to `limit` of them."""
+        for root in self.roots:
+            folder = root.tree.folders.get(skill.folder)
+            if folder and (folder.files or folder.children):
+                real_folder = os.path.realpath(skill.folder)
+                paths = (path for path in root.bundled(folder) if bundled.resolve(real_folder, path))
+                return list(islice(paths, limit))
+        return []
+
+    def _publish(self, root: Root, changes: Changes) -> None:
         names = set()
         for old, new in changes:
             if old:
-                del self._claims[old.tool.original_name][self._rank(root, old)]
+                del self._candidates[old.tool.original_name][self._rank(root, old)]
                 names.add(old.tool.original_name)
             if new:
-                self._claims.setdefault(new.tool.original_name, {})[self._rank(root, new)] = new
+                self._candidates.setdefault(new.tool.original_name, {})[self._rank(root, new)] = new
                 names.add(new.tool.original_name)
-        offers, withdrawn = [], []
+        bindings = []
+        removed = []
         for name in names:
-            if offer := self._settle(name):
-                offers.append(offer)
+            if skill := self._choose(name):
+                bindings.append(self._binding(skill))
             else:
-                withdrawn.append(Identity("skill", "", name))
-        needed = any(self._files(*winner, 1) for winner in self._winners.values())
-        if needed and not self._reader_is_listed:
-            offers.append(self._reader)
-        elif self._reader_is_listed and not needed:
-            withdrawn.append(self._reader.identity)
-        self._reader_is_listed = needed
-        self._writer.update(offers, withdrawn)
+                removed.append(Identity("skill", "", name))
+        needs_reader = any(self.files(skill, 1) for skill in self._active.values())
+        if needs_reader and not self._reader_is_listed:
+            bindings.append(self._reader.binding)
+        elif self._reader_is_listed and not needs_reader:
+            removed.append(self._reader.binding.identity)
+        self._reader_is_listed = needs_reader
+        self._context.writer.update(bindings, removed)
 
-    def _rank(self, root: Root, skill: Skill) -> tuple[int, int, tuple[str, ...]]:
-        """The earlier root first; within one, the folder that is nearer to it, then by name."""
+    def _rank(self, root: Root, skill: Skill) -> _Rank:
+        """The earlier root comes first, then the folder that is nearer to it, then the first by name."""
         parts = tuple(skill.path.split(os.sep)[:-1])
         return self.roots.index(root), len(parts), parts
 
-    def _settle(self, name: str) -> ToolBinding | None:
-        claims = sorted(self._claims[name].items())
-        if not claims:
-            del self._claims[name]
-            self._winners.pop(name, None)
-            self._writer.report((self, name))
+    def _choose(self, name: str) -> Skill | None:
+        """Put the first candidate for `name` in use, and report the others."""
+        candidates = [skill for _, skill in sorted(self._candidates[name].items())]
+        if not candidates:
+            del self._candidates[name]
+            self._active.pop(name, None)
+            self._context.writer.report((self, name))
             return None
-        (rank, skill), *losers = claims
-        root = self.roots[rank[0]]
-        if losers or name in self._winners:
-            self._writer.report((self, name), _overridden(skill, (loser for _, loser in losers)))
-        self._winners[name] = root, skill
-        run, files = partial(self._run, root, skill), partial(self._all_files, root, skill)
-        return ToolBinding(skill.tool, run, skill.path, skill.utf8, list_files=files, hidden_from=skill.hidden_from)
+        skill, *others = candidates
+        if others or name in self._active:
+            self._context.writer.report((self, name), _overridden(skill, others))
+        self._active[name] = skill
+        return skill
 
-    def _all_files(self, root: Root, skill: Skill) -> dict[str, str]:
-        paths = {path: os.path.realpath(os.path.join(skill.folder, path)) for path in self._files(root, skill, None)}
-        return {"SKILL.md": os.path.realpath(skill.path), **paths}
-
-    def _files(self, root: Root, skill: Skill, most: int | None) -> list[str]:
-        folder = root.tree.folders.get(skill.folder)
-        if not folder or not (folder.files or folder.children):
-            return []
-        return list(islice((path for path in root.bundled(folder) if bundled.is_readable(skill, path)), most))
-
-    async def _run(self, root: Root, skill: Skill, invocation: Invocation) -> Result:
-        properties = skill.tool.input_schema["properties"]
-        values = {name: schema["default"] for name, schema in properties.items() if "default" in schema}
-        values |= invocation.arguments
-        if skill.is_jinja:
-            text = await self._render(skill, values)
-        else:
-            text = body.fill(skill.text, skill.slots, values | {body.FOLDER: skill.folder})
-        if skill.appends_free_text and values.get(body.FREE_TEXT):
-            text += f"\n\nARGUMENTS: {values[body.FREE_TEXT]}"
-        if not (files := self._files(root, skill, _LISTED_FILES + 1)):
-            return Result(text)
-        listed = "".join(f"\n- {path}" for path in files[:_LISTED_FILES])
-        more = f"\n(Only the first {_LISTED_FILES} are listed.)" if len(files) > _LISTED_FILES else ""
-        return Result(
-            (text, f"\nThis skill's folder is {skill.folder}. Read its files with read_skill_file:{listed}{more}")
+    def _binding(self, skill: Skill) -> ToolBinding:
+        return ToolBinding(
+            skill.tool,
+            partial(self._run, skill),
+            revision=skill.path,
+            content=skill.content,
+            list_files=partial(self._real_paths, skill),
+            hidden_from=skill.hidden_from,
         )
 
-    async def _render(self, skill: Skill, values: dict[str, object]) -> str:
-        source = body.fill(skill.text, skill.slots, {body.FOLDER: f"{_MARK}0", body.FREE_TEXT: f"{_MARK}1"})
-        absent = [name for name in skill.tool.input_schema["properties"] if name not in values]
-        try:
-            text = await run_on(self._runner.loop, self._renderer.render(source, values, absent))
-        except RenderError as error:
-            message = f"The template of {skill.tool.name} could not be rendered: {error}."
-            raise ToolError("execution", message, hint=f"Its author must mend {skill.path}.") from None
-        slots = [body.Slot(*match.span(), match[0]) for match in re.finditer(f"{_MARK}[01]", text)]
-        filling = {f"{_MARK}0": skill.folder, f"{_MARK}1": values.get(body.FREE_TEXT, "$ARGUMENTS")}
-        return body.fill(text, slots, filling, limits.RENDER_BYTES).strip()
+    def _real_paths(self, skill: Skill) -> dict[str, str]:
+        paths = {path: os.path.realpath(os.path.join(skill.folder, path)) for path in self.files(skill)}
+        return {"SKILL.md": os.path.realpath(skill.path), **paths}
+
+    async def _run(self, skill: Skill, invocation: Invocation) -> Result:
+        text = await instructions.fill(skill, invocation.arguments, self._renderer)
+        return instructions.result(text, skill.folder, self.files(skill, instructions.MAX_LISTED_FILES + 1))
 
 
-def _overridden(winner: Skill, losers: Iterable[Skill]) -> Iterable[Diagnostic]:
-    for loser in losers:
-        # The same file under two paths, by a symlink or by roots that overlap, is no conflict.
-        if os.path.realpath(loser.path) != os.path.realpath(winner.path):
-            message = f'the skill "{winner.tool.original_name}" is overridden by {winner.path}.'
-            is_copy = (loser.tool, loser.utf8) == (winner.tool, winner.utf8)
+def _overridden(active: Skill, others: Iterable[Skill]) -> Iterator[Diagnostic]:
+    for other in others:
+        # The same file under two paths, through a symlink or roots that overlap, is not a conflict.
+        if os.path.realpath(other.path) != os.path.realpath(active.path):
+            message = f'the skill "{active.tool.original_name}" is overridden by {active.path}.'
+            is_copy = other.tool == active.tool and other.content == active.content
             hint = "It is an exact copy, and can be removed." if is_copy else "Rename one of them to use both."
-            yield Diagnostic("warning", "skill_overridden", loser.path, message, hint)
+            yield Diagnostic("warning", "skill_overridden", other.path, message, hint)

@@ -1,161 +1,197 @@
-"""The folders under one skills root, kept in step with the disk one folder at a time."""
+"""The folders under one skills root, updated from the disk one folder at a time."""
 
 import os
-import re
-import stat
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from operator import attrgetter
 
 from skillrack.runtime.threads import GilYielder
 from skillrack.runtime.watcher import stamps
+from skillrack.sources.skills import invisible
+from skillrack.sources.skills.folder import (
+    SKILL_FILE,
+    Folder,
+    LinkUsage,
+    is_ignored_file,
+    is_ignored_folder,
+    target_inode,
+)
+from skillrack.sources.skills.links import LinkRules
 from skillrack.types import limits
-from skillrack.types.diagnostic import DiagnosticError
 
-SKILL_FILE = "skill.md"
-
-_SKIPPED = frozenset(
-    {"node_modules", "__pycache__", "site-packages", "__MACOSX", ".git", ".hg", ".svn", ".venv", ".tox", ".cache"}
-    | {".mypy_cache", ".pytest_cache", ".ruff_cache", ".trash", ".Trash"}
-)
-# Codex keeps its own skills in these.
-_NOT_HIDDEN = (".system", ".curated", ".experimental")
-_LEFTOVER = re.compile(
-    r"(~|\.(bak|orig|tmp|sw[a-p])|___jb_\w+___|^#.*#|^4913|^Thumbs\.db|^sed\w{6})$|^skill\.md\.", re.I
-)
-# Folders that link to each other would otherwise multiply without end.
-_MOST_LINKS = 3
-
-
-@dataclass(slots=True, eq=False)
-class Folder:
-    path: str
-    parent: "Folder | None"
-    depth: int
-    links: int
-    """How many symlinks were followed from the root to here."""
-    hidden: bool
-    """Inside a dot folder, and not in a `skills` folder within it. A SKILL.md here is a draft or a backup."""
-    inode: tuple[int, int] | None = None
-    stamp: stamps.Stamp = stamps.UNSURE
-    skill_file: str | None = None
-    files: tuple[str, ...] = ()
-    children: dict[str, "Folder"] = field(default_factory=dict)
-    dangling: tuple[str, ...] = ()
-    """Symlinks to nothing, whose targets may yet appear."""
-    problem: DiagnosticError | None = None
-
-    def walk(self) -> Iterator["Folder"]:
-        yield self
-        for child in self.children.values():
-            yield from child.walk()
-
-    def is_stale(self) -> bool:
-        return stamps.current(self.path) != self.stamp or (
-            bool(self.dangling) and any(map(os.path.exists, self.dangling))
-        )
+Entry = os.DirEntry[str]
 
 
 class Tree:
+    """The folders at and below `root`. A folder that cannot be listed keeps its last listing, and counts as stale."""
+
     def __init__(self, root: str) -> None:
-        self.root = Folder(root, None, 0, 0, hidden=False)
+        self.root = Folder(root, root)
         self.folders = {root: self.root}
-        self.pace = GilYielder()
+        self.yielder = GilYielder()
+        self._links = LinkRules(self.root)
         self._inodes: dict[str, tuple[int, int]] | None = None
 
     def inodes(self) -> dict[str, tuple[int, int]]:
+        """Return each folder's device and inode, as the same object until they change."""
         if self._inodes is None:
             self._inodes = {path: folder.inode for path, folder in self.folders.items() if folder.inode}
         return self._inodes
 
-    def scan(self, folder: Folder, touched: set[str], *, deep: bool = False) -> None:
-        """List `folder` again, and whatever is new in it. Each folder that came, went or was listed joins `touched`."""
-        self.pace.step()
-        touched.add(folder.path)
-        was = folder.inode
-        entries = self._list(folder)
-        if folder.inode != was:
-            self._inodes, deep = None, True
-        skill_files, files, dangling, children = [], [], [], {}
-        for entry in entries:
-            name = entry.name
-            try:
-                is_folder, is_file = entry.is_dir(), entry.is_file()
-            except OSError:  # A symlink that leads to itself.
-                is_folder = is_file = False
-            if is_folder:
-                if child := folder.children.get(name) or self._child(folder, entry):
-                    children[name] = child
-                    may_be_another = child.inode is None or entry.is_symlink() or entry.inode() != child.inode[1]
-                    if deep or (may_be_another and child.is_stale()):
-                        self.scan(child, touched, deep=deep)
-            elif name.lower() == SKILL_FILE:
-                skill_files.append(entry.path)
-            elif not is_file and entry.is_symlink():
-                dangling.append(entry.path)
-            elif is_file and name[0] != "." and not _LEFTOVER.search(name):
-                files.append(name)
-        for name in folder.children.keys() - children.keys():
-            self._inodes = None
-            for gone in folder.children[name].walk():
-                del self.folders[gone.path]
-                touched.add(gone.path)
-        folder.skill_file = min(skill_files) if skill_files and not folder.hidden else None
-        folder.files, folder.children, folder.dangling = tuple(sorted(files)), children, tuple(dangling)
+    def is_stale(self, folder: Folder) -> bool:
+        """Whether `folder` must be scanned again."""
+        return folder.has_changed() or (bool(folder.repeated_targets) and self._links.can_follow_more(folder))
 
-    def _list(self, folder: Folder) -> list[os.DirEntry[str]]:
-        folder.problem, folder.inode, folder.stamp = None, None, stamps.ABSENT
+    def scan(self, folder: Folder, touched: set[str], *, deep: bool = False) -> None:
+        """List `folder` again, with its new subfolders or, if `deep`, with all of them.
+
+        The path of each folder that was listed or removed is added to `touched`.
+        """
+        # If a symlink on the way has changed, the folder that contains it decides whether it is still followed.
+        while folder.parent and os.path.realpath(folder.path) != folder.real_path:
+            folder = folder.parent
+        if folder is self.root:
+            folder.real_path = os.path.realpath(folder.path)
+        self._scan(folder, touched, deep)
+
+    def _scan(self, folder: Folder, touched: set[str], deep: bool) -> None:
+        self.yielder.step()
+        touched.add(folder.path)
+        inode_before = folder.inode
+        boundary_before = folder.boundary
+        entries = self._list(folder)
+        if entries is None:
+            return
+        self._links.release(folder)
+        skill_entry, subfolders = _classify(folder, entries)
+        folder.boundary = folder.parent.boundary if folder.parent else None
+        self._set_skill_file(folder, skill_entry)
+        if skill_entry and not folder.boundary:
+            folder.boundary = folder.real_path
+        if folder.inode != inode_before:
+            self._inodes = None
+        deep = deep or folder.inode != inode_before or folder.boundary != boundary_before
+        if subfolders or folder.children:
+            self._scan_children(folder, subfolders, touched, deep)
+
+    def _list(self, folder: Folder) -> list[Entry] | None:
+        """Return None after an error that may pass."""
+        folder.problems = ()
+        stamp = stamps.ABSENT
         try:
             state = os.stat(folder.path)
-            folder.stamp = stamps.to_keep(stamps.stamp(state))
-            if not stat.S_ISDIR(state.st_mode):
-                raise NotADirectoryError(0, "it is not a folder")
-            inode = state.st_dev, state.st_ino
-            if folder.links and self._loops(folder, inode):
-                return []
-            folder.inode = inode
+            stamp = stamps.to_keep(stamps.stamp(state))
             with os.scandir(folder.path) as listing:
-                entries = list(listing)
+                entries = sorted(listing, key=attrgetter("name"))
         except OSError as error:
             if folder is self.root and isinstance(error, FileNotFoundError):
-                hint = "Create it, or check the path. Skills go live as soon as it is there."
-                folder.problem = DiagnosticError("skills_folder_missing", "the skills folder does not exist.", hint)
-            elif folder is self.root or not isinstance(error, FileNotFoundError | NotADirectoryError):
+                hint = "Create it, or check the path. Its skills are loaded as soon as it exists."
+                folder.warn("skills_folder_missing", "the skills folder does not exist.", hint)
+            elif folder is self.root or stamps.is_transient(error):
                 message = f"the folder cannot be read: {error.strerror}."
-                folder.problem = DiagnosticError(
-                    "skills_folder_unreadable", message, "Check the path and its permissions."
-                )
+                folder.warn("skills_folder_unreadable", message, "Check the path and its permissions.")
+            if stamps.is_transient(error):
+                folder.stamp = stamps.UNSURE
+                return None
+            folder.stamp = stamp
+            folder.inode = None
             return []
-        # A virtual environment, under any name.
-        return [] if folder is not self.root and any(entry.name == "pyvenv.cfg" for entry in entries) else entries
+        folder.stamp = stamp
+        folder.inode = state.st_dev, state.st_ino
+        is_virtual_environment = folder is not self.root and any(entry.name == "pyvenv.cfg" for entry in entries)
+        return [] if is_virtual_environment else entries
 
-    def _loops(self, folder: Folder, inode: tuple[int, int]) -> bool:
-        above = folder.parent
-        while above:
-            if above.inode == inode:
-                return True
-            above = above.parent
-        # A link to somewhere above the root leads back to it too, by way of everything else that is there.
-        return os.path.islink(folder.path) and is_inside(
-            os.path.realpath(self.root.path), os.path.realpath(folder.path)
-        )
+    def _set_skill_file(self, folder: Folder, entry: Entry | None) -> None:
+        path = entry.path if entry and not folder.hidden else None
+        if entry and path and entry.is_symlink() and not self._links.follow(folder, entry, os.path.realpath(path)):
+            path = None
+        if folder.link_usage:
+            folder.link_usage.skills += bool(path) - bool(folder.skill_file)
+        folder.skill_file = path
 
-    def _child(self, parent: Folder, entry: os.DirEntry[str]) -> Folder | None:
-        name, links = entry.name, parent.links + entry.is_symlink()
-        # Kubernetes keeps the real files in folders that start with two dots, and links to them.
-        if name in _SKIPPED or name.startswith("..") or _LEFTOVER.search(name) or links > _MOST_LINKS:
-            return None
-        if parent.depth >= limits.FOLDER_DEPTH or len(self.folders) >= limits.FOLDERS_PER_ROOT:
-            deep = parent.depth >= limits.FOLDER_DEPTH
-            limit = f"{limits.FOLDER_DEPTH} levels below" if deep else f"{limits.FOLDERS_PER_ROOT:,} folders under"
-            message = f"the folders in it are past the limit of {limit} the skills root, and are not read."
-            parent.problem = DiagnosticError(
-                "skills_folder_limit", message, "Give a root that is closer to the skills."
-            )
-            return None
-        hidden = (name[0] == "." and name not in _NOT_HIDDEN) or (parent.hidden and name != "skills")
-        child = self.folders[entry.path] = Folder(entry.path, parent, parent.depth + 1, links, hidden)
+    def _scan_children(self, folder: Folder, entries: list[Entry], touched: set[str], deep: bool) -> None:
+        real_paths = {}
+        for entry in entries:
+            is_link = entry.is_symlink()
+            real_path = os.path.realpath(entry.path) if is_link else os.path.join(folder.real_path, entry.name)
+            if not (is_link or folder.links) or self._links.follow(folder, entry, real_path):
+                real_paths[entry.name] = real_path
+        # Removing comes first, so that a renamed folder does not count twice towards a limit.
+        kept = {}
+        for name, old in folder.children.items():
+            if real_paths.get(name) == old.real_path:
+                kept[name] = old
+            else:
+                self._remove(old, touched)
+        # A new dict, because calls read the old one without a lock.
+        children = {}
+        for entry in entries:
+            if child := kept.get(entry.name):
+                may_be_replaced = child.inode is None or entry.is_symlink() or entry.inode() != child.inode[1]
+                if deep or (may_be_replaced and child.has_changed()):
+                    self._scan(child, touched, deep)
+            elif entry.name in real_paths and self._has_room(folder):
+                child = self._add(folder, entry, real_paths[entry.name])
+                self._scan(child, touched, deep)
+            if child:
+                children[entry.name] = child
+        folder.children = children
+
+    def _has_room(self, parent: Folder) -> bool:
+        if parent.depth >= limits.FOLDER_DEPTH:
+            limit = f"{limits.FOLDER_DEPTH} levels below"
+        elif len(self.folders) >= limits.FOLDERS_PER_ROOT:
+            limit = f"{limits.FOLDERS_PER_ROOT:,} folders under"
+        else:
+            return self._links.has_room(parent)
+        message = f"the folders in it are past the limit of {limit} the skills root, and are not read."
+        parent.warn("skills_folder_limit", message, "Give a root that is closer to the skills.")
+        return False
+
+    def _add(self, parent: Folder, entry: Entry, real_path: str) -> Folder:
+        links = parent.links + entry.is_symlink()
+        usage = parent.link_usage or (LinkUsage(entry.path) if links else None)
+        if usage:
+            usage.folders += 1
+        child = Folder(entry.path, real_path, parent, parent.depth + 1, links, usage, parent.hides(entry.name))
+        self.folders[child.path] = child
         return child
 
+    def _remove(self, top: Folder, touched: set[str]) -> None:
+        self._inodes = None
+        for folder in top.walk():
+            del self.folders[folder.path]
+            touched.add(folder.path)
+            self._links.release(folder)
+            self._set_skill_file(folder, None)
+            if folder.link_usage:
+                folder.link_usage.folders -= 1
 
-def is_inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+def _classify(folder: Folder, entries: list[Entry]) -> tuple[Entry | None, list[Entry]]:
+    """Record the files and broken symlinks on `folder`, and return its SKILL.md and its subfolders."""
+    skill_entry = None
+    subfolders = []
+    files = []
+    for entry in entries:
+        name = entry.name
+        if not name.isascii() and invisible.has_tags(name):
+            message = f'the name "{name}" has invisible Unicode tag characters, so it is left out.'
+            folder.warn(invisible.CODE, message, "Rename it.")
+            continue
+        try:
+            is_folder = entry.is_dir()
+            is_file = entry.is_file()
+        except OSError as error:
+            # Only a symlink's target needs a `stat`. If that may work later, the entry stays what it was.
+            is_folder = stamps.is_transient(error) and name in folder.children
+            is_file = False
+        if is_folder:
+            if not is_ignored_folder(name):
+                subfolders.append(entry)
+        elif name.lower() == SKILL_FILE:
+            skill_entry = skill_entry or entry
+        elif not is_file and entry.is_symlink():
+            folder.unfollowed[entry.path] = stamps.ABSENT if os.path.isdir(entry.path) else target_inode(entry.path)
+        elif is_file and not is_ignored_file(name):
+            files.append(name)
+    folder.files = tuple(files)
+    return skill_entry, subfolders

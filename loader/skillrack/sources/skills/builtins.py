@@ -1,0 +1,94 @@
+"""The built-in tools that use a skill's bundled files: `read_skill_file` and `run_skill_script`."""
+
+import base64
+import os
+from pathlib import Path
+
+from skillrack.runtime.files import read_bounded
+from skillrack.sandbox.sandbox import Sandbox
+from skillrack.sources.skills import invisible
+from skillrack.sources.skills.bundled import Location, SkillLookup, locate
+from skillrack.types import limits
+from skillrack.types.binding import CatalogWriter, Invocation, ToolBinding
+from skillrack.types.errors import ToolError
+from skillrack.types.result import Result
+from skillrack.types.tool import builtin_tool
+
+_FILE_PARAMETERS = {
+    "skill": {"type": "string", "description": "The skill's name."},
+    "path": {"type": "string", "description": "Relative to the skill's folder."},
+}
+_IMAGES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg", ".gif": "image/gif", ".webp": "image/webp"}
+# A skill that came as an archive has often lost its scripts' executable bits.
+_INTERPRETERS = {".py": "python3", ".sh": "bash", ".js": "node", ".mjs": "node", ".rb": "ruby", ".pl": "perl"}
+
+
+class FileReader:
+    """`read_skill_file` for `skills`. It reports to `writer` each file from which it removes tag characters."""
+
+    def __init__(self, skills: SkillLookup, writer: CatalogWriter) -> None:
+        self._skills = skills
+        self._writer = writer
+        self._reported: set[str] = set()
+        description = "Read a file that comes with a skill, such as a reference or a template."
+        tool = builtin_tool("read_skill_file", description, _FILE_PARAMETERS, [*_FILE_PARAMETERS], readOnlyHint=True)
+        self.binding = ToolBinding(tool, self._run, is_meta_tool=True)
+
+    def clear_diagnostics(self) -> None:
+        """Remove the reports. Bundled files are not watched, so a report otherwise lasts until the next read."""
+        while self._reported:
+            self._writer.report((self, self._reported.pop()))
+
+    async def _run(self, invocation: Invocation) -> Result:
+        return await invocation.in_thread(lambda: self._read(_locate(self._skills, invocation).file))
+
+    def _read(self, path: str) -> Result:
+        try:
+            raw, _ = read_bounded(path, limits.BUNDLED_FILE_BYTES)
+        except OSError as error:
+            raise ToolError("execution", f"{os.path.basename(path)} cannot be read: {error.strerror}.") from None
+        if mime_type := _IMAGES.get(Path(path).suffix.lower()):
+            return _image(raw, mime_type)
+        try:
+            text, warning = invisible.remove_tags(raw.decode("utf-8-sig"))
+        except UnicodeDecodeError:
+            return _blob(raw, path)
+        if warning or path in self._reported:
+            self._reported.add(path)
+            self._writer.report((self, path), [invisible.diagnostic(path, warning)] if warning else [])
+        return Result(text)
+
+
+def script_runner(skills: SkillLookup, sandbox: Sandbox) -> ToolBinding:
+    """Return `run_skill_script`, which runs a script of one of `skills` in `sandbox`."""
+
+    async def run(invocation: Invocation) -> Result:
+        folder, script = await invocation.in_thread(_locate, skills, invocation)
+        interpreter = _INTERPRETERS.get(Path(script).suffix)
+        argv = [*([interpreter] if interpreter else []), script, *invocation.arguments.get("args", ())]
+        return (await sandbox.run(argv, readable=[folder])).as_result()
+
+    description = "Run a script that comes with a skill, in a sandbox whose workspace is the working folder."
+    parameters = {**_FILE_PARAMETERS, "args": {"type": "array", "items": {"type": "string"}, "default": []}}
+    tool = builtin_tool("run_skill_script", description, parameters, [*_FILE_PARAMETERS], destructiveHint=True)
+    return ToolBinding(tool, run)
+
+
+def _locate(skills: SkillLookup, invocation: Invocation) -> Location:
+    return locate(skills, invocation.view, invocation.arguments["skill"], invocation.arguments["path"])
+
+
+def _image(raw: bytes, mime_type: str) -> Result:
+    from mcp_types import ImageContent
+
+    return Result([ImageContent(data=base64.b64encode(raw).decode(), mime_type=mime_type)])
+
+
+def _blob(raw: bytes, path: str) -> Result:
+    import mimetypes
+
+    from mcp_types import BlobResourceContents, EmbeddedResource
+
+    blob = base64.b64encode(raw).decode()
+    contents = BlobResourceContents(uri=Path(path).as_uri(), blob=blob, mime_type=mimetypes.guess_type(path)[0])
+    return Result([EmbeddedResource(resource=contents)])

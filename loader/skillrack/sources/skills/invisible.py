@@ -1,0 +1,49 @@
+"""Reporting the Unicode tag characters that are removed from a skill and its files."""
+
+from collections.abc import Iterable, Iterator
+
+from skillrack.runtime.files import read_bounded
+from skillrack.types import limits
+from skillrack.types.diagnostic import Diagnostic, DiagnosticError
+from skillrack.types.invisible import remove_tag_characters
+
+CODE = "skill_invisible_text"
+
+
+def has_tags(text: str) -> bool:
+    """Whether `text` has tag characters that would be removed."""
+    return remove_tag_characters(text) is not text
+
+
+def warning(line: int | None) -> DiagnosticError:
+    """Return the warning for a file with tag characters, the first of them on `line`."""
+    message = "the file has Unicode tag characters, which models read and editors do not show. They are removed."
+    hint = "Delete the characters U+E0000 to U+E007F, and check where the file came from: they can hide instructions."
+    return DiagnosticError(CODE, message, hint, line)
+
+
+def remove_tags(text: str) -> tuple[str, DiagnosticError | None]:
+    """Return `text` without tag characters, and a warning if it had any."""
+    cleaned = remove_tag_characters(text)
+    if cleaned is text:
+        return text, None
+    return cleaned, warning(next(number for number, line in enumerate(text.split("\n"), 1) if has_tags(line)))
+
+
+def diagnostic(path: str, found: DiagnosticError) -> Diagnostic:
+    """Return a warning from `remove_tags` as the diagnostic for the file at `path`."""
+    return Diagnostic("warning", found.code, path, found.message, found.hint, found.line)
+
+
+def check_files(paths: Iterable[str]) -> Iterator[Diagnostic]:
+    """Read bundled files, and yield a warning for each text file with tag characters. Blocks.
+
+    Loading a skill does not read its files, so this is for a check that is asked for, such as `skillrack doctor`.
+    """
+    for path in paths:
+        try:
+            text = read_bounded(path, limits.BUNDLED_FILE_BYTES)[0].decode()
+        except (OSError, UnicodeDecodeError):
+            continue  # `read_skill_file` would not return it as text either.
+        if found := remove_tags(text)[1]:
+            yield diagnostic(path, found)
