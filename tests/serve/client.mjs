@@ -15,7 +15,7 @@ const client = new sdk.Client({ name: "test", version: "1" }, options);
 const seen = { questions: [] };
 client.setRequestHandler(isOld ? sdk.ElicitRequestSchema : "elicitation/create", ({ params }) => {
   seen.questions.push(params.message);
-  return { action: "accept", content: params.requestedSchema.properties.name ? { name: "Ann" } : {} };
+  return { action: "accept", content: params.requestedSchema.properties.name ? { name: "Ann" } : { approve: true } };
 });
 const call = (name, args = {}) => client.callTool({ name, arguments: args });
 

@@ -5,7 +5,7 @@ from serve import rig
 
 @pytest.fixture
 def folder(tmp_path):
-    return rig.lay_out(tmp_path)
+    return rig.write_project(tmp_path)
 
 
 @pytest.fixture

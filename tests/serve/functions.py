@@ -9,7 +9,7 @@ from pathlib import Path
 from mcp_types import ImageContent
 from pydantic import BaseModel
 
-from skillrack import Context, ToolError, tool
+from skillrack import Context, Result, ToolError, tool
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg=="
 
@@ -87,6 +87,24 @@ async def wait_and_write(path: str) -> int:
 async def whoami(context: Context) -> str:
     """The caller."""
     return f"{context.user_id} {sorted(context.roles)} {context.token}"
+
+
+@tool(read_only=True)
+async def repeat(size: int, delay: float = 0, marker: str = "") -> Result:
+    """Returns this many characters, after it has created the marker file."""
+    await asyncio.sleep(delay)
+    if marker:
+        Path(marker).touch()
+    return Result("x" * size)
+
+
+validations = []
+
+
+@tool(destructive=True, validate=lambda *arguments, **named: validations.append(1))
+async def count_validations() -> int:
+    """How often this process has validated a call of this tool."""
+    return len(validations)
 
 
 @tool(read_only=True, roles=["admin"])

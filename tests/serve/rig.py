@@ -26,13 +26,15 @@ SERVE = [SKILLRACK, "serve", "--module", functions.__file__]
 TOOLS = [value for value in vars(functions).values() if getattr(value, "__module__", "") == functions.__name__]
 TOOLS.remove(functions.Point)
 UPSTREAM = {"command": sys.executable, "args": ["-S", str(HERE / "upstream.py")]}
+MODERN_UPSTREAM = {"command": sys.executable, "args": ["-S", str(HERE / "modern_upstream.py")]}
 MODERN = "2026-07-28"
 ERAS = ["legacy", MODERN]
 USERS = {"ann": Context(user_id="ann", roles="admin"), "bob": Context(user_id="bob")}
+YES = {"answer": {"action": "accept", "content": {"approve": True}}}
 NAME_FORM = {"message": "Who?", "requestedSchema": {"type": "object", "properties": {"name": {"type": "string"}}}}
 
 
-def lay_out(folder):
+def write_project(folder):
     """A config and a skill, where the command looks by default."""
     servers = {"up": UPSTREAM, "echo": echo_entry()}
     write_config(folder, {"mcpServers": servers, "policy": {"fixed_arguments": {"append": {"tenant": "acme-secret"}}}})
@@ -57,7 +59,7 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def listening(app):
-    """Gives the URL of `app`, served in this process."""
+    """Yields the URL of `app`, served in this process."""
     server = _Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1))
     with socket.socket(proto=socket.IPPROTO_TCP) as bound:
         bound.bind(("127.0.0.1", 0))
@@ -98,28 +100,47 @@ def _options(era, options):
 
 
 class Person:
-    """Answers each question as it was last told to."""
+    """Answers each question with `action` and `content`, and fills in the approval form."""
 
     def __init__(self, action="accept", content=None):
-        self.action, self.content, self.asked = action, content, []
+        self.action = action
+        self.content = content
+        self.asked = []
 
     async def __call__(self, context, params):
         self.asked.append(params)
-        return ElicitResult(action=self.action, content=self.content)
+        is_approval = "approve" in getattr(params, "requested_schema", {}).get("properties", {})
+        return ElicitResult(action=self.action, content={"approve": True} if is_approval else self.content)
 
 
-def modern(method, capabilities=None, **params):
+def modern(method, capabilities=None, meta=None, **params):
     """The arguments of `post` for a request of the stateless era."""
-    meta = {
+    meta = (meta or {}) | {
         "io.modelcontextprotocol/protocolVersion": MODERN,
         "io.modelcontextprotocol/clientCapabilities": {"elicitation": {}} if capabilities is None else capabilities,
     }
-    headers = {"Mcp-Protocol-Version": MODERN, "Mcp-Method": method, "Mcp-Name": params.get("name", "")}
+    name = params.get("name") or params.get("uri", "")
+    headers = {"Mcp-Protocol-Version": MODERN, "Mcp-Method": method, "Mcp-Name": name}
     return {
         "url": "/mcp",
         "headers": headers | {"Accept": "application/json, text/event-stream"},
         "json": {"jsonrpc": "2.0", "id": 1, "method": method, "params": params | {"_meta": meta}},
     }
+
+
+async def call(url, name, arguments, token="bob", **more):
+    """The response to one `tools/call` of the 2026 era."""
+    async with http(url, token) as client:
+        return (await client.post(**modern("tools/call", name=name, arguments=arguments, **more))).json()
+
+
+async def output_of(*command, **options):
+    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE, **options)
+    try:
+        return (await process.communicate())[0].decode()
+    finally:
+        if process.returncode is None:
+            process.kill()
 
 
 def plain(name, /, **arguments):
@@ -133,10 +154,10 @@ def text_of(path):
 class Command:
     """`skillrack serve --http`, in a process of its own."""
 
-    def __init__(self, folder, *arguments, name="gateway", **env):
+    def __init__(self, folder, *arguments, name="gateway", prefix=(), **env):
         self._log = folder / f"{name}.log"
         with self._log.open("w") as log:
-            command = [*SERVE, "--http", "0", *arguments]
+            command = [*prefix, *SERVE, "--http", "0", *arguments]
             self.process = subprocess.Popen(command, cwd=folder, env=os.environ | env, stdout=log, stderr=log)
 
     def __enter__(self):
@@ -147,11 +168,11 @@ class Command:
         self.process.wait()
 
     @property
-    def said(self):
+    def output(self):
         return self._log.read_text()
 
     @property
     def url(self):
-        eventually_sync(lambda: "/mcp" in self.said or self.process.poll() is not None)
-        assert self.process.poll() is None, self.said
-        return re.search(r"(http://\S+)/mcp", self.said)[1]
+        eventually_sync(lambda: "/mcp" in self.output or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output
+        return re.search(r"(http://\S+)/mcp", self.output)[1]

@@ -38,7 +38,9 @@ async def test_the_plain_route_lists_and_calls(client, registry):
     assert (await client.post("/tools", json={"toolIdentifier": "origin"})).json() == {"result": {"x": 0, "y": 0}}
     for request, code in ((rig.plain("fail"), "out_of_stock"), (rig.plain("add", a="x"), "invalid_arguments")):
         response = await client.post(**request)
-        assert (response.status_code, response.json()["code"], type(response.json()["error"])) == (200, code, str)
+        assert response.status_code == 200
+        assert response.json()["code"] == code
+        assert isinstance(response.json()["error"], str)
 
 
 async def test_a_malformed_body_is_told_what_is_wrong(client):
@@ -52,13 +54,14 @@ async def test_a_malformed_body_is_told_what_is_wrong(client):
         b'{"toolIdentifier": "add", "input": "{}"}': '"input" is not an object',
     }.items():
         response = await client.post("/tools", content=body, headers=JSON)
-        assert (response.status_code, why in response.json()["error"]) == (400, True), body[:50]
+        assert response.status_code == 400, body[:50]
+        assert why in response.json()["error"], body[:50]
     assert (await client.post("/tools", content=b"{}", headers={"Content-Type": "text/plain"})).status_code == 415
     assert (await client.put("/tools")).status_code == 405
-    halved = await client.post(
+    half_a_pair = await client.post(
         "/tools", content=rb'{"toolIdentifier": "greet", "input": {"name": "\ud800"}}', headers=JSON
     )
-    assert halved.json()["code"] == "invalid_arguments"
+    assert half_a_pair.json()["code"] == "invalid_arguments"
 
 
 @pytest.mark.parametrize("path", ["/tools", "/mcp"])
@@ -74,14 +77,16 @@ async def test_an_oversized_body_is_refused_whether_or_not_it_is_announced(url, 
             yield b" " * (1024 * 1024)
 
     response = await client.post(path, content=endless(), headers=JSON)
-    assert (response.status_code, "64 MiB" in response.text) == (413, True)
+    assert response.status_code == 413
+    assert "64 MiB" in response.text
 
 
 async def test_a_malformed_mcp_message_gets_a_json_rpc_error(client):
     call = PING | {"method": "tools/call"}
     for message, status, code in [
         ("{", 400, -32700),
-        ([PING], 400, -32600),
+        ([], 400, -32600),
+        (5, 400, -32600),
         (PING | {"id": True}, 400, -32600),
         ({"jsonrpc": "2.0"}, 400, -32600),
         (PING | {"method": "nothing"}, 200, -32601),
@@ -91,7 +96,8 @@ async def test_a_malformed_mcp_message_gets_a_json_rpc_error(client):
     ]:
         body = message if isinstance(message, str) else json.dumps(message)
         response = await client.post("/mcp", content=body, headers=JSON)
-        assert (response.status_code, response.json()["error"]["code"]) == (status, code), message
+        assert response.status_code == status, message
+        assert response.json()["error"]["code"] == code, message
     assert (await client.post("/mcp", json=PING, headers={"Mcp-Session-Id": "stale"})).status_code == 404
     assert (await client.post(**rig.modern("nothing"))).status_code == 404
     assert (await client.post(**rig.modern("subscriptions/listen"))).status_code == 400
@@ -117,7 +123,8 @@ async def test_every_route_but_the_health_check_needs_the_token(registry):
         for given in (None, b"Bearer", b"Bearer s3cre", b"Bearer s3cret2", b"Basic s3cret", b"s3cret", b"Bearer \xe9"):
             for method, path in (("GET", "/tools"), ("POST", "/tools"), ("GET", "/mcp"), ("POST", "/mcp")):
                 response = await client.request(method, path, headers={"Authorization": given} if given else {})
-                assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
+                assert response.status_code == 401
+                assert response.headers["www-authenticate"] == "Bearer"
         # The gateway's own token is not the caller's, so no tool or server is given it.
         answer = await client.post(**rig.plain("whoami"), headers={"Authorization": "bearer s3cret"})
         assert answer.json() == {"result": "None [] None"}
@@ -160,7 +167,8 @@ async def test_each_caller_has_their_own_tools_and_cannot_claim_to_be_another(ur
 async def test_one_user_cannot_cancel_anothers_call(url, client, tmp_path):
     hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "c", "version": "1"}}
     greeted = await client.post("/mcp", json=PING | {"method": "initialize", "params": hello})
-    session, go = {"Mcp-Session-Id": greeted.headers["mcp-session-id"]}, tmp_path / "go"
+    session = {"Mcp-Session-Id": greeted.headers["mcp-session-id"]}
+    go = tmp_path / "go"
     call = PING | {"method": "tools/call", "params": {"name": "wait", "arguments": {"path": str(go)}}}
     waiting = asyncio.create_task(client.post("/mcp", json=call, headers=session))
     await eventually((tmp_path / "go.started").exists)
@@ -186,7 +194,8 @@ async def test_an_authenticate_that_fails_or_gives_no_context_lets_nobody_in(reg
         for token, status in (("true", 500), ("banned", 403), ("broken", 500), ("fine", 200)):
             async with rig.http(url, token) as client:
                 response = await client.post(**rig.plain("whoami"))
-                assert (response.status_code, "hunter2" in response.text) == (status, False)
+                assert response.status_code == status
+                assert "hunter2" not in response.text
 
 
 async def test_it_mounts_inside_fastapi_before_the_registry_opens(era, tmp_path):
@@ -243,3 +252,26 @@ async def test_an_early_client_is_sent_only_what_its_version_knows(client, regis
         assert response.json()["result"]["content"] == [block]
     listed = (await client.post("/mcp", json=PING | {"method": "tools/list"})).json()["result"]["tools"]
     assert [each["inputSchema"]["properties"] for each in listed if each["name"] == "loose"] == [{"any": {}}]
+
+
+async def test_a_batch_gets_an_array_with_a_response_for_each_request(client):
+    add = PING | {"id": "sum", "method": "tools/call", "params": {"name": "add", "arguments": {"a": 1, "b": 2}}}
+    notification = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+    batch = [add, notification, 5, PING | {"method": "initialize"}, PING | {"id": 2, "method": "tools/list"}]
+    total, malformed, handshake, listing = (await client.post("/mcp", json=batch)).json()
+    assert total["result"]["structuredContent"] == {"result": 3}
+    assert malformed["error"]["code"] == -32600
+    assert handshake["error"]["code"] == -32600
+    assert "add" in [each["name"] for each in listing["result"]["tools"]]
+    assert (await client.post("/mcp", json=[notification])).status_code == 202
+
+
+async def test_a_batch_is_refused_in_other_versions_and_past_its_limits(client):
+    for version in ("2024-11-05", "2025-06-18", rig.MODERN):
+        response = await client.post("/mcp", json=[PING], headers={"Mcp-Protocol-Version": version})
+        assert "Only protocol version 2025-03-26" in response.json()["error"]["message"]
+    assert "1,000" in (await client.post("/mcp", json=[PING] * 1001)).json()["error"]["message"]
+    large = PING | {"method": "tools/call", "params": {"name": "repeat", "arguments": {"size": LIMIT // 2}}}
+    first, second = (await client.post("/mcp", json=[large, large | {"id": 2}])).json()
+    assert first["result"]["isError"] is False
+    assert "64 MiB" in second["error"]["message"]

@@ -1,4 +1,4 @@
-"""With the Python SDK's client. A gateway on stdio takes a second to start, so a test that has one shows much."""
+"""With the Python SDK's client. A gateway on stdio is slow to start, so each such test covers several features."""
 
 import asyncio
 import json
@@ -22,7 +22,8 @@ async def test_tools_and_their_results_arrive_intact(connect, era):
         tools = {each.name: each for each in (await client.list_tools()).tools}
         assert {"greet", "echo__read", "add"} <= set(tools)
         assert "audit" not in tools
-        assert (tools["add"].title, tools["add"].meta) == ("Add two numbers", {"component": "Sum"})
+        assert tools["add"].title == "Add two numbers"
+        assert tools["add"].meta == {"component": "Sum"}
         assert tools["echo__read"].annotations.read_only_hint is True
         assert tools["echo__delete"].annotations.destructive_hint is True
         assert tools["origin"].output_schema["required"] == ["x", "y"]
@@ -32,19 +33,26 @@ async def test_tools_and_their_results_arrive_intact(connect, era):
         assert (await client.call_tool("origin")).structured_content == {"x": 0, "y": 0}
         assert (await client.call_tool("points")).structured_content == wrapped([{"x": 1, "y": 2}])
         total = await client.call_tool("add", {"a": 2, "b": 3})
-        assert (total.structured_content, total.content[0].text) == (wrapped(5), "5")
+        assert total.structured_content == wrapped(5)
+        assert total.content[0].text == "5"
         [image] = (await client.call_tool("picture")).content
-        assert (image.data, image.mime_type) == (functions.PIXEL, "image/png")
+        assert image.data == functions.PIXEL
+        assert image.mime_type == "image/png"
         assert (await client.call_tool("greet", {"name": "Zoë"})).content[0].text == "Say hello to Zoë."
 
         failed = await client.call_tool("fail")
-        assert (failed.is_error, failed.content[0].text) == (True, "None are left.")
+        assert failed.is_error is True
+        assert failed.content[0].text == "None are left."
         assert failed.meta["skillrack/error"] == {"code": "out_of_stock", "details": {"left": 0}}
-        assert "Did you mean add" in (await client.call_tool("addd")).content[0].text
+        with pytest.raises(MCPError, match="Did you mean add") as unknown:
+            await client.call_tool("addd")
+        assert unknown.value.code == -32602
+        assert unknown.value.data["near"][0] == "add"
 
 
 async def test_progress_questions_approval_and_cancellation_pass_through(connect, tmp_path):
-    person, reports = rig.Person(content={"name": "Ann"}), []
+    person = rig.Person(content={"name": "Ann"})
+    reports = []
 
     async def note(*report):
         reports.append(report[:2])
@@ -116,7 +124,7 @@ async def test_a_client_hears_when_skills_and_servers_change(connect, era, folde
                 await asyncio.sleep(0.01)
 
 
-async def test_a_change_that_the_caller_cannot_see_makes_no_notice(url, registry, folder):
+async def test_a_change_that_the_caller_cannot_see_causes_no_notification(url, registry, folder):
     @tool(roles=["admin"])
     def hidden(): ...
 
@@ -141,6 +149,7 @@ async def test_a_compact_gateway_lists_two_tools_and_reaches_all(folder):
         assert (await client.call_tool("call_tool", inner)).content[0].text == "appended"
         assert person.asked[0].message.startswith("append needs approval")
         assert [each.name for each in (await client.list_prompts()).prompts] == ["greet"]
+        assert "Did you mean add" in (await client.call_tool("call_tool", {"name": "addd"})).content[0].text
 
 
 async def test_skills_are_prompts_with_typed_arguments(tmp_path, era):
@@ -153,13 +162,15 @@ async def test_skills_are_prompts_with_typed_arguments(tmp_path, era):
         rig.over_http(url, era) as client,
     ):
         assert [each.name for each in (await client.list_tools()).tools] == ["add", "lore"]
-        assert (await client.call_tool("deploy", {"env": "prod"})).is_error
+        with pytest.raises(MCPError, match="There is no tool"):
+            await client.call_tool("deploy", {"env": "prod"})
         [prompt] = (await client.list_prompts()).prompts
         described = [(each.name, each.required, each.description) for each in prompt.arguments]
         assert described == [("env", True, "Where"), ("count", False, None)]
         for count, expected in (("3", 3), ("", 1)):
             [message] = (await client.get_prompt("deploy", {"env": "prod", "count": count})).messages
-            assert (message.role, message.content.text) == ("user", f"Deploy {expected} to prod.")
+            assert message.role == "user"
+            assert message.content.text == f"Deploy {expected} to prod."
         offered = await client.complete(PromptReference(name="deploy"), {"name": "env", "value": "pr"})
         assert offered.completion.values == ["prod", "preview"]
         with pytest.raises(MCPError, match="count"):
@@ -169,7 +180,7 @@ async def test_skills_are_prompts_with_typed_arguments(tmp_path, era):
                 await client.get_prompt(name)
 
 
-async def test_a_prompt_under_an_ask_pattern_needs_a_yes(registry, era):
+async def test_a_prompt_under_an_ask_pattern_needs_approval(registry, era):
     person = rig.Person()
     async with (
         rig.gateway(registry.view(policy=Policy(ask="greet"))) as url,
@@ -197,9 +208,11 @@ async def test_odd_definitions_and_results_cost_no_other_tool(era):
         rig.over_http(url, era) as client,
     ):
         hints, *_ = (await client.list_tools()).tools
-        assert (hints.annotations.read_only_hint, hints.annotations.destructive_hint) == (None, True)
+        assert hints.annotations.read_only_hint is None
+        assert hints.annotations.destructive_hint is True
         failed = await client.call_tool("unwritable")
-        assert (failed.is_error, failed.meta["skillrack/error"]["code"]) == (True, "invalid_output")
+        assert failed.is_error is True
+        assert failed.meta["skillrack/error"]["code"] == "invalid_output"
         assert not (await client.call_tool("odd__nothing", {"answer": {"structuredContent": None}})).is_error
 
 

@@ -32,7 +32,7 @@ def cluster(folder):
         config = (REPO / "examples" / "nginx.conf").read_text()
         for port, replica in zip((8001, 8002), replicas, strict=True):
             config = config.replace(f"127.0.0.1:{port} ", f"{replica.url.removeprefix('http://')} ")
-            assert TOKEN not in replica.said
+            assert TOKEN not in replica.output
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         (folder / "nginx.conf").write_text(config.replace("127.0.0.1:8000;", f"127.0.0.1:{port};"))
@@ -48,7 +48,9 @@ def cluster(folder):
 async def test_no_read_only_call_is_lost_when_a_replica_goes_under_load(cluster, folder, how):
     url, replicas = cluster
     (ready := folder / "ready").touch()
-    arguments, answered_by, done = {"path": str(ready)}, [], asyncio.Event()
+    arguments = {"path": str(ready)}
+    answered_by = []
+    done = asyncio.Event()
 
     async def by_mcp(era):
         async with rig.over_http(url, era, TOKEN) as client:
@@ -65,14 +67,14 @@ async def test_no_read_only_call_is_lost_when_a_replica_goes_under_load(cluster,
             load.create_task(by_mcp(era))
             load.create_task(by_plain_route())
         await eventually(lambda: all(answered_by.count(pid) >= 50 for pid in replicas))
-        leaver, stayer = replicas.values()
-        leaver.send_signal(how)
-        await eventually(lambda: leaver.poll() is not None)
+        stopped, remaining = replicas.values()
+        stopped.send_signal(how)
+        await eventually(lambda: stopped.poll() is not None)
         enough = len(answered_by) + 200
         await eventually(lambda: len(answered_by) >= enough)
         done.set()
     assert set(answered_by) == set(replicas)
-    assert answered_by[-1] == stayer.pid
+    assert answered_by[-1] == remaining.pid
 
 
 @pytest.mark.parametrize(("name", "is_repeated"), [("wait", True), ("wait_and_write", False)])
@@ -89,7 +91,8 @@ async def test_a_call_on_a_replica_that_dies_is_repeated_only_if_it_is_read_only
     if is_repeated:
         assert answer == {"result": next(iter(replicas))}
     else:
-        assert (answer["code"], "outcome is unknown" in answer["error"]) == ("transport", True)
+        assert answer["code"] == "transport"
+        assert "outcome is unknown" in answer["error"]
         assert started.read_text() == str(victim.pid)
 
 

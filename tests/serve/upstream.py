@@ -6,7 +6,8 @@ from pathlib import Path
 
 READ_ONLY = {"inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}, "description": "A fixture."}
 TOOLS = [{"name": name} | READ_ONLY for name in ("count", "ask", "hang")]
-asking, hanging = {}, {}
+asking = {}
+hanging = {}
 
 
 def send(**message):

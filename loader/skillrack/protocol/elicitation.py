@@ -87,9 +87,3 @@ def input_required(key: str, params: JsonObject, state: str) -> JsonObject:
     """Return the modern form of a question: a result, after which the client repeats its request with the answer."""
     requests = {key: {"method": METHOD, "params": params}}
     return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
-
-
-def input_response(params: JsonObject, key: str) -> Answer:
-    """Return the answer under `key` in the params of a repeated request."""
-    responses = params.get("inputResponses")
-    return Answer(responses.get(key) if isinstance(responses, dict) else None)

@@ -106,8 +106,8 @@ def decode(raw: bytes) -> Any:
         raise ValueError(f"it {jsondata.TOO_DEEP}") from None
 
 
-def parse_message(raw: bytes) -> JsonObject:
-    """Parse one well-formed request, notification or response.
+def parse_message(raw: bytes) -> JsonObject | list[Any]:
+    """Parse one well-formed request, notification or response, or a batch, whose items are not checked.
 
     Raises:
         RpcError: The error to respond with.
@@ -116,8 +116,17 @@ def parse_message(raw: bytes) -> JsonObject:
         message = decode(raw)
     except ValueError as error:
         raise RpcError(PARSE_ERROR, f"The message is not valid JSON: {error}.") from None
+    return message if type(message) is list else check_message(message)
+
+
+def check_message(message: Any) -> JsonObject:
+    """Return `message` if it is a well-formed request, notification or response.
+
+    Raises:
+        RpcError: The error to respond with.
+    """
     if type(message) is not dict or message.get("jsonrpc") != "2.0":
-        raise RpcError(INVALID_REQUEST, 'Send one JSON object with "jsonrpc": "2.0". Batches are not served.')
+        raise RpcError(INVALID_REQUEST, 'A message must be a JSON object with "jsonrpc": "2.0".')
     if "method" in message:
         if type(message["method"]) is not str or not is_id(message.get("id", 0)):
             raise RpcError(INVALID_REQUEST, '"method" must be a string, and "id" a string or an integer.')

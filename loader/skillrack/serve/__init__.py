@@ -1,8 +1,8 @@
-"""A view as one MCP server, and as a plain route.
+"""A view as one MCP server, and as a plain HTTP route.
 
-A transport (`stdio`, `streamable`) turns a message into an `Exchange`, and the `Gateway` answers it. The SDK's server
-answers all but tools, which skip its models for speed. Its transports are not used: they need a lifespan, and tie a
-session to one process.
+A transport (`stdio`, `streamable`) turns a message into a `ClientRequest`, and the `Gateway` looks its method up in one
+table of handlers. The SDK's server is not used: it is slow to import, needs a lifespan, and ties a session to one
+process.
 """
 
 from importlib import import_module
@@ -15,7 +15,7 @@ __all__ = ["bearer", "create_app"]
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that the command can start its servers before the SDK is imported.
+    # Imported on demand, because a gateway on stdio needs none of the HTTP libraries.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("skillrack.serve.app"), name)

@@ -11,17 +11,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from skillrack.serve import plain, wire
+from skillrack.protocol import jsonrpc
+from skillrack.serve import plain
+from skillrack.serve.approval_tokens import ApprovalTokens
 from skillrack.serve.gateway import Gateway
-from skillrack.serve.guard import Authenticate, Guard, RefusedError
-from skillrack.serve.listings import Listings
+from skillrack.serve.guard import Authenticate, Guard, HttpError
+from skillrack.serve.listings import ListingCache
 from skillrack.serve.reply import send_json
-from skillrack.serve.streamable import Streamable
+from skillrack.serve.streamable import StreamableHttp
 from skillrack.types.context import Context
 from skillrack.types.errors import require_type
 from skillrack.view import View
 
-_Handler = Callable[[Request, View, Context, Send], Awaitable[None]]
+_Handler = Callable[[Request, View, Send], Awaitable[None]]
 
 
 def create_app(
@@ -32,28 +34,51 @@ def create_app(
     allowed_origins: str | Iterable[str] = (),
     secret: str | None = None,
 ) -> Starlette:
-    """Serve `view` as MCP at `/mcp`, beside `GET` and `POST /tools`, and `GET /healthz`. The host opens the registry.
+    """Make an ASGI app that serves MCP at `/mcp`, beside `GET` and `POST /tools`, and `GET /healthz`.
 
-    `authenticate(request)`, sync or async, gives the caller's Context, or None to refuse. `allowed_hosts` are the names
-    that clients use besides localhost. Replicas that share `secret` honour the approvals that one another asked for.
+    Args:
+        view: The registry or view to serve. The host opens and closes the registry.
+        authenticate: A sync or async function that takes the request, and returns the caller's Context or None.
+        allowed_hosts: The names by which clients reach the app, besides localhost.
+        allowed_origins: The web origins whose pages may call it, besides its own.
+        secret: Replicas that share it accept the answers to one another's requests for approval.
+
+    Returns:
+        The app, to run or to mount in another.
+
+    Raises:
+        TypeError: `view` is not a View, or `authenticate` is not callable.
+        ValueError: `secret` has fewer than 32 characters.
     """
     require_type("view", view, View)
     guard = Guard(authenticate, allowed_hosts, allowed_origins)
-    mcp = Streamable(Gateway(secret))
+    mcp = StreamableHttp(Gateway(ApprovalTokens(secret)))
     routes = [
-        Route("/mcp", _Guarded(view, guard, {"POST": mcp.post, "GET": mcp.get})),
-        Route("/tools", _Guarded(view, guard, {"POST": plain.post, "GET": partial(plain.get, Listings())})),
+        Route("/mcp", _GuardedEndpoint(view, guard, {"POST": mcp.post, "GET": mcp.get})),
+        Route("/tools", _GuardedEndpoint(view, guard, {"POST": plain.post, "GET": partial(plain.get, ListingCache())})),
         Route("/healthz", _health),
     ]
     return Starlette(routes=routes)
 
 
 def bearer(token: str, context: Context | None = None) -> Callable[[Request], Awaitable[Context | None]]:
-    """An `authenticate` that gives `context` to whoever sends `Authorization: Bearer <token>`."""
+    """Make an `authenticate` function that accepts the header `Authorization: Bearer <token>`.
+
+    Args:
+        token: The one token that all clients send. It is compared in constant time.
+        context: The caller for those requests. By default it has no user and no roles.
+
+    Returns:
+        The function, for `create_app`.
+
+    Raises:
+        ValueError: The token is empty.
+    """
     if not token.strip():
         raise ValueError("The token is empty. Make one with secrets.token_urlsafe().")
-    # Hashes are of one length, so the time that a comparison takes tells nothing of the token's.
-    expected, caller = sha256(token.strip().encode()).digest(), context or Context()
+    # Comparing hashes hides the token's length too.
+    expected = sha256(token.strip().encode()).digest()
+    caller = context or Context()
 
     async def authenticate(request: Request) -> Context | None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -63,21 +88,23 @@ def bearer(token: str, context: Context | None = None) -> Callable[[Request], Aw
     return authenticate
 
 
-class _Guarded:
-    """An endpoint whose handlers get only admitted requests, each with its caller's own view."""
+class _GuardedEndpoint:
+    """An endpoint whose handlers get only requests that pass the guard, each with its caller's own view."""
 
     def __init__(self, view: View, guard: Guard, handlers: dict[str, _Handler]) -> None:
-        self._view, self._guard, self._handlers = view, guard, handlers
+        self._view = view
+        self._guard = guard
+        self._handlers = handlers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            context = await self._guard.admit(request)
+            context = await self._guard.check(request)
             if (handler := self._handlers.get(request.method)) is None:
-                raise RefusedError(405, "Use GET or POST.", {"Allow": "GET, POST"})
-            await handler(request, self._view.view(context=context), context, send)
-        except RefusedError as refusal:
-            await send_json(send, refusal.status, wire.to_bytes({"error": str(refusal)}), refusal.headers)
+                raise HttpError(405, "Use GET or POST.", {"Allow": "GET, POST"})
+            await handler(request, self._view.view(context=context), send)
+        except HttpError as error:
+            await send_json(send, error.status, jsonrpc.encode({"error": str(error)}), error.headers)
 
 
 async def _health(request: Request) -> Response:

@@ -1,122 +1,136 @@
-"""A client's call: through the checkpoint, with progress, approval and a server's questions carried both ways.
+"""A client's call. Each request passes the checkpoint at most once, with progress and questions carried both ways.
 
-A call is first made unapproved. So a host's own approver has the last word, and the client is asked only without one.
+A host's own approver comes first. Without one, the client is asked: by an approver while the call waits, or, where
+the answer may reach another replica, with a token that the repeated request redeems.
 """
 
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from mcp_types import ElicitResult
-
-from skillrack.serve import pausing, questions
-from skillrack.serve.exchange import ASKER, Exchange
-from skillrack.serve.pausing import Pausable, Paused
-from skillrack.serve.tickets import Tickets
-from skillrack.serve.wire import Json
-from skillrack.types.call import OnProgress
+from skillrack.checkpoint.pipeline import CallPipeline
+from skillrack.protocol import elicitation, requests
+from skillrack.protocol.elicitation import Answer
+from skillrack.serve import questions
+from skillrack.serve.paused_calls import Outcome, PausedCalls
+from skillrack.serve.questions import AskClient
+from skillrack.serve.request import CURRENT_ELICIT, ClientRequest
+from skillrack.store.base import Store
+from skillrack.types.call import ApprovalRequest, OnProgress
 from skillrack.types.errors import ToolError
+from skillrack.types.policy import Policy
 from skillrack.types.result import Result, replace_result
-from skillrack.view import View, target_tool
+from skillrack.view import View, scope_of, target_tool
 
-_WAYS_FORWARD = (
+if TYPE_CHECKING:
+    from skillrack.serve.approval_tokens import ApprovalTokens
+
+_CANNOT_ASK_HINT = (
     "Tell the user. They can use an MCP client that supports elicitation, or whoever runs the gateway can list the "
     'tool under "auto_approve" in its config, or choose another --tier.'
 )
-
-
-async def unattended(view: View, name: str, arguments: Any, *, repeated: bool) -> Result:
-    """A call of a client that cannot be asked anything."""
-    if repeated and (refusal := _refuse_repeat(view, name, arguments)):
-        return refusal
-    return _refused_plainly(await view.call(name, arguments))
+_OUTDATED_HINT = (
+    "Tell the user. If the tool has such a fixed argument, whoever runs the gateway must give it a stable value, "
+    "or pass an approver (approve=)."
+)
 
 
 class Calls:
-    def __init__(self, secret: str | None) -> None:
-        self._tickets = Tickets(secret)
-        self._paused = Paused()
+    def __init__(self, tokens: "ApprovalTokens | None") -> None:
+        self._tokens = tokens
+        self._paused = PausedCalls()
 
-    async def run(self, exchange: Exchange, view: View, name: str, arguments: Any) -> Result | Json:
-        """The result, or else an `input_required` for the client."""
-        if exchange.repeated and (refusal := _refuse_repeat(view, name, arguments)):
+    async def run(self, request: ClientRequest, view: View, name: str, arguments: Any) -> Outcome:
+        """Start or continue the call of `request`. Raises RpcError if its `requestState` cannot be used."""
+        if request.repeated and (refusal := _refuse_repeat(view, name, arguments)):
             return refusal
-        # Whatever else the request says, its call has begun and must not begin again.
-        if isinstance(state := exchange.params.get("requestState"), str) and state.startswith(pausing.PREFIX):
-            outcome = await self._paused.resume(exchange, state)
-            return _refused_plainly(outcome) if isinstance(outcome, Result) else outcome
-        on_progress = None if exchange.progress_token is None else exchange.progress
-        if not exchange.terms.modes:
-            return _refused_plainly(await view.call(name, arguments, on_progress=on_progress))
-        call = _Call(exchange, view, name, arguments)
-        if exchange.terms.stateless:
-            return await self._in_rounds(exchange, call)
-        put = partial(questions.put_now, exchange)
-        result = await call.run(put, on_progress)
-        if wanted := await call.approval_for(result):
-            question, digest = wanted
-            if (await put(question)).action != "accept":
-                return _declined(name)
-            result = await call.run(put, on_progress, digest)
-        return _refused_plainly(result)
+        approved = None
+        if isinstance(state := request.params.get("requestState"), str):
+            if outcome := await self._paused.resume(request, state):
+                return outcome
+            try:
+                digest = await self._tokens.redeem(state, scope_of(view).state.store) if self._tokens else None
+            except ToolError as error:
+                return Result(error=error)
+            answer = questions.take_answer(request, questions.DEFAULT_KEY)
+            if answer and not questions.is_approved(answer):
+                return await _record_refusal(view, name, arguments, answer)
+            # Without both a valid token and an answer the call goes on unapproved, so the person is asked again.
+            approved = digest if answer else None
 
-    async def _in_rounds(self, exchange: Exchange, call: "_Call") -> Result | Json:
-        state, approved = exchange.params.get("requestState"), None
-        if isinstance(state, str):
-            # With a ticket that does not hold, the call goes on unapproved, and the person is asked anew.
-            approved = self._tickets.redeem(state)
-            if approved and questions.answer_in(exchange).action != "accept":
-                return _declined(call.name)
-        outcome = await self._paused.follow(Pausable(exchange, lambda it: call.run(it.put, it.progress, approved)))
-        if not isinstance(outcome, Result):
-            return outcome
-        if wanted := await call.approval_for(outcome):
-            question, digest = wanted
-            return questions.input_required(question, self._tickets.issue(digest))
-        return _refused_plainly(outcome)
+        on_progress = None if requests.progress_token(request.params) is None else request.report_progress
+        if not request.client.elicitation_modes:
+            result = await view.call(name, arguments, on_progress=on_progress, approved=approved)
+            return _without_digest(result, _CANNOT_ASK_HINT)
+        call = partial(self._call_with_questions, request, view, name, arguments, approved)
+        if request.client.modern:
+            return await self._paused.start(request, call)
+        return await call(partial(questions.ask_during_request, request), on_progress)
 
-
-class _Call:
-    """A call of a client that can be asked."""
-
-    def __init__(self, exchange: Exchange, view: View, name: str, arguments: Any) -> None:
-        self.name = name
-        self._arguments = arguments
-        self._terms = exchange.terms
-        self._view = view.view(elicit=exchange.peer.elicit)
-
-    async def run(
+    async def _call_with_questions(
         self,
-        put: Callable[[Json], Awaitable[ElicitResult]],
+        request: ClientRequest,
+        view: View,
+        name: str,
+        arguments: Any,
+        approved: str | None,
+        ask: AskClient,
         on_progress: OnProgress | None,
-        approved: str | None = None,
-    ) -> Result:
-        token = ASKER.set(partial(questions.relay, terms=self._terms, put=put))
+    ) -> Outcome:
+        client_approves = "form" in request.client.elicitation_modes and scope_of(view).approve is None
+        tokens = self._tokens if client_approves and request.client.modern else None
+        approver = partial(questions.ask_for_approval, ask) if client_approves and not tokens else None
+        scope = scope_of(view.view(elicit=request.session.elicit, approve=approver))
+        pipeline = CallPipeline(scope, name, arguments, on_progress=on_progress, approved=approved)
+        previous = CURRENT_ELICIT.set(partial(questions.relay, request, ask))
         try:
-            return await self._view.call(self.name, self._arguments, on_progress=on_progress, approved=approved)
+            result = await pipeline.run()
         finally:
-            ASKER.reset(token)
+            CURRENT_ELICIT.reset(previous)
 
-    async def approval_for(self, result: Result) -> tuple[Json, str] | None:
-        """The question and the digest, if the checkpoint has stopped the call for want of a yes."""
-        if result.decision != "approval_required" or result.error is None or "form" not in self._terms.modes:
-            return None
-        # The checkpoint's own digest, which is of the call as middleware left it.
-        digest = result.error.details.get("digest")
-        request = await self._view.check(self.name, self._arguments)
-        return (questions.approval(request.reason, self._arguments), digest) if request and digest else None
+        if result.decision == "approval_required" and (approval := pipeline.approval_request):
+            if approved:
+                # Asking again would never end if a fixed argument has a new value for each call.
+                return _without_digest(result, _OUTDATED_HINT if _has_fixed_arguments(approval) else "Tell the user.")
+            if tokens:
+                return await _ask_with_token(approval, tokens, scope.state.store)
+        return _without_digest(result, _CANNOT_ASK_HINT)
 
 
-def _refused_plainly(result: Result) -> Result:
-    """The checkpoint's hint is for a host in Python, and its digest would let a client guess at fixed arguments."""
+async def call_unattended(view: View, name: str, arguments: Any, *, repeated: bool) -> Result:
+    """Run a call for a client that cannot be asked anything."""
+    if repeated and (refusal := _refuse_repeat(view, name, arguments)):
+        return refusal
+    return _without_digest(await view.call(name, arguments), _CANNOT_ASK_HINT)
+
+
+async def _ask_with_token(approval: ApprovalRequest, tokens: "ApprovalTokens", store: Store) -> Outcome:
+    try:
+        token = await tokens.issue(approval.digest, store)
+    except ToolError as error:
+        return Result(error=error)
+    question = questions.approval_question(approval)
+    return elicitation.input_required(question.key, question.params, token)
+
+
+async def _record_refusal(view: View, name: str, arguments: Any, answer: Answer) -> Result:
+    """Pass a declined call through the checkpoint, so that middleware and the audit log see the refusal."""
+
+    async def refuse(approval: ApprovalRequest) -> NoReturn:
+        raise questions.refusal(approval.tool.name, answer)
+
+    # The extra layer stops the call even if the tool no longer needs approval.
+    return await view.view(policy=Policy(ask="*"), approve=refuse).call(name, arguments)
+
+
+def _has_fixed_arguments(approval: ApprovalRequest) -> bool:
+    return approval.arguments != approval.visible_arguments
+
+
+def _without_digest(result: Result, hint: str) -> Result:
+    """The checkpoint's own hint is for a host in Python, and its digest would let a client guess fixed arguments."""
     if result.error is None or result.error.code != "approval_required":
         return result
-    return replace_result(result, error=ToolError(result.error.code, result.error.message, hint=_WAYS_FORWARD))
-
-
-def _declined(name: str) -> Result:
-    error = ToolError("denied", f"{name} was not run: the user declined.", hint="Do not repeat the call unasked.")
-    return Result(error=error, decision="denied")
+    return replace_result(result, error=ToolError(result.error.code, result.error.message, hint=hint))
 
 
 def _refuse_repeat(view: View, name: str, arguments: Any) -> Result | None:

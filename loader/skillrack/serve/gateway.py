@@ -1,98 +1,118 @@
-"""Answers one MCP request, whatever carried it."""
+"""The table of methods, and the one path from a request to its response on every transport."""
 
 import asyncio
 import logging
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from mcp.shared.exceptions import MCPError
-from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, SERVER_INFO_META_KEY
-from pydantic import ValidationError
-
-from skillrack.serve import changes, tools, wire
+from skillrack.protocol import jsonrpc, trace, versions
+from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
+from skillrack.serve import changes, prompts, skills, tools
 from skillrack.serve.calls import Calls
-from skillrack.serve.exchange import Exchange, Terms
-from skillrack.serve.listings import Listings
-from skillrack.serve.sdk import Sdk
-from skillrack.serve.wire import Json
-from skillrack.types.result import Result
-from skillrack.types.tool import Tool
+from skillrack.serve.capabilities import SERVER_CAPABILITIES, SERVER_INFO, ClientCapabilities, add_modern_fields
+from skillrack.serve.listings import ListingCache
+from skillrack.serve.manifests import ManifestCache
+from skillrack.serve.request import ClientRequest
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.text import shorten
+
+if TYPE_CHECKING:
+    from skillrack.serve.approval_tokens import ApprovalTokens
 
 log = logging.getLogger("skillrack")
 
-_MOST_REQUESTS = 10_000
-# A listing depends on who asks, and may change at any time.
-_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
+# For one session. Far more than a client needs, and a bound on the tasks that it can start.
+MAX_RUNNING_REQUESTS = 10_000
+
+
+class _Method(NamedTuple):
+    handler: Callable[[ClientRequest], Awaitable[JsonObject | bytes]]
+    """Returns the result, which in bytes is complete and already encoded. Raises RpcError."""
+    era: Literal["handshake", "modern", "both"] = "both"
+    cacheable: bool = False
+    """From 2026 on, its result says how it may be cached."""
 
 
 class Gateway:
-    def __init__(self, secret: str | None = None) -> None:
-        self._calls = Calls(secret)
-        self._sdk = Sdk(self._calls)
-        self._listings = Listings()
+    """Answers MCP requests. `tokens` is needed where a client's next request may reach another process."""
 
-    async def answer(self, exchange: Exchange) -> Json | None:
-        """The response, or None for a request that was cancelled."""
-        id, running = exchange.id, exchange.peer.running
+    def __init__(self, tokens: "ApprovalTokens | None" = None) -> None:
+        calls = Calls(tokens)
+        manifests = ManifestCache()
+        self._methods = {
+            "initialize": _Method(_initialize, "handshake"),
+            "ping": _Method(_ping, "handshake"),
+            "server/discover": _Method(_discover, "modern", cacheable=True),
+            changes.LISTEN: _Method(changes.listen, "modern"),
+            "tools/list": _Method(partial(tools.list_tools, ListingCache()), cacheable=True),
+            "tools/call": _Method(partial(tools.call_tool, calls)),
+            "prompts/list": _Method(prompts.list_prompts, cacheable=True),
+            "prompts/get": _Method(partial(prompts.get_prompt, calls)),
+            "completion/complete": _Method(prompts.complete),
+            "resources/list": _Method(skills.list_resources, cacheable=True),
+            "resources/templates/list": _Method(skills.list_resource_templates, cacheable=True),
+            "resources/read": _Method(skills.read_resource, cacheable=True),
+            "skills/list": _Method(partial(skills.list_skills, manifests), cacheable=True),
+            "skills/get": _Method(partial(skills.get_skill, manifests), cacheable=True),
+        }
+
+    async def respond(self, request: ClientRequest) -> JsonObject | None:
+        """Return the response, or None if the request was cancelled."""
+        id = request.id
+        running = request.session.running
         if id in running:
-            return wire.failure(id, MCPError(INVALID_REQUEST, "A request with this id is still running."))
-        if len(running) >= _MOST_REQUESTS:
-            return wire.failure(id, MCPError(INTERNAL_ERROR, f"The limit of {_MOST_REQUESTS:,} requests is reached."))
-        running[id] = exchange
-        # A timeout with no deadline: moving it cancels this block, and not the host's task around it.
-        scope = exchange.scope = asyncio.Timeout(None)
+            return jsonrpc.error_response(id, RpcError(INVALID_REQUEST, "A request with this id is still running."))
+        if len(running) >= MAX_RUNNING_REQUESTS:
+            message = f"The limit of {MAX_RUNNING_REQUESTS:,} running requests is reached. Retry when some have ended."
+            return jsonrpc.error_response(id, RpcError(INTERNAL_ERROR, message))
+        running[id] = request
+        # Rescheduling a timeout cancels only this block, and not the host's task around it.
+        scope = request.cancel_scope = asyncio.Timeout(None)
         try:
             async with scope:
-                return {"jsonrpc": "2.0", "id": id, "result": await self._result(exchange)}
+                return jsonrpc.response(id, await self._dispatch(request))
         except Exception as error:
-            return None if scope.expired() else wire.failure(id, _explained(error))
+            return None if scope.expired() else jsonrpc.error_response(id, _as_rpc_error(error))
         finally:
-            exchange.scope = exchange.send = None
+            request.cancel_scope = request.send = None
             del running[id]
 
-    async def _result(self, exchange: Exchange) -> Json | bytes:
-        method, terms = exchange.message["method"], exchange.terms
-        if method == "tools/call":
-            return self._stamped(await self._call(exchange), terms)
-        if method == "tools/list":
-            return self._listings.of(exchange.view, exchange.context.roles, terms.stateless, partial(self._list, terms))
-        if method == changes.LISTEN and terms.stateless:
-            return await _listen(exchange)
-        return await self._sdk.answer(exchange)
-
-    def _stamped(self, result: Json, terms: Terms) -> Json:
-        if terms.stateless:
-            result.setdefault("resultType", "complete")
-            result.setdefault("_meta", {})[SERVER_INFO_META_KEY] = self._sdk.identity
+    async def _dispatch(self, request: ClientRequest) -> JsonObject | bytes:
+        modern = request.client.modern
+        method = self._methods.get(request.method)
+        if method is None or method.era == ("handshake" if modern else "modern"):
+            message = f"The gateway has no method {shorten(request.method)!r} in version {request.client.version}."
+            raise RpcError(METHOD_NOT_FOUND, message)
+        if type(request.params) is not dict:
+            raise RpcError(INVALID_PARAMS, '"params" must be an object.')
+        if trace_context := trace.extract(request.params.get("_meta")):
+            with trace.continued(trace_context):
+                result = await method.handler(request)
+        else:
+            result = await method.handler(request)
+        if modern and isinstance(result, dict):
+            add_modern_fields(result, cacheable=method.cacheable)
         return result
 
-    def _list(self, terms: Terms, listed: tuple[Tool, ...]) -> Json:
-        result: Json = {"tools": [tools.definition(tool, terms) for tool in listed]}
-        return self._stamped(result | _UNCACHED, terms) if terms.stateless else result
 
-    async def _call(self, exchange: Exchange) -> Json:
-        params, view = exchange.params, exchange.view
-        name, arguments = params.get("name"), params.get("arguments")
-        if type(name) is not str or not (arguments is None or type(arguments) is dict):
-            raise MCPError(INVALID_PARAMS, 'tools/call takes "name", a string, and "arguments", an object.')
-        tool = view.get(name)
-        result = await self._calls.run(exchange, view, name, arguments)
-        return tools.outcome(result, tool, exchange.terms) if isinstance(result, Result) else result
+async def _initialize(request: ClientRequest) -> JsonObject:
+    request.param("protocolVersion", str)
+    request.param("capabilities", dict)
+    version = ClientCapabilities.from_handshake(request.params).version
+    return {"protocolVersion": version, "capabilities": SERVER_CAPABILITIES, "serverInfo": SERVER_INFO}
 
 
-async def _listen(exchange: Exchange) -> Json:
-    """Runs until it is cancelled."""
-    async with aclosing(changes.listen(exchange)) as notices:
-        async for notice in notices:
-            await exchange.notify(notice["method"], notice["params"])
+async def _ping(request: ClientRequest) -> JsonObject:
     return {}
 
 
-def _explained(error: Exception) -> MCPError:
-    if isinstance(error, MCPError):
+async def _discover(request: ClientRequest) -> JsonObject:
+    return {"supportedVersions": [versions.MODERN_VERSION], "capabilities": SERVER_CAPABILITIES}
+
+
+def _as_rpc_error(error: Exception) -> RpcError:
+    if isinstance(error, RpcError):
         return error
-    if isinstance(error, ValidationError):
-        faults = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10])
-        return MCPError(INVALID_PARAMS, f"The request is not valid: {faults}.")
     log.error("A request failed.", exc_info=error)
-    return MCPError(INTERNAL_ERROR, f"The gateway failed with {type(error).__name__}. Its log says more.")
+    return RpcError(INTERNAL_ERROR, f"The gateway failed with {type(error).__name__}. Its log has the details.")

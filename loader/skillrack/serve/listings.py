@@ -1,26 +1,28 @@
-"""Lists of tools, kept as bytes. After a change every client asks at once, and a long list is slow to write."""
+"""Lists of tools, cached as bytes. After a change every client asks at once, and a long list is slow to encode."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from skillrack.serve import wire
+from skillrack.protocol import jsonrpc
 from skillrack.types.tool import Tool
-from skillrack.view import View
+from skillrack.view import View, scope_of
 
-# One for each set of roles and protocol era in use.
-_MOST_KEPT = 32
+# One for each set of roles and protocol era in use. The cache is emptied when it is full.
+_MAX_LISTINGS = 32
 
 
-class Listings:
+class ListingCache:
     def __init__(self) -> None:
-        self._kept: dict[Hashable, tuple[tuple[Tool, ...], bytes]] = {}
+        self._cache: dict[Hashable, tuple[tuple[Tool, ...], bytes]] = {}
 
-    def of(self, view: View, roles: frozenset[str], form: Hashable, shape: Callable[[tuple[Tool, ...]], Any]) -> bytes:
-        """The JSON of `shape(view.tools())`. A view gives the very same tuple until something changes."""
-        tools, key = view.tools(), (roles, form)
-        kept = self._kept.get(key)
-        if kept is None or kept[0] is not tools:
-            if len(self._kept) >= _MOST_KEPT:
-                self._kept.clear()
-            kept = self._kept[key] = tools, wire.to_bytes(shape(tools))
-        return kept[1]
+    def encode(self, view: View, variant: Hashable, build: Callable[[tuple[Tool, ...]], Any]) -> bytes:
+        """Return the JSON of `build(view.tools())`. `variant` tells different `build` functions apart."""
+        tools = view.tools()
+        key = scope_of(view).context.roles, variant
+        cached = self._cache.get(key)
+        # A view returns the same tuple until something changes.
+        if cached is None or cached[0] is not tools:
+            if len(self._cache) >= _MAX_LISTINGS:
+                self._cache.clear()
+            cached = self._cache[key] = tools, jsonrpc.encode(build(tools))
+        return cached[1]

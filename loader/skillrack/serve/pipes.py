@@ -1,99 +1,161 @@
-"""The process's stdin and stdout, taken for the protocol alone.
-
-Each has a daemon thread, as an event loop can wait on neither a file nor the null device, and would have to make a
-terminal non-blocking for everything else that uses it.
-"""
+"""The process's stdin and stdout, reserved for the protocol. What waits to be handled or written is bounded."""
 
 import asyncio
-import io
 import os
+import stat
 import sys
-import threading
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from queue import SimpleQueue
-from typing import Any
 
 from skillrack.runtime.threads import resolve_future
 from skillrack.types import limits
 
-# Past this many unsent bytes, senders wait for the client to read.
-_UNSENT_BYTES = limits.MIB
-# Lines that are read ahead of the gateway, so that a client cannot fill memory faster than it is served.
-_LINES_AHEAD = 64
+# While more than this waits for the client to read it, no further request is read or started. It is enough for a
+# client that writes thousands of requests before it reads the first response.
+MAX_BACKLOG_BYTES = 16 * limits.MIB
+# A client that has read nothing for this long has stopped reading, and is not merely slower than the gateway.
+_STALLED_SECONDS = 1
+_READ_BYTES = 64 * limits.KIB
+# How much is read while the registry opens.
+_MAX_EARLY_BYTES = limits.MIB
 
 
 class Pipes:
+    """Once this is created, the rest of the process and its children read nothing from stdin and print to stderr."""
+
     def __init__(self) -> None:
-        """From here on, the rest of the process and its children read nothing from stdin, and print to stderr."""
-        self._input = open(os.dup(0), "rb")  # noqa: SIM115 - open for as long as the process
+        self._input = os.dup(0)
         self._output = os.dup(1)
-        os.set_blocking(0, True)
-        os.set_blocking(1, True)
         null = os.open(os.devnull, os.O_RDONLY)
         os.dup2(null, 0)
         os.close(null)
         os.dup2(2, 1)
         sys.stdout = sys.stderr
+        # A terminal stays blocking, because the shell shares that setting.
+        mode = os.fstat(self._output).st_mode
+        os.set_blocking(self._output, not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)))
+
         self._loop = asyncio.get_running_loop()
-        self.ended: asyncio.Future[None] = self._loop.create_future()
+        self.closed: asyncio.Future[None] = self._loop.create_future()
         """Done when the client has closed either pipe."""
-        self._early: list[bytes | None] = []
-        self._take: Callable[[bytes | None], None] | None = None
-        self._room = threading.Semaphore(_LINES_AHEAD)
-        self._unsent: SimpleQueue[tuple[bytes, asyncio.Future[None] | None]] = SimpleQueue()
-        self._queued = self._written = 0
-        for work in (self._read, self._write):
-            threading.Thread(target=work, name="skillrack-stdio", daemon=True).start()
+        self._on_line: Callable[[bytes | None], None] | None = None
+        self._partial_line = bytearray()
+        self._skipping_line = False
+        self._early_input = bytearray()
+        self._is_reading = False
+        self._unsent: deque[memoryview] = deque()
+        self._unsent_bytes = 0
+        self._last_progress = 0.0
+        self._drained = asyncio.Event()
+        self._drained.set()
+        # From the start, to notice a client that leaves while the registry opens.
+        self._update_reading()
 
-    def deliver_to(self, take: Callable[[bytes | None], None]) -> None:
-        """`take` gets each line, and None in place of one that is past the limit."""
-        self._take = take
-        while self._early:
-            self._deliver(self._early.pop(0))
+    def start(self, on_line: Callable[[bytes | None], None]) -> None:
+        """Pass each line to `on_line`, also those that have arrived already. A line that is too long becomes None."""
+        self._on_line = on_line
+        self._split_lines(bytes(self._early_input), on_line)
+        self._early_input.clear()
+        self._update_reading()
 
-    async def send(self, line: bytes) -> None:
-        self._queued += len(line)
-        if self._queued - self._written > _UNSENT_BYTES:
-            await self.flush(line)
+    def write_line(self, line: bytes) -> None:
+        """Write a line now, or as soon as the client reads."""
+        data = line + b"\n"
+        self._unsent.append(memoryview(data))
+        self._unsent_bytes += len(data)
+        if self._drained.is_set():
+            self._write_unsent()
         else:
-            self._unsent.put((line, None))
+            self._update_reading()
 
-    async def flush(self, line: bytes = b"") -> None:
-        written: asyncio.Future[None] = self._loop.create_future()
-        self._unsent.put((line, written))
-        await written
+    async def drain(self) -> None:
+        """Wait until everything has been written."""
+        await self._drained.wait()
 
-    def _deliver(self, line: bytes | None) -> None:
-        if self._take is None:
-            self._early.append(line)
-        else:
-            self._room.release()
-            self._take(line)
+    async def wait_for_room(self) -> None:
+        """Wait while the backlog is past its limit."""
+        while self._unsent_bytes > MAX_BACKLOG_BYTES:
+            await self.drain()
 
-    def _post(self, function: Callable[..., None], *args: Any) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(function, *args)
+    @property
+    def is_full(self) -> bool:
+        """Whether the client has stopped reading, and no more can be kept for it."""
+        return self._unsent_bytes > limits.UNSENT_BYTES and self._loop.time() - self._last_progress > _STALLED_SECONDS
+
+    def _update_reading(self) -> None:
+        has_room = self._unsent_bytes <= MAX_BACKLOG_BYTES and len(self._early_input) <= _MAX_EARLY_BYTES
+        should_read = has_room and not self.closed.done()
+        if should_read == self._is_reading:
+            return
+        self._is_reading = should_read
+        if not should_read:
+            self._loop.remove_reader(self._input)
+            return
+        try:
+            self._loop.add_reader(self._input, self._read)
+        except PermissionError:
+            # A regular file or the null device cannot be polled, and is always ready.
+            self._loop.call_soon(self._read_file)
+
+    def _read_file(self) -> None:
+        if self._is_reading:
+            self._loop.call_soon(self._read_file)
+            self._read()
 
     def _read(self) -> None:
-        with suppress(OSError):
-            while line := self._input.readline(limits.MESSAGE_BYTES + 1):
-                whole = len(line) <= limits.MESSAGE_BYTES
-                self._room.acquire()
-                self._post(self._deliver, line if whole else None)
-                while not whole and line and not line.endswith(b"\n"):
-                    line = self._input.readline(io.DEFAULT_BUFFER_SIZE)
-        self._post(resolve_future, self.ended, None)
+        try:
+            data = os.read(self._input, _READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            # The last line may lack its line break.
+            data = b"\n"
+            self._close()
+        if self._on_line:
+            self._split_lines(data, self._on_line)
+        else:
+            self._early_input += data
+            self._update_reading()
 
-    def _write(self) -> None:
-        while True:
-            line, written = self._unsent.get()
-            rest = memoryview(line)
-            try:
-                while rest:
-                    rest = rest[os.write(self._output, rest) :]
-            except OSError:
-                self._post(resolve_future, self.ended, None)
-            self._written += len(line)
-            if written:
-                self._post(resolve_future, written, None)
+    def _split_lines(self, data: bytes, on_line: Callable[[bytes | None], None]) -> None:
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            if self._skipping_line or len(self._partial_line) + len(end) > limits.MESSAGE_BYTES:
+                on_line(None)
+            elif (line := b"".join((self._partial_line, end))) and not line.isspace():
+                on_line(line)
+            self._partial_line.clear()
+            self._skipping_line = False
+        if not self._skipping_line:
+            self._partial_line += rest
+        if len(self._partial_line) > limits.MESSAGE_BYTES:
+            self._partial_line.clear()
+            self._skipping_line = True
+
+    def _write_unsent(self) -> None:
+        self._last_progress = self._loop.time()
+        try:
+            while self._unsent:
+                count = os.write(self._output, self._unsent[0])
+                self._unsent_bytes -= count
+                if rest := self._unsent.popleft()[count:]:
+                    self._unsent.appendleft(rest)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()
+            self._unsent_bytes = 0
+            self._close()
+        if self._unsent and self._drained.is_set():
+            self._drained.clear()
+            self._loop.add_writer(self._output, self._write_unsent)
+        elif not self._unsent and not self._drained.is_set():
+            self._drained.set()
+            self._loop.remove_writer(self._output)
+        self._update_reading()
+
+    def _close(self) -> None:
+        resolve_future(self.closed, None)
+        self._update_reading()

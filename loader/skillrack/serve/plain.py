@@ -1,48 +1,49 @@
-"""`GET` and `POST /tools`, for hosts that speak no MCP."""
+"""`GET` and `POST /tools`, for hosts that do not speak MCP."""
 
 from starlette.requests import Request
 from starlette.types import Send
 
-from skillrack.serve import calls, guard, wire
-from skillrack.serve.guard import RefusedError
-from skillrack.serve.listings import Listings
+from skillrack.protocol import jsonrpc
+from skillrack.serve import calls, guard
+from skillrack.serve.guard import HttpError
+from skillrack.serve.listings import ListingCache
 from skillrack.serve.reply import send_json
-from skillrack.serve.wire import Json
-from skillrack.types.context import Context
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.tool import Tool
 from skillrack.view import View
 
-_SHAPE = 'Send {"toolIdentifier": "<name>", "input": {...}}.'
+_USAGE = 'Send {"toolIdentifier": "<name>", "input": {...}}.'
 
 
-async def get(listings: Listings, request: Request, view: View, context: Context, send: Send) -> None:
-    await send_json(send, 200, listings.of(view, context.roles, None, lambda tools: list(map(_described, tools))))
+async def get(listings: ListingCache, request: Request, view: View, send: Send) -> None:
+    await send_json(send, 200, listings.encode(view, None, lambda tools: list(map(_definition, tools))))
 
 
-async def post(request: Request, view: View, context: Context, send: Send) -> None:
-    name, arguments = _read(await guard.body(request))
-    result = await calls.unattended(view, name, arguments, repeated=guard.REPEAT_HEADER in request.headers)
+async def post(request: Request, view: View, send: Send) -> None:
+    name, arguments = _parse_call(await guard.read_body(request))
+    result = await calls.call_unattended(view, name, arguments, repeated=guard.REPEAT_HEADER in request.headers)
     answer = {"result": result.text if result.structured is None else result.structured}
     if result.error:
         answer |= {"error": result.text, "code": result.error.code}
-    await send_json(send, 200, wire.to_bytes(answer))
+    await send_json(send, 200, jsonrpc.encode(answer))
 
 
-def _described(tool: Tool) -> Json:
-    shown = {"identifier": tool.name, "name": tool.title, "description": tool.description, "params": tool.input_schema}
-    return shown | {"component": component} if (component := tool.meta.get("component")) else shown
+def _definition(tool: Tool) -> JsonObject:
+    wire = {"identifier": tool.name, "name": tool.title, "description": tool.description, "params": tool.input_schema}
+    return wire | {"component": component} if (component := tool.meta.get("component")) else wire
 
 
-def _read(raw: bytes) -> tuple[str, Json | None]:
+def _parse_call(raw: bytes) -> tuple[str, JsonObject | None]:
     try:
-        body = wire.from_bytes(raw)
+        body = jsonrpc.decode(raw)
     except ValueError as error:
-        raise RefusedError(400, f"The body is not valid JSON: {error}. {_SHAPE}") from None
+        raise HttpError(400, f"The body is not valid JSON: {error}. {_USAGE}") from None
     if not isinstance(body, dict):
-        raise RefusedError(400, f"The body is not a JSON object. {_SHAPE}")
-    name, arguments = body.get("toolIdentifier"), body.get("input")
+        raise HttpError(400, f"The body is not a JSON object. {_USAGE}")
+    name = body.get("toolIdentifier")
+    arguments = body.get("input")
     if not isinstance(name, str):
-        raise RefusedError(400, f'"toolIdentifier" is missing, or is not a string. {_SHAPE}')
+        raise HttpError(400, f'"toolIdentifier" is missing, or is not a string. {_USAGE}')
     if arguments is not None and not isinstance(arguments, dict):
-        raise RefusedError(400, f'"input" is not an object. {_SHAPE}')
+        raise HttpError(400, f'"input" is not an object. {_USAGE}')
     return name, arguments

@@ -1,67 +1,95 @@
-"""Questions for the person behind a client, in their wire form."""
+"""Questions for the person behind a client: our requests for approval, and what servers ask."""
 
 import asyncio
 import json
-import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import NamedTuple
 
-from mcp_types import ElicitResult
-from pydantic import ValidationError
-
-from skillrack.serve.exchange import Exchange, Terms
-from skillrack.serve.wire import Json
-from skillrack.types.call import Question
+from skillrack.policy.approval import DO_NOT_RETRY
+from skillrack.protocol import elicitation
+from skillrack.protocol.elicitation import Answer
+from skillrack.serve.request import ClientRequest
+from skillrack.types.call import ApprovalRequest, Question
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import printable
 
-# Long enough for a person who has stepped away; a question that nobody will answer must not hold its call for ever.
+# Long enough for a person who has stepped away. A question that nobody answers must not hold its call for ever.
 ANSWER_SECONDS = 600
-_METHOD = "elicitation/create"
-_KEY = "answer"
+DEFAULT_KEY = "answer"
+CANCELLED = Answer({"action": "cancel"})
+
+# Some clients accept a form that has no required field without showing it to anyone.
+_APPROVAL_FORM = {
+    "type": "object",
+    "properties": {"approve": {"type": "boolean", "title": "Run this call"}},
+    "required": ["approve"],
+}
 
 
-def approval(reason: str, arguments: Any) -> Json:
-    """Shows the arguments as the client sent them: the final ones hold fixed values, which it must not see."""
-    shown = json.dumps(arguments or {}, indent=2, ensure_ascii=False)
-    return {"message": printable(f"{reason}\n\n{shown}\n\nRun it?"), "requestedSchema": _empty_form()}
+class ClientQuestion(NamedTuple):
+    params: JsonObject
+    """The params of `elicitation/create`."""
+    key: str = DEFAULT_KEY
+    """Its name in `inputRequests`, from 2026 on."""
+    is_approval: bool = False
 
 
-async def relay(question: Question, terms: Terms, put: Callable[[Json], Awaitable[ElicitResult]]) -> ElicitResult:
-    """Put a server's question to the client, if it can show one of that kind."""
-    if ("url" if question.url else "form") not in terms.modes:
-        return ElicitResult(action="decline")
-    if not question.url:
-        return await put({"message": question.message, "requestedSchema": question.requested_schema or _empty_form()})
-    label = {} if terms.stateless else {"elicitationId": secrets.token_hex(12)}
-    return await put({"message": question.message, "mode": "url", "url": question.url, **label})
+AskClient = Callable[[ClientQuestion], Awaitable[Answer]]
 
 
-async def put_now(exchange: Exchange, params: Json) -> ElicitResult:
+def approval_question(approval: ApprovalRequest) -> ClientQuestion:
+    """Show the arguments that will run, without the fixed ones, which the client must not learn."""
+    arguments = json.dumps(approval.visible_arguments, indent=2, ensure_ascii=False)
+    message = printable(f"{approval.reason}\n\n{arguments}\n\nRun it?")
+    return ClientQuestion({"message": message, "requestedSchema": _APPROVAL_FORM}, is_approval=True)
+
+
+def is_approved(answer: Answer) -> bool:
+    return answer.action == "accept" and (answer.content or {}).get("approve") is True
+
+
+def refusal(name: str, answer: Answer) -> ToolError:
+    """The error for an answer that does not approve."""
+    reason = "the user declined"
+    if answer.action == "cancel":
+        reason = "the user did not answer"
+    elif answer.action == "accept":
+        reason = 'the form came back without "approve" set to true'
+    return ToolError("denied", f"{name} was not run: {reason}.", hint=DO_NOT_RETRY)
+
+
+async def ask_for_approval(ask: AskClient, approval: ApprovalRequest) -> bool:
+    """An approver that asks the client."""
+    answer = await ask(approval_question(approval))
+    if not is_approved(answer):
+        raise refusal(approval.tool.name, answer)
+    return True
+
+
+async def relay(request: ClientRequest, ask: AskClient, question: Question) -> Answer | None:
+    """Pass a server's question on to the client. It is declined if the client cannot show its kind."""
+    if ("url" if question.url else "form") not in request.client.elicitation_modes:
+        return None
+    # A client that knows what a server will ask may send the answer with its first request.
+    if question.key and "requestState" not in request.params and (answer := take_answer(request, question.key)):
+        return answer
+    params = elicitation.question_params(question, modern=request.client.modern)
+    return await ask(ClientQuestion(params, question.key or DEFAULT_KEY))
+
+
+async def ask_during_request(request: ClientRequest, question: ClientQuestion) -> Answer:
     """Up to 2025, a question is a request of ours in the middle of the client's."""
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
-            return _answer(await exchange.peer.request(exchange, _METHOD, params))
+            return Answer(await request.request_client(elicitation.METHOD, question.params))
     except TimeoutError:
-        return ElicitResult(action="cancel")
+        return CANCELLED
 
 
-def input_required(params: Json, state: str) -> Json:
-    """From 2026 on, a question is a result, and the client repeats its request with the answer and `state`."""
-    asked = {_KEY: {"method": _METHOD, "params": params}}
-    return {"resultType": "input_required", "inputRequests": asked, "requestState": state}
-
-
-def answer_in(exchange: Exchange) -> ElicitResult:
-    answers = exchange.params.get("inputResponses")
-    return _answer(answers.get(_KEY) if isinstance(answers, dict) else None)
-
-
-def _answer(raw: Any) -> ElicitResult:
-    try:
-        return ElicitResult.model_validate(raw)
-    except ValidationError:
-        return ElicitResult(action="decline")
-
-
-def _empty_form() -> Json:
-    return {"type": "object", "properties": {}}
+def take_answer(request: ClientRequest, key: str) -> Answer | None:
+    """Remove an answer from `inputResponses`, so that it is used once. None if it is missing or malformed."""
+    responses = request.params.get("inputResponses")
+    result = responses.pop(key, None) if type(responses) is dict else None
+    answer = Answer(result)
+    return answer if type(result) is dict and result.get("action") == answer.action else None

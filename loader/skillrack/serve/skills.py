@@ -1,164 +1,115 @@
-"""Skills through the Skills extension: each a folder of resources under `skill://<name>/`, with a manifest of digests.
-
-Files are read when they are asked for, and only their digests are kept.
-"""
+"""The Skills extension: each skill is a folder of resources under `skill://<name>/`, with a manifest of digests."""
 
 import asyncio
-import base64
-import logging
 import mimetypes
-from urllib.parse import unquote
+import re
 
-from mcp.extensions.skills.catalog import SkillCatalog
-from mcp.extensions.skills.server import Skills
-from mcp.extensions.skills.types import (
-    MAX_RESOURCES_PER_SKILL,
-    MAX_TOTAL_SIZE,
-    GetSkillRequestParams,
-    GetSkillResult,
-    ListSkillsResult,
-    Skill,
-    is_skill_name,
-)
-from mcp.server import ServerRequestContext
-from mcp.shared.exceptions import MCPError
-from mcp_types import (
-    INTERNAL_ERROR,
-    INVALID_PARAMS,
-    BlobResourceContents,
-    ListResourcesResult,
-    ReadResourceRequestParams,
-    ReadResourceResult,
-    Resource,
-    TextResourceContents,
-)
-
-from skillrack.runtime.files import read_bounded
-from skillrack.runtime.watcher import stamps
+from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RESOURCE_NOT_FOUND, RpcError
 from skillrack.serve import prompts
-from skillrack.serve.exchange import Exchange
-from skillrack.types import limits
+from skillrack.serve.manifests import ManifestCache
+from skillrack.serve.request import ClientRequest
+from skillrack.serve.skill_files import SKILL_FILE, SkillFileReader, file_uri, is_served, split_uri
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.result import Result, raw_content
 from skillrack.types.text import shorten
 from skillrack.types.tool import Tool
-from skillrack.view import View, scope_of
+from skillrack.view import View
 
-log = logging.getLogger("skillrack")
-
-_SCHEME = "skill://"
-_SKILL_FILE = "SKILL.md"
-_MOST_MANIFESTS = 100_000
+# The names that the extension allows, which are fewer than ours.
+_SKILL_NAME = re.compile(r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*")
 
 
-def extension() -> Skills:
-    manifests = _Manifests()
-
-    async def listing(context: ServerRequestContext[Exchange], _: object) -> ListSkillsResult:
-        view = context.lifespan_context.view
-        found = await asyncio.to_thread(lambda: [manifests.of(view, skill.name) for skill in _skills(view)])
-        return ListSkillsResult(skills=list(filter(None, found)))
-
-    async def get(context: ServerRequestContext[Exchange], params: GetSkillRequestParams) -> GetSkillResult:
-        skill = await asyncio.to_thread(manifests.of, context.lifespan_context.view, _split(params.uri)[0])
-        if skill is None or skill.uri != params.uri:
-            raise _unknown(params.uri)
-        return GetSkillResult(skill=skill)
-
-    return Skills(list_skills=listing, get_skill=get)
+async def list_skills(manifests: ManifestCache, request: ClientRequest) -> JsonObject:
+    view = request.view
+    reader = SkillFileReader(view)
+    found = await asyncio.to_thread(lambda: [manifests.get(view, skill.name) for skill in _served_skills(view)])
+    permitted = [await _permitted_part(manifest, reader) for manifest in found if manifest]
+    return {"skills": list(filter(None, permitted))}
 
 
-async def resources(context: ServerRequestContext[Exchange], _: object) -> ListResourcesResult:
-    """Each skill's SKILL.md. Its other files are named in its manifest."""
-    view = context.lifespan_context.view
-    served = await asyncio.to_thread(lambda: [skill for skill in _skills(view) if skill_files(view, skill.name)])
-    return ListResourcesResult(
-        resources=[
-            Resource(
-                uri=f"{_SCHEME}{skill.name}/{_SKILL_FILE}",
-                name=skill.name,
-                description=skill.description,
-                mime_type="text/markdown",
-            )
-            for skill in served
-        ]
-    )
+async def get_skill(manifests: ManifestCache, request: ClientRequest) -> JsonObject:
+    """The manifest repeats the frontmatter, so this counts as a read of SKILL.md."""
+    uri = request.param("uri", str)
+    reader = SkillFileReader(request.view)
+    name, _ = await _read(reader, uri, INVALID_PARAMS)
+    manifest = await asyncio.to_thread(manifests.get, request.view, name)
+    if manifest and manifest["uri"] == uri and (permitted := await _permitted_part(manifest, reader)):
+        return {"skill": permitted}
+    raise _not_found(uri, INVALID_PARAMS)
 
 
-async def read(context: ServerRequestContext[Exchange], params: ReadResourceRequestParams) -> ReadResourceResult:
-    return ReadResourceResult(contents=[await asyncio.to_thread(_read, context.lifespan_context.view, params.uri)])
+async def list_resources(request: ClientRequest) -> JsonObject:
+    """List each skill's SKILL.md. Its manifest names its other files."""
+    resources = [
+        {
+            "uri": file_uri(skill.name, SKILL_FILE),
+            "name": skill.name,
+            "description": skill.description,
+            "mimeType": "text/markdown",
+        }
+        for skill in _served_skills(request.view)
+    ]
+    return {"resources": resources}
 
 
-def skill_files(view: View, name: str) -> dict[str, str]:
-    """The files of a skill that this view may read unasked: each one's path in the skill, and on disk. Blocks."""
-    skill, reader = scope_of(view).find(name), scope_of(view).find("read_skill_file")
-    if skill is None or skill.approval_reason or skill.entry.binding.list_files is None:
-        return {}
-    files = skill.entry.binding.list_files()
-    # Reading them this way passes no checkpoint, so any rule on the reader keeps them back.
-    is_free = reader and reader.tool.kind == "builtin" and not reader.approval_reason and not reader.overrides
-    return files if is_free else {"SKILL.md": files["SKILL.md"]}
+async def list_resource_templates(request: ClientRequest) -> JsonObject:
+    return {"resourceTemplates": []}
 
 
-def _skills(view: View) -> list[Tool]:
-    return [skill for skill in prompts.skills(view.view(compact=False)) if is_skill_name(skill.name)]
+async def read_resource(request: ClientRequest) -> JsonObject:
+    uri = request.param("uri", str)
+    not_found_code = INVALID_PARAMS if request.client.modern else RESOURCE_NOT_FOUND
+    _, result = await _read(SkillFileReader(request.view), uri, not_found_code)
+    contents = {"uri": uri, **_text_or_blob(result)}
+    if mime_type := "text/markdown" if uri.endswith(".md") else mimetypes.guess_type(uri)[0]:
+        contents["mimeType"] = mime_type
+    return {"contents": [contents]}
 
 
-def _split(uri: str) -> tuple[str, str]:
-    if not uri.startswith(_SCHEME):
-        raise _unknown(uri)
-    name, _, path = unquote(uri.removeprefix(_SCHEME)).partition("/")
-    return name, path
+def _served_skills(view: View) -> list[Tool]:
+    skills = prompts.skills_in(view)
+    return [skill for skill in skills if _SKILL_NAME.fullmatch(skill.name) and is_served(view, skill.name)]
 
 
-def _unknown(uri: str) -> MCPError:
-    return MCPError(INVALID_PARAMS, f"There is no resource {shorten(uri)!r}. Use one that skills/list names.")
+async def _permitted_part(manifest: JsonObject, reader: SkillFileReader) -> JsonObject | None:
+    """Return the manifest without the files whose reads would be refused, or None if SKILL.md is one of them."""
+    if not reader.may_refuse:
+        return manifest
+    # Dry runs may never suspend, and a listing has thousands of them.
+    await asyncio.sleep(0)
+    resources = [
+        resource
+        for resource in manifest["resources"]
+        if (file := split_uri(resource["uri"])) and await reader.would_read(*file)
+    ]
+    has_skill_file = any(resource["uri"] == manifest["uri"] for resource in resources)
+    return manifest | {"resources": resources} if has_skill_file else None
 
 
-def _read(view: View, uri: str) -> TextResourceContents | BlobResourceContents:
-    name, path = _split(uri)
-    # Only ever looked up, so that no path can lead out of the skill.
-    if (real := skill_files(view, name).get(path)) is None:
-        raise _unknown(uri)
-    try:
-        raw, _ = read_bounded(real, limits.BUNDLED_FILE_BYTES)
-    except OSError as error:
-        raise MCPError(INTERNAL_ERROR, f"{uri} cannot be read: {error.strerror}.") from None
-    mime_type = "text/markdown" if path.endswith(".md") else mimetypes.guess_type(path)[0]
-    try:
-        return TextResourceContents(uri=uri, mime_type=mime_type, text=raw.decode())
-    except UnicodeDecodeError:
-        return BlobResourceContents(uri=uri, mime_type=mime_type, blob=base64.b64encode(raw).decode())
+async def _read(reader: SkillFileReader, uri: str, not_found_code: int) -> tuple[str, Result]:
+    """Return the skill's name and the file. Raises RpcError."""
+    file = split_uri(uri)
+    if file is None:
+        raise _not_found(uri, not_found_code)
+    result = await reader.read(*file)
+    if result.error is None:
+        return file[0], result
+    if result.error.code in ("not_found", "invalid_arguments"):
+        raise _not_found(uri, not_found_code)
+    raise RpcError(INTERNAL_ERROR, result.error.message, {"code": result.error.code, "uri": uri})
 
 
-class _Manifests:
-    def __init__(self) -> None:
-        self._known: dict[tuple[str, bool], tuple[object, Skill | None]] = {}
-
-    def of(self, view: View, name: str) -> Skill | None:
-        """None for a skill that the view lacks, or that breaks the extension's rules, which are stricter than ours."""
-        if not (files := skill_files(view, name)):
-            return None
-        # Views differ in whether they may read the bundled files.
-        key = name, len(files) > 1
-        state = {path: stamps.current(real) for path, real in files.items()}
-        if (known := self._known.get(key)) and known[0] == state:
-            return known[1]
-        try:
-            skill = _manifest(name, files)
-        except (OSError, ValueError) as error:
-            log.warning('The skill "%s" is left out of the Skills extension: %s.', name, str(error).rstrip("."))
-            skill = None
-        if len(self._known) >= _MOST_MANIFESTS:
-            self._known.clear()
-        self._known[key] = {path: stamps.to_keep(stamp) for path, stamp in state.items()}, skill
-        return skill
+def _text_or_blob(result: Result) -> JsonObject:
+    """Middleware may have replaced the result, and then the client gets that and not the file."""
+    for block in raw_content(result):
+        if isinstance(block, str):
+            continue
+        if block.type == "image":
+            return {"blob": block.data}
+        if block.type == "resource" and hasattr(block.resource, "blob"):
+            return {"blob": block.resource.blob}
+    return {"text": result.text}
 
 
-def _manifest(name: str, files: dict[str, str]) -> Skill:
-    if len(files) > MAX_RESOURCES_PER_SKILL:
-        raise ValueError(f"it is past the limit of {MAX_RESOURCES_PER_SKILL} files")
-    contents, size = {}, 0
-    for path, real in files.items():
-        raw = contents[f"{name}/{path}"] = read_bounded(real, limits.BUNDLED_FILE_BYTES)[0]
-        if (size := size + len(raw)) > MAX_TOTAL_SIZE:
-            raise ValueError(f"it is larger than the limit of {limits.format_size(MAX_TOTAL_SIZE)}")
-    return SkillCatalog(contents).skills[f"{_SCHEME}{name}/{_SKILL_FILE}"]
+def _not_found(uri: str, code: int) -> RpcError:
+    return RpcError(code, f"There is no resource {shorten(uri)!r}. Use one that skills/list names.", {"uri": uri})

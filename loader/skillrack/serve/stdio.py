@@ -1,85 +1,108 @@
-"""MCP on stdio, for one client. Each request says which era it is of."""
+"""MCP on stdio, for one client, which may use either era in any request."""
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import aclosing, suppress
-from typing import Any
+from functools import partial
 
-from mcp.shared.exceptions import MCPError
-from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
-
-from skillrack.serve import changes, wire
-from skillrack.serve.exchange import Exchange, Peer, Terms, has_envelope
+from skillrack.protocol import jsonrpc
+from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError
+from skillrack.serve import batches, changes
+from skillrack.serve.capabilities import ClientCapabilities, is_handshake, is_modern_request
 from skillrack.serve.gateway import Gateway
 from skillrack.serve.pipes import Pipes
-from skillrack.serve.wire import Json
+from skillrack.serve.request import ClientRequest, ClientSession, is_request
 from skillrack.types import limits
+from skillrack.types.jsondata import JsonObject
 from skillrack.view import View
+
+_TOO_LARGE = f"The message exceeds the limit of {limits.format_size(limits.MESSAGE_BYTES)}."
+# Dropping a result as small as this would save nothing.
+_MAX_KEPT_BYTES = 4 * limits.KIB
+_DROPPED = (
+    "The request has run, but its result was dropped: the client has stopped reading, and earlier responses "
+    f"exceed the limit of {limits.format_size(limits.UNSENT_BYTES)}."
+)
 
 
 class StdioServer:
     def __init__(self, view: View, pipes: Pipes) -> None:
-        self._view, self._pipes = view, pipes
-        self._gateway, self._peer = Gateway(), Peer()
-        self._terms = Terms()
+        self._view = view
+        self._pipes = pipes
+        self._gateway = Gateway()
+        self._session = ClientSession()
+        self._client = ClientCapabilities()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._announcer: asyncio.Task[None] | None = None
+        self._notifier: asyncio.Task[None] | None = None
         self._stopping = False
 
     async def serve(self, stop: asyncio.Future[None], drain_seconds: float) -> None:
-        """Until `stop` is done or the client goes. Running calls then have `drain_seconds` to finish."""
-        self._pipes.deliver_to(lambda line: self._start(self._take(line)))
+        """Serve until `stop` is done or the client leaves. Running calls then have `drain_seconds` to finish."""
+        self._pipes.start(self._on_line)
         try:
-            await asyncio.wait([stop, self._pipes.ended], return_when="FIRST_COMPLETED")
+            await asyncio.wait([stop, self._pipes.closed], return_when="FIRST_COMPLETED")
             self._stopping = True
-            for exchange in self._peer.running.values():
-                if exchange.message["method"] == changes.LISTEN:
-                    exchange.cancel()
+            for request in self._session.running.values():
+                if request.method == changes.LISTEN:
+                    request.cancel()
             with suppress(TimeoutError):
                 async with asyncio.timeout(drain_seconds):
                     while self._tasks:
                         await asyncio.wait(self._tasks)
-                    await self._pipes.flush()
+                    await self._pipes.drain()
         finally:
-            for task in filter(None, (*self._tasks, self._announcer)):
+            for task in filter(None, (*self._tasks, self._notifier)):
                 task.cancel()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+    def _on_line(self, line: bytes | None) -> None:
+        task = asyncio.create_task(self._handle_line(line, self._stopping))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _send(self, message: Json) -> None:
-        await self._pipes.send(wire.write(message) + b"\n")
-
-    async def _take(self, line: bytes | None) -> None:
-        message: Json = {}
+    async def _handle_line(self, line: bytes | None, stopping: bool) -> None:
+        await self._pipes.wait_for_room()
         try:
             if line is None:
-                limit = limits.format_size(limits.MESSAGE_BYTES)
-                raise MCPError(INVALID_REQUEST, f"The message is larger than the limit of {limit}.")
-            if line.isspace():
-                return
-            message = wire.read(line)
-            if "method" not in message or "id" not in message:
-                self._peer.hear(message)
-            elif response := await self._answer(message):
-                await self._send(response)
-        except MCPError as error:
-            await self._send(wire.failure(message.get("id"), error))
+                raise RpcError(INVALID_REQUEST, _TOO_LARGE)
+            message = jsonrpc.parse_message(line)
+            if isinstance(message, list):
+                batches.check_batch(message, self._client)
+                if responses := await batches.run_batch(message, partial(self._handle, stopping)):
+                    self._pipes.write_line(responses)
+            elif response := await self._handle(stopping, message):
+                self._write(response)
+        except RpcError as error:
+            self._write(jsonrpc.error_response(None, error))
 
-    async def _answer(self, message: Json) -> Json | None:
-        if self._stopping:
-            raise MCPError(INTERNAL_ERROR, "The gateway is stopping. The request was not run.")
-        terms = Terms.of_envelope(message) if has_envelope(message) else self._terms
-        response = await self._gateway.answer(Exchange(message, terms, self._view, self._peer, self._send))
-        if agreed := Terms.of_handshake(message, response):
-            self._terms = agreed
-            self._announcer = self._announcer or asyncio.create_task(self._announce())
+    async def _handle(self, stopping: bool, message: JsonObject) -> JsonObject | None:
+        if not is_request(message):
+            self._session.receive(message)
+            return None
+        try:
+            if stopping:
+                raise RpcError(INTERNAL_ERROR, "The gateway is stopping. The request was not run.")
+            client = ClientCapabilities.from_envelope(message["params"]) if is_modern_request(message) else self._client
+        except RpcError as error:
+            return jsonrpc.error_response(message["id"], error)
+        response = await self._gateway.respond(ClientRequest(message, client, self._view, self._session, self._send))
+        if response is None or "result" not in response:
+            return response
+        if is_handshake(message):
+            self._client = ClientCapabilities.from_handshake(message["params"])
+            self._notifier = self._notifier or asyncio.create_task(self._notify_of_changes())
+        # Pausing the input does not stop the calls that are already running, whose results may be large.
+        if self._pipes.is_full and len(jsonrpc.encode_message(response)) > _MAX_KEPT_BYTES:
+            return jsonrpc.error_response(message["id"], RpcError(INTERNAL_ERROR, _DROPPED))
         return response
 
-    async def _announce(self) -> None:
-        """A client that has made the handshake hears of changes unasked."""
-        async with aclosing(changes.notices(self._view)) as notices:
-            async for notice in notices:
-                await self._send(notice)
+    def _write(self, message: JsonObject) -> None:
+        self._pipes.write_line(jsonrpc.encode_message(message))
+
+    async def _send(self, message: JsonObject) -> None:
+        await self._pipes.wait_for_room()
+        self._write(message)
+
+    async def _notify_of_changes(self) -> None:
+        """A client that has made the handshake is notified without subscribing."""
+        async with aclosing(changes.notifications(self._view)) as stream:
+            async for notification in stream:
+                await self._send(notification)

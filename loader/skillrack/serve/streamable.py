@@ -1,155 +1,159 @@
 """MCP on Streamable HTTP, in both eras, with no table of sessions.
 
-A session id spells out what the handshake agreed, so any replica can serve any request. It grants nothing: each request
-is authenticated, and a client may claim what it likes of itself in any case.
+A session id encodes what the handshake agreed, so any replica can serve any request. It grants nothing: each request
+is authenticated, and a client can declare any capabilities in any case.
 """
 
 import re
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from functools import lru_cache
+from typing import Any
 from weakref import WeakValueDictionary
 
-from mcp.shared.exceptions import MCPError
-from mcp.shared.inbound import (
-    ERROR_CODE_HTTP_STATUS,
-    MCP_PROTOCOL_VERSION_HEADER,
-    find_duplicated_routing_header,
-    validate_mcp_param_headers,
-    x_mcp_header_map,
-)
-from mcp_types import HEADER_MISMATCH, METHOD_NOT_FOUND
-from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from sse_starlette import EventSourceResponse
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from skillrack.serve import changes, guard, reply, wire
-from skillrack.serve.exchange import MODES, Exchange, Peer, Terms, has_envelope
+from skillrack.protocol import elicitation, headers, jsonrpc
+from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
+from skillrack.protocol.versions import HANDSHAKE_VERSIONS
+from skillrack.serve import batches, changes, guard, reply
+from skillrack.serve.capabilities import ClientCapabilities, is_handshake, is_modern_request
 from skillrack.serve.gateway import Gateway
-from skillrack.serve.guard import RefusedError
+from skillrack.serve.guard import HttpError
 from skillrack.serve.reply import Reply
-from skillrack.serve.wire import Json
-from skillrack.types.context import Context
-from skillrack.types.tool import Tool
-from skillrack.view import View
+from skillrack.serve.request import ClientRequest, ClientSession, is_request
+from skillrack.serve.routing_headers import check_routing_headers
+from skillrack.types.jsondata import JsonObject
+from skillrack.view import View, scope_of
 
-_SESSION_HEADER = "mcp-session-id"
-_SESSION = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(HANDSHAKE_PROTOCOL_VERSIONS)})((?:\.(?:{'|'.join(MODES)})){{0,2}})")
+_VERSIONS = "|".join(HANDSHAKE_VERSIONS)
+_MODES = "|".join(elicitation.MODES)
+_SESSION_ID = re.compile(rf"[0-9a-f]{{32}}\.(?P<version>{_VERSIONS})(?P<modes>(?:\.(?:{_MODES})){{0,2}})")
 
 
-class Streamable:
+class StreamableHttp:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        # A session's entry lasts only while one of its requests runs.
-        self._peers: WeakValueDictionary[tuple[str, str | None], Peer] = WeakValueDictionary()
+        # A session exists only while one of its requests runs.
+        self._sessions: WeakValueDictionary[tuple[str, str | None], ClientSession] = WeakValueDictionary()
 
-    async def get(self, request: Request, view: View, context: Context, send: Send) -> None:
-        if _is_stateless(request):
-            raise RefusedError(405, f"To hear of changes, POST {changes.LISTEN}.", {"Allow": "POST"})
-        _session_terms(request)
-        await _standing_stream(request, changes.notices(view), send)
+    async def get(self, http: Request, view: View, send: Send) -> None:
+        if _has_modern_header(http):
+            raise HttpError(405, f"To be notified of changes, POST {changes.LISTEN}.", {"Allow": "POST"})
+        _session_capabilities(http)
+        await _stream_notifications(http, changes.notifications(view), send)
 
-    async def post(self, request: Request, view: View, context: Context, send: Send) -> None:
-        raw = await guard.body(request)
-        message: Json = {}
+    async def post(self, http: Request, view: View, send: Send) -> None:
+        body = await guard.read_body(http)
+        id = None
         try:
-            message = wire.read(raw)
-            if "method" not in message or "id" not in message:
-                self._peer(request, context).hear(message)
-                await Response(status_code=202)(request.scope, request.receive, send)
-                return
-            terms = _terms(request, message, view)
-            repeated = guard.REPEAT_HEADER in request.headers
-            exchange = Exchange(message, terms, view, self._peer(request, context), None, context, repeated)
-            notices = changes.listen(exchange) if message["method"] == changes.LISTEN and terms.stateless else None
-        except MCPError as error:
-            failure = wire.write(wire.failure(message.get("id"), error))
-            await reply.send_json(send, ERROR_CODE_HTTP_STATUS.get(error.error.code, 400), failure)
+            message = jsonrpc.parse_message(body)
+            if isinstance(message, list):
+                await self._post_batch(http, message, view, send)
+            elif is_request(message):
+                id = message["id"]
+                await self._post_request(http, message, view, send)
+            else:
+                self._session(http, view).receive(message)
+                await Response(status_code=202)(http.scope, http.receive, send)
+        except RpcError as error:
+            await reply.send_json(send, 400, jsonrpc.encode_message(jsonrpc.error_response(id, error)))
+
+    async def _post_request(self, http: Request, message: JsonObject, view: View, send: Send) -> None:
+        client = _capabilities(http, message, view)
+        answer = Reply(http, send)
+        request = _client_request(http, message, client, view, self._session(http, view), answer)
+        if client.modern and request.method == changes.LISTEN:
+            await _stream_notifications(http, changes.subscription(request), send)
+            return
+        # From 2026 on, a client cancels by closing the connection. Before, that must not be taken as cancelling.
+        response = await answer.keep_alive(self._gateway.respond(request), request.cancel if client.modern else None)
+        if response is None:
+            await answer.finish(None)
+        elif is_handshake(message) and "result" in response:
+            agreed = ClientCapabilities.from_handshake(request.params)
+            session_id = ".".join((secrets.token_hex(16), agreed.version, *agreed.elicitation_modes))
+            await answer.finish(jsonrpc.encode_message(response), headers={headers.SESSION_ID: session_id})
         else:
-            await (_standing_stream(request, notices, send) if notices else self._answer(request, exchange, send))
+            is_unknown = client.modern and "error" in response and response["error"]["code"] == METHOD_NOT_FOUND
+            await answer.finish(jsonrpc.encode_message(response), 404 if is_unknown else 200)
 
-    def _peer(self, request: Request, context: Context) -> Peer:
-        session = request.headers.get(_SESSION_HEADER)
-        return self._peers.setdefault((session, context.user_id), Peer()) if session else Peer()
+    async def _post_batch(self, http: Request, batch: list[Any], view: View, send: Send) -> None:
+        client = _session_capabilities(http)
+        batches.check_batch(batch, client)
+        session = self._session(http, view)
+        answer = Reply(http, send)
+        has_requests = False
 
-    async def _answer(self, request: Request, exchange: Exchange, send: Send) -> None:
-        stateless, may_stream = exchange.terms.stateless, _takes_streams(request)
-        answer = Reply(request.receive, send, may_stream=may_stream)
-        if may_stream:
-            exchange.send = answer.ahead
-        elif not stateless:
-            exchange.terms = Terms(exchange.terms.version)
-        # From 2026 on, closing the connection is how a client cancels. Before, it must not be read so.
-        answer.watch(exchange.cancel if stateless else lambda: None)
-        try:
-            response = await self._gateway.answer(exchange)
-        finally:
-            await answer.stop_watching()
-        unknown = stateless and response and response.get("error", {}).get("code") == METHOD_NOT_FOUND
-        agreed = Terms.of_handshake(exchange.message, response)
-        session = agreed and {_SESSION_HEADER: ".".join((secrets.token_hex(16), agreed.version, *agreed.modes))}
-        await answer.finish(response, 404 if unknown else 200, session or None)
+        async def handle(message: JsonObject) -> JsonObject | None:
+            nonlocal has_requests
+            if not is_request(message):
+                session.receive(message)
+                return None
+            has_requests = True
+            return await self._gateway.respond(_client_request(http, message, client, view, session, answer))
 
+        responses = await answer.keep_alive(batches.run_batch(batch, handle), None)
+        if responses or has_requests:
+            await answer.finish(responses)
+        else:
+            await Response(status_code=202)(http.scope, http.receive, send)
 
-def _is_stateless(request: Request) -> bool:
-    """A version that is not known counts, so that the client is told which ones are."""
-    version = request.headers.get(MCP_PROTOCOL_VERSION_HEADER)
-    return version is not None and version not in HANDSHAKE_PROTOCOL_VERSIONS
-
-
-def _takes_streams(request: Request) -> bool:
-    return "text/event-stream" in request.headers.get("accept", "")
+    def _session(self, http: Request, view: View) -> ClientSession:
+        session_id = http.headers.get(headers.SESSION_ID)
+        if not session_id:
+            return ClientSession()
+        return self._sessions.setdefault((session_id, scope_of(view).context.user_id), ClientSession())
 
 
-def _terms(request: Request, message: Json, view: View) -> Terms:
-    """Raises MCPError or RefusedError."""
-    if message["method"] == "initialize":
-        return Terms()
-    if not _is_stateless(request) and not has_envelope(message):
-        return _session_terms(request)
-    # A proxy may have routed or authorised by these headers, so they must agree with the body.
-    if repeated := find_duplicated_routing_header(request.headers.items()):
-        raise MCPError(HEADER_MISMATCH, f"The header {repeated} stands more than once.")
-    terms = Terms.of_envelope(message, request.headers)
-    match message:
-        case {"method": "tools/call", "params": {"name": str(name), "arguments": dict(arguments)}}:
-            tool = view.get(name)
-            if (
-                tool
-                and _has_header_fields(tool)
-                and (fault := validate_mcp_param_headers(tool.input_schema, arguments, request.headers))
-            ):
-                raise MCPError(fault.code, fault.message)
-    return terms
+def _client_request(
+    http: Request, message: JsonObject, client: ClientCapabilities, view: View, session: ClientSession, answer: Reply
+) -> ClientRequest:
+    send = answer.send_ahead if answer.can_stream else None
+    if send is None and not client.modern:
+        # Before 2026, a question needs a stream.
+        client = ClientCapabilities(client.version)
+    return ClientRequest(message, client, view, session, send, guard.REPEAT_HEADER in http.headers)
 
 
-@lru_cache(maxsize=1024)
-def _has_header_fields(tool: Tool) -> bool:
-    """Hardly any tool has, and finding out walks its whole schema."""
-    return bool(x_mcp_header_map(tool.input_schema))
+def _has_modern_header(http: Request) -> bool:
+    """An unknown version counts as modern, so that the client is told which versions are supported."""
+    version = http.headers.get(headers.VERSION)
+    return version is not None and version not in HANDSHAKE_VERSIONS
 
 
-def _session_terms(request: Request) -> Terms:
-    session = request.headers.get(_SESSION_HEADER)
-    if session is None:
-        version = request.headers.get(MCP_PROTOCOL_VERSION_HEADER)
-        return Terms(version) if version else Terms()
-    if (found := _SESSION.fullmatch(session)) is None:
-        raise RefusedError(404, "This session is not known. Initialize a new one.")
-    return Terms(found[1], tuple(found[2].split(".")[1:]))
+def _capabilities(http: Request, message: JsonObject, view: View) -> ClientCapabilities:
+    """Raises RpcError or HttpError."""
+    if is_handshake(message):
+        return ClientCapabilities()
+    if not _has_modern_header(http) and not is_modern_request(message):
+        return _session_capabilities(http)
+    check_routing_headers(http.headers, message, view)
+    return ClientCapabilities.from_envelope(message["params"])
 
 
-async def _standing_stream(request: Request, notices: AsyncGenerator[Json], send: Send) -> None:
-    """This kind of response ends when uvicorn is told to stop, even a host's own, which would else wait for ever."""
-    if not _takes_streams(request):
-        raise RefusedError(406, "The answer is a stream. Send the header Accept: text/event-stream.")
+def _session_capabilities(http: Request) -> ClientCapabilities:
+    session_id = http.headers.get(headers.SESSION_ID)
+    if session_id is None:
+        version = http.headers.get(headers.VERSION)
+        return ClientCapabilities(version) if version else ClientCapabilities()
+    match = _SESSION_ID.fullmatch(session_id)
+    if match is None:
+        raise HttpError(404, "This session is not known. Initialize a new one.")
+    return ClientCapabilities(match["version"], tuple(match["modes"].split(".")[1:]))
+
+
+async def _stream_notifications(http: Request, notifications: AsyncGenerator[JsonObject], send: Send) -> None:
+    """An EventSourceResponse ends when uvicorn stops, also a host's own, which would otherwise wait for ever."""
+    if not reply.accepts_streams(http):
+        raise HttpError(406, "The response is a stream. Send the header Accept: text/event-stream.")
 
     async def events() -> AsyncIterator[bytes]:
-        async for notice in notices:
-            yield reply.event(notice)
+        async for notification in notifications:
+            yield reply.sse_event(jsonrpc.encode_message(notification))
 
-    async with aclosing(notices):
-        await EventSourceResponse(events(), ping=reply.PING_SECONDS)(request.scope, request.receive, send)
+    async with aclosing(notifications):
+        await EventSourceResponse(events(), ping=reply.PING_SECONDS)(http.scope, http.receive, send)

@@ -1,104 +1,117 @@
-"""Tools and their results, in the wire form of each protocol version."""
+"""`tools/list` and `tools/call`, in the wire form of each protocol version."""
 
 from typing import Any
 
-from mcp_types import ContentBlock
-
+from skillrack.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.schema.validator import subschemas
-from skillrack.serve.exchange import Terms
-from skillrack.serve.wire import Json
+from skillrack.serve.calls import Calls
+from skillrack.serve.capabilities import ClientCapabilities, add_modern_fields
+from skillrack.serve.content import content_blocks
+from skillrack.serve.listings import ListingCache
+from skillrack.serve.request import ClientRequest
 from skillrack.types import jsondata
-from skillrack.types.result import Result, block_text, media_blocks, raw_content
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.result import Result
 from skillrack.types.tool import Tool
 
 # Up to 2025, structured data must be an object. The SDKs put any other value under this key.
 _WRAPPER = "result"
-_ANNOTATIONS = {"title": str} | dict.fromkeys(
+_ANNOTATION_TYPES = {"title": str} | dict.fromkeys(
     ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint"), bool
 )
-_FIRST_KNOWN_IN = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 
 
-def definition(tool: Tool, terms: Terms) -> Json:
-    shown: Json = {"name": tool.name, "title": tool.title, "description": tool.description}
-    shown["inputSchema"] = tool.input_schema if terms.stateless else _without_boolean_fields(tool.input_schema)
-    if (schema := tool.output_schema) is not None:
-        if not terms.stateless:
-            schema = _without_boolean_fields(schema) if _is_object(schema) else _wrapped(schema)
-        shown["outputSchema"] = schema
-    if tool.annotations:
-        shown["annotations"] = _annotations(tool)
-    if tool.meta and tool.kind != "skill":
-        shown["_meta"] = tool.meta
-    return shown
+async def list_tools(cache: ListingCache, request: ClientRequest) -> bytes:
+    modern = request.client.modern
+
+    def build(tools: tuple[Tool, ...]) -> JsonObject:
+        result = {"tools": [_definition(tool, modern) for tool in tools]}
+        return add_modern_fields(result, cacheable=True) if modern else result
+
+    return cache.encode(request.view, modern, build)
 
 
-def outcome(result: Result, tool: Tool | None, terms: Terms) -> Json:
-    """A `tools/call` result. `tool` is the one that the client named."""
-    data, error, schema = result.structured, result.error, tool.output_schema if tool else None
-    shown: Json = {"content": blocks(result, terms), "isError": error is not None}
-    # Some clients hold even a failure's data against the output schema.
-    if data is not None if schema is None else error is None:
-        fits = terms.stateless or (isinstance(data, dict) if schema is None else _is_object(schema))
-        shown["structuredContent"] = data if fits else {_WRAPPER: data}
+async def call_tool(calls: Calls, request: ClientRequest) -> JsonObject:
+    name = request.param("name", str)
+    arguments = request.param("arguments", dict, {})
+    tool = request.view.get(name)
+    # An unknown name passes the checkpoint too, so that it is audited and middleware can redirect it.
+    outcome = await calls.run(request, request.view, name, arguments)
+    if not isinstance(outcome, Result):
+        return outcome
+    error = outcome.error
+    if tool is None and error and error.code == "not_found" and outcome.decision == "refused":
+        raise RpcError(INVALID_PARAMS, outcome.text, {"code": error.code, **_serializable(error.details)})
+    return _call_result(outcome, tool, request.client)
+
+
+def _call_result(result: Result, tool: Tool | None, client: ClientCapabilities) -> JsonObject:
+    data = result.structured
+    error = result.error
+    schema = tool.output_schema if tool else None
+    wire: JsonObject = {"content": content_blocks(result, client.version), "isError": error is not None}
+    # Some clients validate even a failure's data against the output schema.
+    has_structured_content = data is not None if schema is None else error is None
+    if has_structured_content:
+        fits = client.modern or (isinstance(data, dict) if schema is None else _is_object(schema))
+        wire["structuredContent"] = data if fits else {_WRAPPER: data}
     if error:
-        shown["_meta"] = {"skillrack/error": {"code": error.code, "details": _carried(error.details)}}
+        wire["_meta"] = {"skillrack/error": {"code": error.code, "details": _serializable(error.details)}}
     if result.usage:
-        shown.setdefault("_meta", {})["usage"] = dict(result.usage)
-    return shown
+        wire.setdefault("_meta", {})["usage"] = dict(result.usage)
+    return wire
 
 
-def _carried(details: Any) -> Any:
-    """A Python tool may put anything into its error, which must still reach the client."""
+def _serializable(details: dict[str, Any]) -> Any:
+    """A Python tool may put anything into its error's details, and the error must still reach the client."""
     try:
         return jsondata.copy(details)
     except ValueError:
         return {}
 
 
-def blocks(result: Result, terms: Terms) -> list[Any]:
-    content = raw_content(result)
-    if result.error is None and (content or result.structured is None):
-        return [_block(block, terms) for block in content]
-    return [_text(result.text), *(_block(block, terms) for block in media_blocks(result))]
+def _definition(tool: Tool, modern: bool) -> JsonObject:
+    wire: JsonObject = {"name": tool.name, "title": tool.title, "description": tool.description}
+    wire["inputSchema"] = tool.input_schema if modern else _without_boolean_schemas(tool.input_schema)
+    if (schema := tool.output_schema) is not None:
+        if not modern:
+            schema = _without_boolean_schemas(schema) if _is_object(schema) else _wrapped(schema)
+        wire["outputSchema"] = schema
+    if tool.annotations:
+        wire["annotations"] = _annotations(tool)
+    if tool.meta and tool.kind != "skill":
+        wire["_meta"] = tool.meta
+    return wire
 
 
-def _block(block: ContentBlock | str, terms: Terms) -> Any:
-    if isinstance(block, str):
-        return _text(block)
-    return block if terms.version >= _FIRST_KNOWN_IN.get(block.type, "") else _text(block_text(block))
-
-
-def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def _annotations(tool: Tool) -> Json:
-    """One value of the wrong type would make a strict client reject the whole listing."""
-    sound = {key: value for key, value in tool.annotations.items() if isinstance(value, _ANNOTATIONS.get(key, object))}
+def _annotations(tool: Tool) -> JsonObject:
+    """One value of the wrong type would make a strict client reject the entire listing."""
+    valid = {
+        key: value for key, value in tool.annotations.items() if isinstance(value, _ANNOTATION_TYPES.get(key, object))
+    }
     if tool.destructive:
-        sound["destructiveHint"] = True
-        if sound.get("readOnlyHint"):
-            sound["readOnlyHint"] = False
-    return sound
+        valid["destructiveHint"] = True
+        if valid.get("readOnlyHint"):
+            valid["readOnlyHint"] = False
+    return valid
 
 
-def _is_object(schema: Json) -> bool:
+def _is_object(schema: JsonObject) -> bool:
     return schema.get("type") == "object"
 
 
-def _without_boolean_fields(schema: Json) -> Json:
+def _without_boolean_schemas(schema: JsonObject) -> JsonObject:
     """Older clients reject a listing in which a field's schema is `true` or `false`."""
     fields = schema.get("properties", {})
     if bool not in map(type, fields.values()):
         return schema
-    spelt: Json = {
+    expanded: JsonObject = {
         name: {} if each is True else {"not": {}} if each is False else each for name, each in fields.items()
     }
-    return schema | {"properties": spelt}
+    return schema | {"properties": expanded}
 
 
-def _wrapped(schema: Json) -> Json:
+def _wrapped(schema: JsonObject) -> JsonObject:
     inner = jsondata.copy(schema)
     top = {key: inner.pop(key) for key in ("$schema", "$id") if key in inner}
     for part in subschemas(inner):

@@ -16,11 +16,12 @@ from skillrack.cli.status import Failure, Misuse
 from skillrack.runtime.threads import resolve_future
 from skillrack.view import View
 
-_TOKEN, _SECRET = "SKILLRACK_TOKEN", "SKILLRACK_SECRET"
+_TOKEN_VARIABLE = "SKILLRACK_TOKEN"
+_SECRET_VARIABLE = "SKILLRACK_SECRET"
 # After SIGTERM: as long as a call may take by default.
 _DRAIN_SECONDS = 60
-# After the client has gone: enough to answer what was piped in.
-_LAST_SECONDS = 5
+# After the client has disconnected: enough to answer what was piped in.
+_DISCONNECT_SECONDS = 5
 
 
 async def command(
@@ -37,7 +38,7 @@ async def command(
         list[str] | None, typer.Option(metavar="URL", help="A web origin whose pages may call. Repeatable.")
     ] = None,
 ) -> None:
-    """Offer every skill, server and function as one MCP server.
+    """Serve every skill, server and function as one MCP server.
 
     It speaks on stdio, or with --http at /mcp, beside GET and POST /tools. HTTP needs the bearer token in
     SKILLRACK_TOKEN; without one, a fresh token is printed.
@@ -46,24 +47,24 @@ async def command(
       skillrack serve --compact
       skillrack serve --http 8000 --profile observe
     """
-    _refuse_itself(setup)
-    viewing = _viewing(setup, compact, lazy)
+    _refuse_recursion(setup)
+    opening = _open_view(setup, compact, lazy)
     if http is not None:
-        await _on_http(viewing, http, allow_host or [], allow_origin or [])
+        await _serve_http(opening, http, allow_host or [], allow_origin or [])
     elif allow_host or allow_origin:
         raise Misuse("--allow-host and --allow-origin have no meaning on stdio.", "Add --http PORT.")
     else:
-        await _on_stdio(viewing)
+        await _serve_stdio(opening)
 
 
 @asynccontextmanager
-async def _viewing(setup: Setup, compact: bool, lazy: bool) -> AsyncIterator[View]:
+async def _open_view(setup: Setup, compact: bool, lazy: bool) -> AsyncIterator[View]:
     async with setup.open(watch=True, lazy=lazy) as opened:
         yield opened.view.view(compact=compact)
 
 
-def _refuse_itself(setup: Setup) -> None:
-    """Before anything starts: a gateway that went on without its own entry would run every other server twice."""
+def _refuse_recursion(setup: Setup) -> None:
+    """Stop before anything starts: a gateway that only skipped its own entry would run every other server twice."""
     from skillrack.config.load import Origin, join, load
     from skillrack.sources.mcp.launch import CHAIN, led_here
 
@@ -75,39 +76,40 @@ def _refuse_itself(setup: Setup) -> None:
             raise Misuse(message, "Give the gateway a config of its own with --config, without this entry.")
 
 
-async def _on_stdio(viewing: AbstractAsyncContextManager[View]) -> None:
+async def _serve_stdio(opening: AbstractAsyncContextManager[View]) -> None:
     from skillrack.serve.pipes import Pipes
 
     # First, so that not even a module's import can write to the client.
     pipes = Pipes()
 
     async def serve() -> None:
-        async with viewing as view:
+        async with opening as view:
             from skillrack.serve.stdio import StdioServer
 
             await StdioServer(view, pipes).serve(_stop_signal(), _DRAIN_SECONDS)
 
     serving = asyncio.create_task(serve())
-    pipes.ended.add_done_callback(lambda _: asyncio.get_running_loop().call_later(_LAST_SECONDS, serving.cancel))
+    pipes.closed.add_done_callback(lambda _: asyncio.get_running_loop().call_later(_DISCONNECT_SECONDS, serving.cancel))
     try:
         await serving
     except asyncio.CancelledError:
-        # Else it is Ctrl-C.
-        if not pipes.ended.done():
+        # If the client is still there, this is Ctrl-C.
+        if not pipes.closed.done():
             raise
 
 
-async def _on_http(
-    viewing: AbstractAsyncContextManager[View], address: str, hosts: list[str], origins: list[str]
+async def _serve_http(
+    opening: AbstractAsyncContextManager[View], address: str, hosts: list[str], origins: list[str]
 ) -> None:
     import secrets
 
-    host, port = _parse(address)
-    given, secret = os.environ.get(_TOKEN, "").strip(), os.environ.get(_SECRET) or None
+    host, port = _parse_address(address)
+    given = os.environ.get(_TOKEN_VARIABLE, "").strip()
+    secret = os.environ.get(_SECRET_VARIABLE) or None
     token = given or secrets.token_urlsafe(32)
-    with _bound(host, port) as listening:
-        async with viewing as view:
-            from skillrack.serve import bearer, create_app, listener
+    with _bind(host, port) as listener:
+        async with opening as view:
+            from skillrack.serve import bearer, create_app, uvicorn_server
 
             try:
                 app = create_app(
@@ -118,23 +120,23 @@ async def _on_http(
                     secret=secret,
                 )
             except ValueError as error:
-                raise Misuse(f"{_SECRET}: {error}") from None
+                raise Misuse(f"{_SECRET_VARIABLE}: {error}") from None
             # uvicorn raises the signal again when it is done, which must not end us before our servers.
             stop = _stop_signal()
-            listening.listen()
-            _announce(host, listening, None if given else token)
-            await listener.serve(app, listening, stop, _DRAIN_SECONDS)
+            listener.listen()
+            _announce(host, listener, None if given else token)
+            await uvicorn_server.serve(app, listener, stop, _DRAIN_SECONDS)
 
 
-def _parse(address: str) -> tuple[str, int]:
+def _parse_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not (port.isdecimal() and len(port) <= 5 and int(port) < 2**16) or (":" in host and not host.startswith("[")):
         raise Misuse(f"--http {address}: this is not an address.", "Write 8000, 0.0.0.0:8000 or [::1]:8000.")
     return host or "127.0.0.1", int(port)
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Bound at once, so that a port in use is met before servers start. It refuses connections until all is ready."""
+def _bind(host: str, port: int) -> socket.socket:
+    """Bind early, so that a port in use is reported before servers start. Connections are refused until `listen`."""
     bound = socket.socket(socket.AF_INET6 if host.startswith("[") else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -145,14 +147,14 @@ def _bound(host: str, port: int) -> socket.socket:
     return bound
 
 
-def _announce(host: str, listening: socket.socket, fresh_token: str | None) -> None:
+def _announce(host: str, listener: socket.socket, fresh_token: str | None) -> None:
     from ipaddress import ip_address
 
-    address, port, *_ = listening.getsockname()
+    address, port, *_ = listener.getsockname()
     if not ip_address(address).is_loopback:
         output.say(("warning: ", "yellow"), "other machines can connect, and HTTP is not encrypted. Put TLS in front.")
     if fresh_token:
-        output.say("Token: ", (fresh_token, "bold"), (f" (set {_TOKEN} to choose your own)", "dim"))
+        output.say("Token: ", (fresh_token, "bold"), (f" (set {_TOKEN_VARIABLE} to choose your own)", "dim"))
     output.say("Serving MCP at ", (f"http://{host}:{port}/mcp", "bold"), " and plain JSON at /tools")
 
 

@@ -1,0 +1,120 @@
+"""Calls that outlive a request. From 2026 on a question ends the request, while the call still waits for the answer."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple
+
+from skillrack.protocol import elicitation
+from skillrack.protocol.elicitation import Answer
+from skillrack.protocol.errors import INVALID_PARAMS, RpcError
+from skillrack.runtime.threads import resolve_future
+from skillrack.serve import questions
+from skillrack.serve.questions import AskClient, ClientQuestion
+from skillrack.serve.request import ClientRequest
+from skillrack.types import jsondata
+from skillrack.types.call import OnProgress
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.result import Result
+
+# Past this many, further questions are cancelled.
+MAX_PAUSED_CALLS = 10_000
+# The start of a `requestState` says whether the tool has begun to run.
+_RUNNING = "paused."
+_NOT_STARTED = "pending."
+
+Outcome = Result | JsonObject
+"""A call's result, or an `input_required` result for the client."""
+_Run = Callable[[AskClient, OnProgress], Coroutine[Any, Any, Outcome]]
+
+
+class _PausableCall:
+    """A call in a task of its own. `request` is the one that now waits for it."""
+
+    def __init__(self, request: ClientRequest, run: _Run) -> None:
+        self.request = request
+        self.questions: asyncio.Queue[tuple[ClientQuestion, asyncio.Future[Answer]] | None] = asyncio.Queue()
+        """Ends with None."""
+        self._stopped: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self.task = asyncio.create_task(run(self._ask, self._report_progress))
+        self.task.add_done_callback(lambda _: self.questions.put_nowait(None))
+
+    def stop(self) -> None:
+        self.task.cancel()
+        # An older server's question waits in a task of its connection, which cancelling the call does not reach.
+        resolve_future(self._stopped, questions.CANCELLED)
+
+    async def _ask(self, question: ClientQuestion) -> Answer:
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self.questions.put_nowait((question, answer))
+        await asyncio.wait([answer, self._stopped], return_when="FIRST_COMPLETED")
+        return (answer if answer.done() else self._stopped).result()
+
+    async def _report_progress(self, progress: float, total: float | None, message: str | None) -> None:
+        await self.request.report_progress(progress, total, message)
+
+
+class _Pause(NamedTuple):
+    call: _PausableCall
+    question: ClientQuestion
+    answer: asyncio.Future[Answer]
+    expiry: asyncio.TimerHandle
+
+
+class PausedCalls:
+    def __init__(self) -> None:
+        self._pauses: dict[str, _Pause] = {}
+
+    async def start(self, request: ClientRequest, run: _Run) -> Outcome:
+        """Run a call until it ends or asks a question."""
+        return await self._next_outcome(_PausableCall(request, run))
+
+    async def resume(self, request: ClientRequest, state: str) -> Outcome | None:
+        """Continue the call that `state` names. Return None if there is none, and it is safe to start one.
+
+        Raises RpcError if its tool has begun to run, and the call is not waiting here.
+        """
+        key = _key(request, state)
+        pause = self._pauses.get(key)
+        if pause is None:
+            if not state.startswith(_RUNNING):
+                return None
+            raise RpcError(
+                INVALID_PARAMS,
+                "The call that asked this question is not waiting here: it has ended, or is on another replica. "
+                "Check whether it took effect before you repeat it. A load balancer needs sticky connections.",
+            )
+        answer = questions.take_answer(request, pause.question.key)
+        if answer is None:
+            return elicitation.input_required(pause.question.key, pause.question.params, state)
+        del self._pauses[key]
+        pause.expiry.cancel()
+        pause.call.request = request
+        resolve_future(pause.answer, answer)
+        return await self._next_outcome(pause.call)
+
+    async def _next_outcome(self, call: _PausableCall) -> Outcome:
+        try:
+            while (asked := await call.questions.get()) and len(self._pauses) >= MAX_PAUSED_CALLS:
+                resolve_future(asked[1], questions.CANCELLED)
+        except asyncio.CancelledError:
+            call.stop()
+            raise
+        if asked is None:
+            call.stop()
+            return call.task.result()
+        question, answer = asked
+        state = (_NOT_STARTED if question.is_approval else _RUNNING) + secrets.token_urlsafe(24)
+        key = _key(call.request, state)
+        expiry = asyncio.get_running_loop().call_later(questions.ANSWER_SECONDS, self._expire, key)
+        self._pauses[key] = _Pause(call, question, answer, expiry)
+        return elicitation.input_required(question.key, question.params, state)
+
+    def _expire(self, key: str) -> None:
+        self._pauses.pop(key).call.stop()
+
+
+def _key(request: ClientRequest, state: str) -> str:
+    """Only the same user can continue a call, and only by repeating the same request."""
+    call = [request.method, request.params["name"], request.params.get("arguments") or {}]
+    return jsondata.digest([state, repr(request.user_id), call])

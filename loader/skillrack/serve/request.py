@@ -1,0 +1,120 @@
+"""One request of an MCP client, and the session that its requests share. Both are the same on every transport."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
+
+from skillrack.protocol import jsonrpc, requests
+from skillrack.protocol.errors import INVALID_PARAMS, RpcError
+from skillrack.protocol.jsonrpc import RequestId
+from skillrack.serve.capabilities import ClientCapabilities
+from skillrack.types.call import Question
+from skillrack.types.jsondata import JsonObject
+from skillrack.view import View, scope_of
+
+T = TypeVar("T")
+SendMessage = Callable[[JsonObject], Awaitable[None]]
+
+CURRENT_ELICIT: ContextVar[Callable[[Question], Awaitable[Any]]] = ContextVar("skillrack_elicit")
+"""Passes a server's question on to the request whose call is running."""
+
+_TYPE_NAMES: dict[type, str] = {str: "a string", dict: "an object"}
+
+
+class ClientSession:
+    """One client's running requests, and our requests that it has not answered yet."""
+
+    def __init__(self) -> None:
+        self.running: dict[RequestId, ClientRequest] = {}
+        self.pending = requests.PendingRequests(requests.MAX_ID_BITS)
+        # One object for each client, because the checkpoint takes calls with the same `elicit` for one caller's.
+        self.elicit = partial(_elicit)
+
+    def receive(self, message: JsonObject) -> None:
+        """Handle a notification or a response."""
+        if "method" not in message:
+            self.pending.resolve(message)
+        elif message["method"] == requests.CANCELLED:
+            id = requests.cancelled_id(message.get("params"))
+            if id is not None and id in self.running:
+                self.running[id].cancel()
+
+
+async def _elicit(question: Question) -> Any:
+    return await CURRENT_ELICIT.get()(question)
+
+
+def is_request(message: JsonObject) -> bool:
+    return "method" in message and "id" in message
+
+
+class ClientRequest:
+    """A request, with all that its handler needs.
+
+    Attributes:
+        view: The caller's own view.
+        send: Sends a message ahead of the response. None if the client cannot receive that, or has its response.
+        repeated: A proxy has sent the request before, to a replica that may have acted on it.
+        cancel_scope: Set by the gateway while the handler runs.
+    """
+
+    def __init__(
+        self,
+        message: JsonObject,
+        client: ClientCapabilities,
+        view: View,
+        session: ClientSession,
+        send: SendMessage | None,
+        repeated: bool = False,
+    ) -> None:
+        self.id: RequestId = message["id"]
+        self.method: str = message["method"]
+        self.params: JsonObject = message.get("params") or {}
+        self.client = client
+        self.view = view
+        self.session = session
+        self.send = send
+        self.repeated = repeated
+        self.cancel_scope: asyncio.Timeout | None = None
+
+    @property
+    def user_id(self) -> str | None:
+        return scope_of(self.view).context.user_id
+
+    def param(self, path: str, kind: type[T], default: T | None = None) -> T:
+        """Return the parameter at a dotted path. It is required unless it has a default. Raises RpcError."""
+        value: Any = self.params
+        for key in path.split("."):
+            value = value.get(key) if type(value) is dict else None
+        if value is None:
+            value = default
+        if not isinstance(value, kind):
+            raise RpcError(INVALID_PARAMS, f'"{path}" of {self.method} must be {_TYPE_NAMES[kind]}.')
+        return value
+
+    def cancel(self) -> None:
+        if self.cancel_scope and not self.cancel_scope.expired():
+            self.cancel_scope.reschedule(0)
+
+    async def notify(self, notification: JsonObject) -> None:
+        if self.send:
+            await self.send(notification)
+
+    async def report_progress(self, progress: float, total: float | None, message: str | None) -> None:
+        if (token := requests.progress_token(self.params)) is not None:
+            params = requests.progress_params(token, progress, total, message)
+            await self.notify(jsonrpc.notification(requests.PROGRESS, params))
+
+    async def request_client(self, method: str, params: JsonObject) -> Any:
+        """Send the client a request of ours. Return its result, its RpcError, or None if it cannot be sent."""
+        if self.send is None:
+            return None
+        id, outcome = self.session.pending.add()
+        try:
+            await self.send(jsonrpc.request(id, method, params))
+            return await outcome
+        finally:
+            if self.session.pending.discard(id):
+                await self.notify(requests.cancellation(id))

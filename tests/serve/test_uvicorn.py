@@ -1,0 +1,153 @@
+"""The limits that apply before authentication. They rely on uvicorn's internals, so this is also its contract test."""
+
+import asyncio
+import socket
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+import psutil
+import pytest
+
+from serve import functions, rig
+from skillrack import Registry
+from skillrack.serve import create_app, uvicorn_server
+from support import DEADLINE, eventually, system_tool
+
+HEALTH = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n"
+CHUNKED = b"POST /tools HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+KIB = 1024
+
+
+@pytest.fixture
+async def server():
+    """The port, and the future that stops the server."""
+    stop = asyncio.get_running_loop().create_future()
+    async with Registry(tools=[functions.wait, functions.add]) as registry:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            app = create_app(registry, authenticate=rig.by_name)
+            serving = asyncio.create_task(uvicorn_server.serve(app, listener, stop, 1))
+            yield listener.getsockname()[1], stop
+            stop.cancel()
+            await serving
+
+
+@pytest.fixture
+def port(server):
+    return server[0]
+
+
+@asynccontextmanager
+async def connection(port):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    try:
+        async with asyncio.timeout(DEADLINE):
+            yield reader, writer
+    finally:
+        writer.close()
+
+
+async def read_until_closed(reader):
+    received = b""
+    with suppress(ConnectionError):
+        while data := await reader.read(KIB):
+            received += data
+    return received
+
+
+def headers_of_size(size):
+    return (HEALTH + b"Connection: close\r\nX: ").ljust(size - 4, b"x") + b"\r\n\r\n"
+
+
+async def test_headers_are_accepted_up_to_their_limits_and_refused_past_them(port):
+    for request, status in [
+        (headers_of_size(64 * KIB), b"200"),
+        (headers_of_size(64 * KIB + 1), b"431"),
+        (HEALTH + b"a: b\r\n" * 1001 + b"\r\n", b"431"),
+        (HEALTH + b"a: b\r\n" * 1001, b"431"),
+        (b"GET /" + b"a" * 64 * KIB, b"431"),
+    ]:
+        async with connection(port) as (reader, writer):
+            writer.write(request)
+            assert (await read_until_closed(reader)).split()[1] == status
+
+
+async def test_trailers_and_pipelined_requests_are_bounded(port):
+    for flood in (CHUNKED + b"0\r\nX: " + b"x" * 200 * KIB, (HEALTH + b"\r\n") * 1000):
+        async with connection(port) as (reader, writer):
+            writer.write(flood)
+            async with asyncio.timeout(uvicorn_server.HEADER_SECONDS / 2):
+                assert (await read_until_closed(reader)).count(b" 200 ") <= 100
+
+
+async def test_the_limit_is_for_each_request_and_not_for_its_body(port):
+    async with rig.http(f"http://127.0.0.1:{port}") as client:
+        for _ in range(3):
+            request = rig.plain("add", a=1, b=2)
+            request["json"]["padding"] = "x" * 500 * KIB
+            assert (await client.post(**request, headers={"X": "x" * 40 * KIB})).json() == {"result": 3}
+
+
+@pytest.mark.parametrize("start", [None, HEALTH + b"X: ", HEALTH + b"\r\n" + HEALTH + b"X: ", CHUNKED + b"ffff\r\n"])
+async def test_a_client_that_is_silent_or_sends_slowly_is_disconnected(port, monkeypatch, start):
+    monkeypatch.setattr(uvicorn_server, "HEADER_SECONDS", 0.2)
+    async with connection(port) as (reader, writer):
+        reading = asyncio.create_task(read_until_closed(reader))
+        if start:
+            writer.write(start)
+            await eventually(lambda: reading.done() or writer.write(b"x"))
+        assert b" 408 " in await reading
+
+
+async def test_a_long_call_and_an_idle_connection_outlast_the_time_for_headers(port, monkeypatch, tmp_path):
+    monkeypatch.setattr(uvicorn_server, "HEADER_SECONDS", 0.5)
+    async with rig.http(f"http://127.0.0.1:{port}") as client, connection(port) as (reader, writer):
+        writer.write(HEALTH + b"\r\n")
+        await reader.readuntil(b"}")
+        calling = asyncio.create_task(client.post(**rig.plain("wait", path=str(tmp_path / "go"))))
+        await eventually((tmp_path / "go.started").exists)
+        async with connection(port) as (silent, _):
+            await read_until_closed(silent)
+        (tmp_path / "go").touch()
+        assert "error" not in (await calling).json()
+        writer.write(HEALTH + b"\r\n")
+        assert b" 200 " in await reader.readline()
+
+
+async def test_idle_connections_do_not_use_up_the_file_descriptors(tmp_path):
+    prefix = [system_tool("prlimit"), "--nofile=256"]
+    with rig.Command(tmp_path, prefix=prefix, SKILLRACK_TOKEN="secret") as command, ExitStack() as stack:
+        async with rig.http(command.url, "secret") as client:
+            calling = asyncio.create_task(client.post(**rig.plain("wait", path=str(tmp_path / "go"))))
+            await eventually((tmp_path / "go.started").exists)
+            for _ in range(300):
+                stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
+            assert (await client.post(**rig.plain("add", a=1, b=2))).json() == {"result": 3}
+            assert psutil.Process(command.process.pid).num_fds() < 200
+            (tmp_path / "go").touch()
+            assert "error" not in (await calling).json()
+        assert "Too many open files" not in command.output
+
+
+async def test_headers_and_body_are_sent_in_one_write(port, monkeypatch):
+    sent = []
+    send = socket.socket.send
+    monkeypatch.setattr(socket.socket, "send", lambda self, data: sent.append(bytes(data)) or send(self, data))
+    async with connection(port) as (reader, writer):
+        writer.write(HEALTH + b"\r\n")
+        response = await reader.readuntil(b"}")
+    assert response in sent
+
+
+async def test_on_shutdown_it_stops_listening_first_and_still_serves_open_connections(server):
+    port, stop = server
+
+    def is_refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) != 0
+
+    async with connection(port) as (reader, writer):
+        writer.write(HEALTH + b"\r\n")
+        await reader.readuntil(b"}")
+        stop.set_result(None)
+        await eventually(is_refused)
+        writer.write(HEALTH + b"\r\n")
+        assert b" 200 " in await read_until_closed(reader)
