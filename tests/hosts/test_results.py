@@ -88,6 +88,10 @@ def test_every_value_of_the_data_is_in_the_text_and_json_is_never_repeated():
         assert Result(as_json, rng.choice([data, {"result": data}])).text == as_json
 
 
+def test_a_long_value_that_is_almost_base64_is_read_in_linear_time():
+    assert Result(structured=["\n" * 1_000_000 + "!"]).text.endswith('!"]')
+
+
 async def test_nan_and_infinity_reach_a_model_as_null(provider):
     async def supply(call, proceed):
         return Result(structured={"values": [float("nan"), float("-inf"), 1.5]})

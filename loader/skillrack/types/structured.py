@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,7 +24,8 @@ _MIN_MEDIA_CHARS = 64
 # The signature of MP3 is two bytes, which a random token has too often.
 _MIN_MP3_CHARS = 1024
 
-_BASE64 = re.compile(r"(?:data:[\w.+/-]+;base64,)?([A-Za-z0-9+/\r\n]+={0,2})\s*")
+_CONTAINERS = (dict, list, tuple)
+_BASE64 = re.compile(r"(?:data:[\w.+/-]+;base64,)?([A-Za-z0-9+/\r\n]++={0,2})\s*")
 _BASE64_IN_TEXT = re.compile(rf"(?:data:[\w.+/-]{{1,100}};base64,)?([A-Za-z0-9+/]{{{_MIN_MEDIA_CHARS - 2},}}={{0,2}})")
 
 
@@ -39,9 +39,8 @@ def additional_text(data: Any, content: Sequence[ContentBlock | str]) -> str:
 def media_labels(data: Any, content: Sequence[ContentBlock | str]) -> dict[str, str]:
     """Map each piece of base64 media in the result to the text that replaces it."""
     in_blocks = [(_payload(part), media_type) for part in content if (media_type := _media_type(part)) is not None]
-    return {
-        encoded: f"[base64 data: {media_type}]" for encoded, media_type in (*_media_values(data), *in_blocks) if encoded
-    }
+    found = (*_media_values(data), *in_blocks)
+    return {encoded: f"[base64 data: {media_type}]" for encoded, media_type in found if encoded}
 
 
 def replace_media_data(text: str, labels: Mapping[str, str]) -> str:
@@ -135,34 +134,42 @@ def _media_type(part: ContentBlock | str) -> str | None:
     return None
 
 
-def _media_values(value: Any, declared_type: Any = None) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _media_values(item, value.get("mimeType") if key in ("data", "blob") else None)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _media_values(item)
-    elif isinstance(value, str) and len(value) >= _MIN_MEDIA_CHARS and (match := _BASE64.fullmatch(value)):
-        media_type = detect_media_type(match[1])
-        if media_type == "audio/mpeg" and len(value) < _MIN_MP3_CHARS:
-            media_type = None
-        if media_type is None and isinstance(declared_type, str) and not declared_type.startswith("text/"):
-            media_type = declared_type
-        if media_type:
-            yield value, media_type
+def _media_values(data: Any) -> Iterator[tuple[str, str]]:
+    """Each string in `data` that is base64 media, with its type."""
+    containers: list[Any] = [[data]]
+    while containers:
+        container = containers.pop()
+        for item in container.values() if isinstance(container, dict) else container:
+            if isinstance(item, str):
+                if len(item) >= _MIN_MEDIA_CHARS and (media_type := _type_of_value(item, container)):
+                    yield item, media_type
+            elif isinstance(item, _CONTAINERS):
+                containers.append(item)
+
+
+def _type_of_value(value: str, container: Any) -> str | None:
+    match = _BASE64.fullmatch(value)
+    if match is None:
+        return None
+    detected = detect_media_type(match[1])
+    if detected and (detected != "audio/mpeg" or len(value) >= _MIN_MP3_CHARS):
+        return detected
+    # In the shape of a content block, the data says what it is.
+    if isinstance(container, dict) and value in (container.get("data"), container.get("blob")):
+        declared = container.get("mimeType")
+        return declared if isinstance(declared, str) and not declared.startswith("text/") else None
+    return None
 
 
 def _for_model(value: Any, labels: Mapping[str, str]) -> Any:
-    """A copy with labels for media, and null for NaN and infinity, which JSON lacks."""
+    """A copy as plain JSON, with labels in place of media."""
     if isinstance(value, str):
         return labels.get(value, value)
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
     if isinstance(value, dict):
         return {key if isinstance(key, str) else str(key): _for_model(item, labels) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_for_model(item, labels) for item in value]
-    if value is None or isinstance(value, int):
+    if value is None or isinstance(value, int | float):
         return value
     # Only middleware can supply such a value, since the sources give plain JSON.
     try:

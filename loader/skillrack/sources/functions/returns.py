@@ -33,15 +33,20 @@ class ReturnType:
         """Raises NotJsonError for a value that cannot be written as JSON."""
         if isinstance(value, str):
             # A hint such as a Literal or a string enum has an output schema, which needs data to check.
-            data = _to_data(value) if self.schema else None
-            return Result(replace_surrogates(str.__str__(value)), data)
+            text = replace_surrogates(str.__str__(value))
+            return Result(text, text if self.schema else None)
         if isinstance(value, Completed):
             return value.as_result()
         if isinstance(value, Result):
-            return value if value.structured is None else replace_result(value, structured=_to_data(value.structured))
+            return (
+                value
+                if value.structured is None
+                else replace_result(value, structured=jsondata.convert(value.structured))
+            )
         if (blocks := _as_blocks(value)) is not None:
             return Result(blocks)
-        return _data_result(self._serialize(value))
+        data = self._serialize(value)
+        return Result(replace_surrogates(jsondata.readable(data)), data)
 
     def _serialize(self, value: Any) -> Any:
         """By the hint if there is one, which leaves out the additional fields of a subclass."""
@@ -59,21 +64,6 @@ def _is_data(hint: Any) -> bool:
     if any(each is Result or getattr(each, "__module__", "").startswith("mcp_types") for each in nested):
         return False
     return hint is not type(None) and not any(member in (Any, str, object, bytes) for member in members)
-
-
-def _data_result(data: Any) -> Result:
-    """The data and its JSON text, with null for NaN and infinity, and without lone surrogates."""
-    text = jsondata.readable(data)
-    cleaned = replace_surrogates(text)
-    # Parsing it again would double the cost of every large result.
-    if cleaned != text or "NaN" in text or "Infinity" in text:
-        data = json.loads(cleaned, parse_constant=lambda constant: None)
-        text = jsondata.readable(data)
-    return Result(text, data)
-
-
-def _to_data(value: Any) -> Any:
-    return _data_result(jsondata.convert(value)).structured
 
 
 def _as_blocks(value: Any) -> list[Any] | None:
