@@ -169,14 +169,15 @@ def test_fields_give_aliases_defaults_and_constraints():
     def find(
         start: Annotated[int, Field(alias="from")],
         tags: Annotated[list[str], Field(default_factory=list)],
+        step: Annotated[int, Field(default=4)],
         end: int = Field(9, alias="to", le=9),
         **more,
     ):
-        return [start, tags, end, more]
+        return [start, tags, step, end, more]
 
     described, result = call(find, {"from": 1, "end": 99, "other": 2})
-    assert list(described.input_schema["properties"]) == ["from", "tags", "to"]
-    assert result.structured == [1, [], 9, {"other": 2}]
+    assert list(described.input_schema["properties"]) == ["from", "tags", "step", "to"]
+    assert result.structured == [1, [], 4, 9, {"other": 2}]
 
 
 @pytest.mark.filterwarnings("error")

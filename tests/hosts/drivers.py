@@ -29,7 +29,7 @@ class OverHttp:
         self.client = AsyncOpenAI(base_url=endpoint.url, api_key="unused", max_retries=0)
 
     @property
-    def offered(self):
+    def listed(self):
         """The tools' names in each request."""
         return [[name for name, _ in declared("openai", each.get("tools", []))] for each in self.endpoint.requests]
 
@@ -116,7 +116,7 @@ class ScriptedModel(BaseChatModel):
         return self.bind(tools=tools)
 
     def _generate(self, messages, stop=None, run_manager=None, tools=(), **options):
-        self.driver.offered.append([getattr(tool, "name", None) or tool["function"]["name"] for tool in tools])
+        self.driver.listed.append([getattr(tool, "name", None) or tool["function"]["name"] for tool in tools])
         self.driver.read = [json.dumps(message.content) for message in messages if isinstance(message, ToolMessage)]
         self.driver.sent = json.dumps([message.content for message in messages])
         text, calls = parse_turn(self.driver.script.pop(0))
@@ -133,7 +133,7 @@ class LangChain:
     endpoint: object = None
     own_tools: tuple = ()
     script: list = field(default_factory=list)
-    offered: list = field(default_factory=list)
+    listed: list = field(default_factory=list)
     response_metadata: dict = field(default_factory=dict)
     model_class: type = ScriptedModel
     saver: InMemorySaver = field(default_factory=InMemorySaver)

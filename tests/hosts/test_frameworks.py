@@ -62,7 +62,7 @@ def through_call_tool(name, arguments):
 async def test_a_call_runs_and_the_model_reads_its_result(host):
     host.script += [[("add", {"a": 20, "b": 22})], "Done."]
     assert await host.start() == []
-    assert host.offered[0] == ["add", "delete"]
+    assert host.listed[0] == ["add", "delete"]
     assert "42" in host.read[0]
 
 
@@ -74,7 +74,7 @@ async def test_the_model_reads_every_error_and_the_run_goes_on(host):
     assert "path: it is required" in host.read[4]
 
 
-async def test_a_skill_added_between_turns_is_offered_in_the_next(host, registry, tmp_path):
+async def test_a_skill_added_between_turns_is_listed_in_the_next(host, registry, tmp_path):
     @tool(read_only=True)
     async def drop():
         write_skill(tmp_path, "late", "Arrive late. " * 10_000 + "The end.")
@@ -83,7 +83,7 @@ async def test_a_skill_added_between_turns_is_offered_in_the_next(host, registry
     registry.add(drop)
     host.script += [[("drop", {})], [("late", {})], "Done."]
     await host.start()
-    assert ["late" in names for names in host.offered] == [False, True, True]
+    assert ["late" in names for names in host.listed] == [False, True, True]
     assert "The end." in host.read[1]
 
 
@@ -157,7 +157,7 @@ async def test_a_compact_view_pauses_by_the_inner_tool(host, registry, deleted):
     calls = [("search_tools", {"query": "delete"}), through_call_tool("add", {"a": 1, "b": 2})]
     host.script += [calls, [through_call_tool(*delete("a"))], "Done."]
     assert len(await host.start()) == 1
-    assert host.offered[0] == ["call_tool", "search_tools"]
+    assert host.listed[0] == ["call_tool", "search_tools"]
     assert "Delete a file." in host.read[0]
     assert deleted == []
     await host.resume(True)
@@ -310,7 +310,7 @@ async def test_a_langchain_agent_keeps_its_own_tools(registry, deleted):
     own = langchain_tool("delete", description="The agent's own.")(lambda path: f"Kept {path}.")
     host = LangChain(registry, own_tools=[own], script=[[delete("a"), ("ad", {})], "Done."])
     assert await host.start() == []
-    assert sorted(host.offered[0]) == ["add", "delete"]
+    assert sorted(host.listed[0]) == ["add", "delete"]
     assert json.loads(host.read[0]) == "Kept a."
     assert "Did you mean add?" in host.read[1]
     assert deleted == []

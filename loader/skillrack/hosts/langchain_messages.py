@@ -20,7 +20,7 @@ def reason_not_to_run(messages: Sequence[Any], call_id: str | None) -> str | Non
         return None
     metadata = reply.response_metadata
     reasons = [*map(metadata.get, _STOP_REASON_KEYS), read(metadata.get("incomplete_details"), "reason")]
-    # For a stream, LangChain completes JSON that was cut off, so the arguments look whole.
+    # For a stream, LangChain completes JSON that was cut off, so the arguments look complete.
     is_last = bool(reply.tool_calls) and reply.tool_calls[-1]["id"] == call_id
     return stop_reasons.reason_not_to_run(*reasons, is_last=is_last, allow_unknown=True)
 

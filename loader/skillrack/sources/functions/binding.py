@@ -44,7 +44,7 @@ class _Function:
             schema = repair_schema(jsondata.copy(self._signature.input_schema))
             meta = jsondata.copy(options.get("meta") or {})
         except (pydantic.PydanticUserError, NameError, ValueError) as error:
-            reason = str(error).partition("\n")[0].partition(". Set ")[0]
+            reason = str(error).partition("\n")[0].partition(". Set ")[0].rstrip(".")
             hint = "" if isinstance(error, ValueError) else " Use hints that pydantic knows, or input_schema=."
             raise DeclarationError(f'The tool "{name}" cannot be described: {reason}.{hint}') from error
         annotations = {key: options.get(option) for option, key in _ANNOTATIONS.items()}

@@ -85,10 +85,9 @@ class Signature:
             if description := self._descriptions.get(parameter.name):
                 ours.append(pydantic.Field(description=description))
             hint = Annotated[(inner, *ours, *metadata)]
-            if parameter.kind is Parameter.VAR_POSITIONAL:
-                fields[f"field{number}"] = (hint, ())
-            else:
-                fields[f"field{number}"] = (hint, ... if parameter.default is Parameter.empty else parameter.default)
+            default = () if parameter.kind is Parameter.VAR_POSITIONAL else parameter.default
+            # Without a default here, one in the hint's own Field applies.
+            fields[f"field{number}"] = hint if default is Parameter.empty or default is ... else (hint, default)
         return pydantic.create_model("Arguments", **fields)
 
     def _generate_schema(self, model: type[pydantic.BaseModel]) -> JsonObject:
