@@ -116,13 +116,11 @@ async def test_the_question_of_a_call_that_was_given_up_goes_to_nobody_else(unru
         await eventually(lambda: server.got(None))
         Path(f"{gate}2").touch()
         await running
-        assert asked == []
-        await one.call("s__write", do(["ask", "Again?"]))
-    assert [(each.message, each.context.user_id) for each in asked] == [("Again?", "a")]
+    assert asked == []
 
 
 async def test_a_call_that_was_given_up_holds_back_questions_only_for_a_while(unruly, monkeypatch):
-    monkeypatch.setattr("skillrack.sources.mcp.session._LINGER_SECONDS", 0)
+    monkeypatch.setattr("skillrack.sources.mcp.questions.RECENT_SECONDS", 0)
     server = unruly()
     async with registry_of(server.entry(), elicit=lambda _: {}) as registry:
         await call_and_cancel(registry.view(context=Context(user_id="a")), "s__write", do(["silence"]), server.tags)

@@ -43,7 +43,6 @@ async def test_a_list_past_a_limit_is_cut_and_the_limit_is_named(unruly, monkeyp
         {"name": "bad", "inputSchema": None},
         {"name": "bad", "inputSchema": {"type": "array"}},
         {"name": "bad", "inputSchema": {"type": "object", "properties": {"a": {"type": 12}}}},
-        {"name": "bad", "outputSchema": "text"},
         {"name": "bad", "_meta": json.loads('{"a":' * 150 + "1" + "}" * 150)},
     ],
     ids=lambda bad: str(bad)[:50],

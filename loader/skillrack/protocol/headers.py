@@ -83,6 +83,16 @@ def find_param_headers(input_schema: JsonObject) -> ParamHeaders:
     return found
 
 
+def without_header_marks(schema: Any) -> Any:
+    """Return a copy of a schema without `x-mcp-header` on any of its properties."""
+    if not isinstance(schema, dict):
+        return schema
+    unmarked = {keyword: value for keyword, value in schema.items() if keyword != _ANNOTATION}
+    if isinstance(properties := schema.get("properties"), dict):
+        unmarked["properties"] = {name: without_header_marks(child) for name, child in properties.items()}
+    return unmarked
+
+
 def _annotated_schemas(
     schema: Any, path: tuple[str, ...] | None
 ) -> Iterator[tuple[tuple[str, ...] | None, JsonObject]]:

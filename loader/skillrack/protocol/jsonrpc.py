@@ -7,7 +7,7 @@ import re
 from typing import Any, TypeGuard
 
 from pydantic import BaseModel
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR, RpcError
 from skillrack.types import jsondata
@@ -164,6 +164,9 @@ def parse_server_messages(data: bytes | bytearray) -> list[JsonObject]:
     """
     try:
         parsed = from_json(data, allow_inf_nan=False, cache_strings="keys")
+        # That parser reads 1e999 as infinity. Encoding the result is the fastest way to find one.
+        if b"Infinity" in to_json(parsed):
+            parsed = from_json(to_json(parsed, inf_nan_mode="null"))
     except ValueError:
         try:
             parsed = lenient_decoder.decode(repair_unicode(data))

@@ -13,7 +13,8 @@ from skillrack.types.jsondata import JsonObject
 
 CANCELLED = "notifications/cancelled"
 PROGRESS = "notifications/progress"
-NOT_CANCELLABLE = ("initialize", "server/discover")
+NOT_CANCELLABLE = ("initialize", "server/discover", "tasks/get", "tasks/update", "tasks/cancel")
+"""A task is cancelled with `tasks/cancel`, never with a notification."""
 
 SERVER_ID_BITS = 31
 """Some servers parse an id as a 32-bit integer, and some accept no strings."""
@@ -65,7 +66,7 @@ class PendingRequests:
         """Forget a request. Return True if it had no outcome, so that the other side may still be working on it."""
         return self._futures.pop(id, None) is not None
 
-    def __contains__(self, id: int) -> bool:
+    def __contains__(self, id: RequestId) -> bool:
         return id in self._futures
 
     def ids(self) -> list[int]:

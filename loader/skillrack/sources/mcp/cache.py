@@ -1,7 +1,7 @@
 """Servers' tool definitions on disk, so that a registry can list them without starting anything.
 
-A file is named by a hash of its server's entry and holds definitions only. Anything amiss with it is a miss. What it
-holds was checked before it was written, by this very version, and so is not checked again.
+A file is named by a hash of its server's entry and holds definitions only. A damaged file is a miss. The
+definitions were checked by this version before they were written, so they are not checked again.
 """
 
 import json
@@ -24,7 +24,7 @@ def _path(key: str) -> Path:
     return user_cache_path("skillrack", appauthor=False) / "tools" / f"{key}.json"
 
 
-def _opening(rest: bytes) -> str:
+def _header(rest: bytes) -> str:
     """What goes before `rest` in a file that is intact."""
     return f'{{"version":"{__version__}","digest":"{sha256(rest).hexdigest()}","tools":'
 
@@ -34,20 +34,20 @@ def read(key: str) -> list[JsonObject] | None:
         raw, state = read_bounded(_path(key), limits.MESSAGE_BYTES)
     except OSError:
         return None
-    start = len(_opening(b""))
-    if abs(time.time() - state.st_mtime) > _FRESH_SECONDS or raw[:start] != _opening(raw[start:]).encode():
+    start = len(_header(b""))
+    if abs(time.time() - state.st_mtime) > _FRESH_SECONDS or raw[:start] != _header(raw[start:]).encode():
         return None
     tools: list[JsonObject] = json.loads(raw)["tools"]
     return tools
 
 
 def write(key: str, tools: list[JsonObject]) -> None:
-    # A home folder that cannot be written to only costs the next start its head start.
+    # If the cache cannot be written, the only cost is that the next opening starts the server.
     with suppress(OSError):
         path = _path(key)
         is_new = not path.exists()
         rest = jsondata.compact(tools) + "}"
-        write_private(path, _opening(rest.encode()) + rest)
+        write_private(path, _header(rest.encode()) + rest)
         # Every edit to an entry leaves a file behind.
         for other in path.parent.iterdir() if is_new else ():
             if time.time() - other.stat().st_mtime > _FRESH_SECONDS:

@@ -75,5 +75,5 @@ class MessageHandler(Protocol):
     def stream_opened(self) -> None:
         """The stream for the server's notifications has opened, or opened again."""
 
-    def connection_interrupted(self) -> None:
-        """A socket broke while the transport stays open, so the server may have been replaced."""
+    def stream_closed(self) -> None:
+        """That stream has ended or broken, so a notification may be missed and the server may have been replaced."""

@@ -10,15 +10,26 @@ from skillrack.types.binding import CatalogWriter
 
 T = TypeVar("T")
 
+# More threads would only compete with the loop for the interpreter. With one, a huge list would delay all others.
+_MAX_COMPUTE_THREADS = 2
+
 
 class ServerContext:
+    """The catalog, the loop and the registry's `elicit`.
+
+    Attributes:
+        spawning: Held while a process is spawned. That blocks the loop for milliseconds, and the lock lets the loop
+            run between two spawns.
+    """
+
     def __init__(self, writer: CatalogWriter, runner: LoopRunner, ask: Ask | None) -> None:
-        self.writer, self.runner, self.ask = writer, runner, ask
+        self.writer = writer
+        self.runner = runner
+        self.ask = ask
         self.spawning = asyncio.Lock()
-        """A spawn blocks the loop for milliseconds. One at a time, the loop turns between them, and no time is lost."""
-        # More threads would only take turns at the interpreter, ahead of the loop. With one, a huge list holds up all.
-        self._computing = asyncio.Semaphore(2)
+        self._computing = asyncio.Semaphore(_MAX_COMPUTE_THREADS)
 
     async def compute(self, function: Callable[..., T], *args: Any) -> T:
+        """Run CPU-bound work in a thread."""
         async with self._computing:
             return await self.runner.threads.run(function, *args)

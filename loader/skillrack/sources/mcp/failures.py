@@ -1,7 +1,9 @@
 """What to say when a server will not start or has stopped: to the host, and to the calls that waited for it."""
 
+import math
+import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from skillrack.config.spec import ServerSpec
 from skillrack.protocol.errors import RpcError
@@ -9,29 +11,46 @@ from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredE
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
 from skillrack.types.errors import ToolError
 
+MAX_RETRY_AFTER_SECONDS = 3600
+"""One wrong header must not keep a server disconnected for the life of the host."""
+
 
 @dataclass(frozen=True)
-class Failure:
+class ConnectionFailure:
+    """A failed start or a lost connection.
+
+    Attributes:
+        diagnostic: For the host.
+        code: The error code for a call.
+        details: The error details for a call.
+        retry_at: The monotonic time before which the server has asked not to be contacted.
+    """
+
     diagnostic: Diagnostic
     code: str
     details: dict[str, Any]
+    retry_at: float = 0.0
 
     @classmethod
-    def of(cls, spec: ServerSpec, error: BaseException, stderr: str, *, started: bool) -> "Failure":
+    def from_error(cls, spec: ServerSpec, error: BaseException, stderr: str, *, started: bool) -> Self:
         code = "server_crashed" if started else "server_start_failed"
         hint: str | None = "Run its command by hand to see more."
         if spec.entry.command is None:
             hint = "Check its address, and that it is up."
         if isinstance(error, DiagnosticError):
-            code, reason, hint = error.code, error.message, error.hint or hint
+            code = error.code
+            reason = error.message
+            hint = error.hint or hint
         elif isinstance(error, ToolError):
-            reason, hint = error.message[:1].lower() + error.message[1:], error.hint or hint
+            reason = error.message[:1].lower() + error.message[1:]
+            hint = error.hint or hint
             code = "server_login_required" if isinstance(error, LoginRequiredError) else code
         elif isinstance(error, TimeoutError):
-            code, reason = "server_start_timeout", f"it gave no answer in {spec.entry.startup_timeout_seconds:g} s"
+            code = "server_start_timeout"
+            reason = f"it gave no answer in {spec.entry.startup_timeout_seconds:g} s"
             hint = 'Check that it is an MCP server. If it is only slow, raise "startup_timeout_seconds".'
         elif isinstance(error, RpcError):
-            reason = f"it answered with the error {error}"
+            reason = f"it responded with the error {error}"
         elif isinstance(error, ConnectionLostError):
             reason = str(error)
         else:
@@ -40,10 +59,21 @@ class Failure:
         if stderr:
             message += " Its stderr ends:" + "".join(f"\n| {line}" for line in stderr.split("\n"))
         diagnostic = spec.diagnostic("error", code, message, hint)
-        if isinstance(error, ToolError):
-            return cls(diagnostic, "denied" if error.code == "denied" else "unavailable", error.details)
-        return cls(diagnostic, "unavailable", {})
+        if not isinstance(error, ToolError):
+            return cls(diagnostic, "unavailable", {})
+        retry_at = time.monotonic() + min(error.details.get("retry_after", 0), MAX_RETRY_AFTER_SECONDS)
+        return cls(diagnostic, "denied" if error.code == "denied" else "unavailable", error.details, retry_at)
 
-    def refusal(self) -> ToolError:
-        message = f"The call was not sent: {self.diagnostic.message}"
-        return ToolError(self.code, message, self.details, self.diagnostic.hint)
+    def call_error(self) -> ToolError:
+        """Return the error for a call that needed the server."""
+        details = self.details
+        if "retry_after" in details:
+            details = details | {"retry_after": max(math.ceil(self.retry_at - time.monotonic()), 0)}
+        return ToolError(self.code, f"The call was not sent: {self.diagnostic.message}", details, self.diagnostic.hint)
+
+
+def unresponsive(spec: ServerSpec) -> Diagnostic:
+    """Return the warning for a server that has not answered its health probe."""
+    message = "is not responding. It may still be working on an earlier call."
+    hint = "It is restarted if it stays silent after that call's timeout."
+    return spec.diagnostic("warning", "server_unresponsive", message, hint)

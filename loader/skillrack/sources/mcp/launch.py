@@ -12,6 +12,7 @@ from skillrack.config.spec import ServerSpec
 from skillrack.runtime.process import minimal_environment
 from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.mcp.connection import ConnectionLostError
+from skillrack.sources.mcp.handshake import LateDiscoveryError
 from skillrack.sources.mcp.session import Session
 from skillrack.sources.mcp.transports.stdio import StdioTransport
 from skillrack.types import jsondata
@@ -21,33 +22,38 @@ from skillrack.types.errors import ToolError
 CHAIN = "SKILLRACK_CHAIN"
 """Tells a server which launches led to it, so that a gateway can see when it is about to start itself again."""
 
-# Some old servers never answer a request that they do not know.
+# Some older servers never answer a request that they do not know.
 _PROBE_SECONDS = 1.0
 
 _INSTALL = {
     "node": "Install Node.js.",
-    "npx": "Install Node.js, which brings npx.",
-    "uvx": "Install uv, which brings uvx.",
+    "npx": "Install Node.js, which includes npx.",
+    "uvx": "Install uv, which includes uvx.",
     "python": 'Write "${python}" for the Python that is running.',
 }
 
 
 def led_here(spec: ServerSpec) -> bool:
     """Whether this process is that server, or was started by it."""
-    return _mark(spec) in _chain()
+    return _launch_id(spec) in _chain()
 
 
 def _chain() -> list[str]:
     return os.environ.get(CHAIN, "").split()
 
 
-def _mark(spec: ServerSpec) -> str:
+def _launch_id(spec: ServerSpec) -> str:
     return spec.launch[:16]
 
 
 def program(entry: ServerEntry) -> str:
-    """The full path of the server's program, found as the system would find it. Starts nothing. Raises Problem."""
-    command, cwd = entry.command or "", entry.cwd or "."
+    """Return the full path of the server's program, found as the system would find it.
+
+    Raises:
+        DiagnosticError: The program, its runtime or its working folder is missing.
+    """
+    command = entry.command or ""
+    cwd = entry.cwd or "."
     path = (minimal_environment() | entry.env).get("PATH", os.defpath)
     runtime = entry.requires_runtime
     # Whatever runs this has a Python.
@@ -55,7 +61,7 @@ def program(entry: ServerEntry) -> str:
         hint = _INSTALL.get(runtime, f"Install {runtime}, or put it on the PATH.")
         raise DiagnosticError("server_runtime_missing", f"it needs {runtime}, which is not on the PATH.", hint)
     if not os.path.isdir(cwd):
-        raise DiagnosticError("server_command_missing", f"its working folder {cwd} does not exist.", 'Mend "cwd".')
+        raise DiagnosticError("server_command_missing", f"its working folder {cwd} does not exist.", 'Fix "cwd".')
     is_path = bool(os.path.dirname(command))
     if found := shutil.which(os.path.join(cwd, command) if is_path else command, path=path):
         return os.path.abspath(found)
@@ -89,37 +95,45 @@ class StdioConnector:
         self._spec = spec
         self._new_session = new_session
         self._spawning = spawning
-        self._probe = True
-        self._channel: StdioTransport | None = None
+        self._probe_seconds: float | None = _PROBE_SECONDS
+        self._transport: StdioTransport | None = None
 
     def stderr_tail(self) -> str:
         """The end of the latest process's stderr."""
-        return self._channel.stderr_tail() if self._channel else ""
+        return self._transport.stderr_tail() if self._transport else ""
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
-        self._channel = None
+        self._transport = None
         argv, env = await self._command()
-        for probe in (True, False) if self._probe else (False,):
+        probe_seconds = self._probe_seconds
+        # What was learned from the previous process holds only for as long as starts succeed with it.
+        self._probe_seconds = _PROBE_SECONDS
+        may_retry = probe_seconds == _PROBE_SECONDS
+        while True:
             session = self._new_session()
-            channel = self._channel = StdioTransport(session, self._spec.masker)
-            greeted = False
+            transport = self._transport = StdioTransport(session, self._spec.masker)
+            opened = False
             try:
-                await self._spawn(channel, argv, env)
-                session.pid = channel.pid
+                await self._spawn(transport, argv, env)
+                session.pid = transport.pid
                 try:
-                    await session.open(channel, probe_seconds=_PROBE_SECONDS if probe else None)
-                except ConnectionLostError:
-                    # Some old servers exit on a request that they do not know.
-                    if probe and not session.probe_was_answered:
-                        continue
-                    raise
-                greeted, self._probe = True, session.probe_was_answered
+                    await session.open(transport, probe_seconds=probe_seconds, has_read_input=transport.has_read_input)
+                except ConnectionLostError as error:
+                    if not may_retry:
+                        raise
+                    may_retry = False
+                    # Either wait for the probe as long as it takes, or skip it: some older servers exit on it.
+                    is_late = isinstance(error, LateDiscoveryError)
+                    probe_seconds = self._spec.entry.startup_timeout_seconds if is_late else None
+                    continue
+                opened = True
+                self._probe_seconds = probe_seconds
                 yield session
                 return
             finally:
                 session.close()
-                await channel.stop(gently=greeted)
+                await transport.stop(gently=opened)
 
     async def _command(self) -> tuple[list[str], dict[str, str]]:
         entry = self._spec.entry
@@ -128,7 +142,8 @@ class StdioConnector:
             raise DiagnosticError(
                 "server_is_gateway", message, "Give the gateway a config of its own, without this entry."
             )
-        argv, own = [program(entry), *entry.args], entry.env | {CHAIN: " ".join([*_chain(), _mark(self._spec)])}
+        argv = [program(entry), *entry.args]
+        own = entry.env | {CHAIN: " ".join([*_chain(), _launch_id(self._spec)])}
         if entry.sandbox is None:
             return argv, minimal_environment() | own
         sandbox = Sandbox(entry.sandbox.workspace, entry.sandbox.network)
@@ -142,10 +157,10 @@ class StdioConnector:
             raise DiagnosticError("server_sandbox_unavailable", error.message, error.hint) from None
         return argv, sandbox.environment(own)
 
-    async def _spawn(self, channel: StdioTransport, argv: list[str], env: dict[str, str]) -> None:
+    async def _spawn(self, transport: StdioTransport, argv: list[str], env: dict[str, str]) -> None:
         try:
             async with self._spawning:
-                await channel.spawn(argv, env, self._spec.entry.cwd)
+                await transport.spawn(argv, env, self._spec.entry.cwd)
         except (OSError, ValueError) as error:
             message = f"its command could not be run: {getattr(error, 'strerror', None) or error}."
             raise DiagnosticError("server_start_failed", message, 'Check "command", "args" and "env".') from None

@@ -1,39 +1,69 @@
-"""What a server answered to a call, as a Result."""
+"""A server's response to a call, as a Result."""
 
 import json
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from pydantic_core import to_json
 
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
+from skillrack.sources.mcp.content import parse_block
 from skillrack.types import jsondata
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
-from skillrack.types.result import Result
-
-if TYPE_CHECKING:
-    from mcp_types import ContentBlock
-    from pydantic import TypeAdapter
+from skillrack.types.result import Result, replace_result
+from skillrack.types.text import Masker
 
 
-def from_answer(answer: JsonObject) -> Result:
-    content, structured, meta = answer.get("content"), answer.get("structuredContent"), answer.get("_meta")
-    if content is not None and not isinstance(content, list):
-        raise ToolError("invalid_output", 'The server answered, but its "content" is not a list.')
-    usage = meta.get("usage") if isinstance(meta, dict) else None
-    result = Result(map(_block, content or ()), structured, usage=usage if isinstance(usage, dict) else None)
-    if not answer.get("isError"):
+def from_response(response: JsonObject, credentials: Masker) -> Result:
+    """Convert the result of `tools/call`, with the server's own credentials masked.
+
+    Raises:
+        ToolError: `invalid_output`, if nothing in it can be read.
+    """
+    if credentials:
+        response = _mask(response, credentials)
+    content = response.get("content")
+    if type(content) is not list:
+        content = _as_list(content)
+    structured = response.get("structuredContent")
+    meta = response.get("_meta")
+    if type(meta) is not dict or jsondata.too_deep(meta):
+        meta = None
+    usage = meta.get("usage") if meta else None
+    result = Result(map(parse_block, content), structured, usage=usage if type(usage) is dict else None, meta=meta)
+    if not response.get("isError"):
         return result
     if jsondata.too_deep(structured):
         raise ToolError("invalid_output", f"The tool failed, and its error {jsondata.TOO_DEEP}.")
     text = result.text
     error = ToolError("execution", text or "The tool failed, and gave no reason.", _details(structured, text))
-    return Result(map(_block, content or ()), structured, error, usage=result.usage)
+    return replace_result(result, error=error)
 
 
 def from_error(error: RpcError) -> ToolError:
+    """Convert a JSON-RPC error in response to a call."""
     code = "invalid_arguments" if error.code == INVALID_PARAMS else "execution"
     data = None if jsondata.too_deep(error.data) else error.data
-    return ToolError(code, str(error), _details(data, str(error)) or {"code": error.code})
+    return ToolError(code, error.message, _details(data, error.message) or {"code": error.code})
+
+
+def _mask(response: JsonObject, credentials: Masker) -> JsonObject:
+    try:
+        # Searching the encoded response is far cheaper than visiting each of its strings.
+        encoded = to_json(response).decode()
+    except ValueError:
+        raise ToolError("invalid_output", f"The server's response {jsondata.TOO_DEEP}.") from None
+    if credentials.text(encoded) == encoded:
+        return response
+    return {key: credentials.data(value) for key, value in response.items()}
+
+
+def _as_list(content: Any) -> list[Any]:
+    if content is None:
+        return []
+    if isinstance(content, str | dict):
+        return [content]
+    raise ToolError("invalid_output", 'The server responded, but its "content" is not a list.')
 
 
 def _details(structured: Any, text: str) -> JsonObject:
@@ -45,24 +75,3 @@ def _details(structured: Any, text: str) -> JsonObject:
         return jsondata.copy(found) if not text[end:].strip() else {}
     except (ValueError, RecursionError):
         return {}
-
-
-def _block(raw: Any) -> "ContentBlock | str":
-    if type(raw) is dict and len(raw) == 2 and raw.get("type") == "text" and type(text := raw.get("text")) is str:
-        return text
-    if jsondata.too_deep(raw):
-        raise ToolError("invalid_output", f"The server's answer {jsondata.TOO_DEEP}.")
-    try:
-        return _blocks().validate_python(raw)
-    except ValueError:
-        # A kind from a later revision, or a malformed one, must not cost the caller the other blocks.
-        kind = raw.get("type") if isinstance(raw, dict) else None
-        return f"[content that cannot be read, of type {kind!s:.40}]"
-
-
-@cache
-def _blocks() -> "TypeAdapter[ContentBlock]":
-    from mcp_types import ContentBlock
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(ContentBlock)

@@ -1,294 +1,300 @@
-"""One configured server: its tools, which stay listed while it is down, and the rule for when a call is sent again."""
+"""One configured server: its lifetime, its status, and the rule for when a call is sent again."""
 
 import asyncio
+import re
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
-from skillrack.protocol.errors import RpcError
+from skillrack.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
+from skillrack.protocol.headers import without_header_marks
 from skillrack.runtime.loop import run_on
-from skillrack.sources.mcp import cache, listing, results, users
+from skillrack.sources.mcp import results, users
+from skillrack.sources.mcp.call import ServerCall
 from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 from skillrack.sources.mcp.connectors import connector
 from skillrack.sources.mcp.context import ServerContext
-from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.snapshot import ToolSnapshot
+from skillrack.sources.mcp.session import HeaderMismatchError, Session
+from skillrack.sources.mcp.snapshot import ServerTool, ToolSnapshot
 from skillrack.sources.mcp.supervisor import Supervisor
+from skillrack.sources.mcp.tool_list import ToolList
 from skillrack.types.binding import Invocation, ToolBinding
 from skillrack.types.context import Context
-from skillrack.types.diagnostic import Diagnostic, DiagnosticError
-from skillrack.types.errors import ToolError
+from skillrack.types.errors import ToolError, mask_error
 from skillrack.types.events import ServerState, ServerStateChanged, ServerStatus
 from skillrack.types.result import Result, mask_failure
 from skillrack.types.tool import Tool
 
-# Some servers announce a change after every listing. While nothing does change, the pause grows between these.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-# A call that never left is harmless to send again, but a server that dies on sight must not hold it for ever.
-_MOST_SENDS = 5
+# A call that never left is harmless to send again, but a server that keeps exiting must not hold it for ever.
+_MAX_ATTEMPTS = 5
+# The SDKs' servers report an unknown tool in a failed result, with no code.
+_UNKNOWN_TOOL = re.compile(r"unknown tool|no such tool|tool\b.{0,140}\b(?:not found|disabled|does not exist)", re.I)
+_UNKNOWN_TOOL_CHARS = 300
 
 
 class Server:
-    """Lives on the home loop."""
+    """For the registry's loop only, except for `status` and the callbacks of its bindings."""
 
-    def __init__(self, spec: ServerSpec, site: ServerContext) -> None:
+    def __init__(self, spec: ServerSpec, context: ServerContext) -> None:
         self.spec = spec
-        self._site, self._runner = site, site.runner
-        self._versions: Sequence[ServerSpec] = ()
-        self._link: Supervisor | None = None
-        self._users = users.Users(self._user_link, self._see_off)
+        self._context = context
+        self._runner = context.runner
+        self._supervisor: Supervisor | None = None
+        self._tools = ToolList(context, self._bind, lambda: self._supervisor, self._report)
+        self._users = users.Users(self._new_user_supervisor, self._retire)
         self._retiring: set[Supervisor] = set()
         self._predecessor: asyncio.Task[None] | None = None
-        self._shelf = ToolSnapshot()
-        self._problems: list[DiagnosticError] = []
-        self._outdated = False
-        self._listings_begun = self._listing_shown = 0
-        self._relisting: asyncio.Task[None] | None = None
-        self._announced: ServerState | None = None
+        self._reported_state: ServerState | None = None
 
     def status(self) -> ServerStatus:
-        spec, link = self.spec, self._link
+        spec = self.spec
+        supervisor = self._supervisor
         name = spec.entry.name or spec.id
-        if link is None:
+        tool_count = len(self._tools.snapshot.tools)
+        if supervisor is None:
             state: ServerState = "disabled" if spec.disabled else "failed" if spec.problem else "stopped"
-            return ServerStatus(spec.id, name, state, len(self._shelf.offers), error=spec.problem)
-        live, failure = link.live(), link.failure
-        pid, version = (live.pid, live.protocol_version) if live else (None, None)
-        error = failure.message if failure else None
+            return ServerStatus(spec.id, name, state, tool_count, error=spec.problem)
+        session = supervisor.live()
+        diagnostic = supervisor.diagnostic
         return ServerStatus(
-            spec.id, name, link.state, len(self._shelf.offers), pid, version, link.startup_seconds, error
+            spec.id,
+            name,
+            supervisor.state,
+            tool_count,
+            pid=session.pid if session else None,
+            protocol_version=session.protocol_version if session else None,
+            startup_seconds=supervisor.startup_seconds,
+            error=diagnostic.message if diagnostic else None,
         )
 
     @property
-    def is_leaving(self) -> bool:
+    def is_stopping(self) -> bool:
         return bool(self._retiring)
 
     # Lifetime
 
-    def configure(self, versions: Sequence[ServerSpec]) -> bool:
-        """Run the first of `versions`, under the restrictions of all. True if the server must be opened anew."""
-        old, known, self.spec, self._versions = self.spec, bool(self._versions), versions[0], versions
-        replaced = not known or (old.usable, old.launch) != (self.spec.usable, self.spec.launch)
+    def configure(self, specs: Sequence[ServerSpec]) -> bool:
+        """Run the first of `specs`, under the restrictions of all. Return True if `open` must be called."""
+        previous = self.spec
+        was_configured = bool(self._tools.specs)
+        spec = self.spec = specs[0]
+        self._tools.specs = specs
+        replaced = not was_configured or previous.usable != spec.usable or previous.launch != spec.launch
         if replaced:
-            self._retire()
-            if self.spec.usable:
-                self._new_link()
-        elif self._link:
-            self._link.reconfigure(self.spec)
-        if known and (not self.spec.usable or (replaced and not self.spec.entry.auto_start)):
-            self._publish(ToolSnapshot(), [])
-        elif known:
-            self._publish(self._shelf, self._problems)
-        return replaced or (self.spec.entry.auto_start and not old.entry.auto_start)
+            self._retire_all()
+            if spec.usable:
+                self._new_supervisor()
+        elif self._supervisor:
+            self._supervisor.reconfigure(spec)
+        if was_configured and (not spec.usable or (replaced and not spec.entry.auto_start)):
+            self._tools.publish(ToolSnapshot(), [])
+        elif was_configured:
+            self._tools.publish(self._tools.snapshot, self._tools.problems)
+        return replaced or (spec.entry.auto_start and not previous.entry.auto_start)
 
     async def open(self, *, lazy: bool) -> None:
-        """Returns when the tools are listed, from the cache or live, or the first try has failed."""
-        link = self._link
-        if link and link.state == "idle" and (lazy or not self.spec.entry.auto_start) and self.spec.client is None:
-            cached = await self._site.compute(self._from_cache, self._versions)
-            if cached is not None and link is self._link and link.state == "idle":
-                self._publish(cached, [])
+        """Return when the tools are listed, from the cache or live, or the first attempt has failed."""
+        supervisor = self._supervisor
+        may_use_cache = (lazy or not self.spec.entry.auto_start) and self.spec.client is None
+        if supervisor and supervisor.state == "idle" and may_use_cache:
+            cached = await self._tools.read_cache()
+            if cached is not None and supervisor is self._supervisor and supervisor.state == "idle":
+                self._tools.publish(cached, [])
                 return
-        if link and link is self._link and self.spec.entry.auto_start:
+        if supervisor and supervisor is self._supervisor and self.spec.entry.auto_start:
             await self.start()
         else:
-            self._changed()
+            self._report()
 
     async def start(self) -> None:
-        """Returns when the server is ready or the try has failed."""
-        if self._versions and self.spec.usable:
+        """Return when the server is ready or the attempt has failed."""
+        if self._tools.specs and self.spec.usable:
             with suppress(ToolError, NotSentError):
-                await (self._link or self._new_link()).acquire()
+                await (self._supervisor or self._new_supervisor()).acquire()
 
     async def stop(self, *, drain: bool) -> None:
-        self._retire()
-        self._changed()
+        """Return when all its connections have closed. With `drain`, running calls finish first."""
+        self._retire_all()
+        self._report()
         if self._retiring:
-            await asyncio.wait([link.retire(drain=drain) for link in self._retiring])
+            await asyncio.wait([supervisor.retire(drain=drain) for supervisor in self._retiring])
 
-    def withdraw(self) -> None:
-        """The config no longer has this server."""
-        self._versions = ()
-        self._retire()
-        self._publish(ToolSnapshot(), [])
+    def remove(self) -> None:
+        """Stop the server in the background, and take its tools out of the catalog."""
+        self._tools.specs = ()
+        self._retire_all()
+        self._tools.publish(ToolSnapshot(), [])
 
     async def refresh(self) -> None:
-        """List a running server's tools again, and give a failed one another try."""
-        if (link := self._link) and (connection := link.live()):
-            await self._list_again(link, connection)
-        elif link and link.failure:
+        """List a running server's tools again, or give a failed one another attempt."""
+        if self._supervisor and self._supervisor.live():
+            self._tools.invalidate()
+            await self._tools.refresh()
+        elif self._supervisor and self._supervisor.diagnostic:
             await self.start()
 
-    def _new_link(self) -> Supervisor:
-        way = connector(self.spec, partial(Session, self.spec.id, self._tools_changed, self._site.ask), self._site)
-        # The old process may hold a port or a lock that the new one needs.
-        self._link = Supervisor(self.spec, way, self._runner, self._list, lambda _: self._changed(), self._predecessor)
-        return self._link
+    def _new_supervisor(self) -> Supervisor:
+        new_session = partial(Session, self.spec, self._tools.invalidate, self._context.ask, subscribe=True)
+        self._supervisor = Supervisor(
+            self.spec,
+            connector(self.spec, new_session, self._context),
+            self._runner,
+            self._tools.load,
+            lambda _: self._report(),
+            # The previous process may hold a port or a lock that the new one needs.
+            after=self._predecessor,
+        )
+        return self._supervisor
 
-    def _user_link(self, spec: ServerSpec, changed: Callable[[Supervisor], None]) -> Supervisor:
-        way = connector(spec, partial(Session, spec.id, None, None), self._site, personal=True)
-        return Supervisor(spec, way, self._runner, None, changed)
-
-    def _retire(self) -> None:
-        self._users.retire()
-        if link := self._link:
-            self._link, self._predecessor = None, self._see_off(link)
-
-    def _see_off(self, link: Supervisor) -> "asyncio.Task[None]":
-        self._retiring.add(link)
-        end = link.retire(drain=True)
-        end.add_done_callback(lambda _: self._retiring.discard(link))
-        return end
-
-    # Tools
-
-    async def _list(self, link: Supervisor, connection: Session) -> None:
-        self._outdated = False
-        self._listings_begun = number = self._listings_begun + 1
-        raw, problems = await listing.fetch(connection)
-        # A start always renews the cache, which goes stale with age.
-        is_start, before, versions = link.live() is None, self._shelf, self._versions or (link.spec,)
-
-        def stock() -> ToolSnapshot:
-            definitions, faults = listing.check(raw, before.definitions or {}, connection.check_schema)
-            problems.extend(faults)
-            if link.spec.client is None and (is_start or definitions != before.definitions):
-                cache.write(link.spec.launch, list(definitions.values()))
-            return before.restocked(definitions, versions, self._offer)
-
-        shelf = await self._site.compute(stock)
-        # Listings may overlap, and end in any order.
-        if link is self._link and number > self._listing_shown:
-            self._listing_shown = number
-            self._publish(shelf, problems)
-
-    def _from_cache(self, versions: Sequence[ServerSpec]) -> ToolSnapshot | None:
-        if (cached := cache.read(versions[0].launch)) is None:
-            return None
-        return self._shelf.restocked({each["name"]: each for each in cached}, versions, self._offer)
-
-    def _tools_changed(self) -> None:
-        self._outdated = True
-        if self._link and self._link.live() and (self._relisting is None or self._relisting.done()):
-            self._relisting = self._runner.spawn(self._follow_changes())
-
-    async def _follow_changes(self) -> None:
-        pause = _SHORTEST_PAUSE
-        while self._outdated and (link := self._link) and (connection := link.live()):
-            before = self._shelf.definitions
-            await self._list_again(link, connection)
-            pause = min(pause * 2, _LONGEST_PAUSE) if self._shelf.definitions == before else _SHORTEST_PAUSE
-            await asyncio.sleep(pause)
-
-    async def _list_again(self, link: Supervisor, connection: Session) -> None:
-        try:
-            async with asyncio.timeout(self.spec.entry.timeout_seconds):
-                await self._list(link, connection)
-        except (RpcError, ToolError, DiagnosticError, TimeoutError, ConnectionLostError) as error:
-            # A connection that is lost is followed by a new one, which lists anyway.
-            if connection is link.live():
-                why = link.masker.text(getattr(error, "message", str(error))) or "no answer"
-                message = f"its changed tools could not be listed ({why.rstrip('.')}), so the earlier list stays."
-                self._problems = [
-                    DiagnosticError("server_bad_listing", message, "Call registry.reload() to try again.")
-                ]
-                self._changed()
-
-    def _offer(self, tool: Tool, entry: ServerEntry) -> ToolBinding:
-        admit = self._admit if entry.user_headers else None
-        return ToolBinding(
-            tool, partial(self._run, tool), timeout=entry.timeout_seconds, ensure_ready=self._starting, authorize=admit
+    def _new_user_supervisor(self, spec: ServerSpec, on_change: Callable[[Supervisor], None]) -> Supervisor:
+        new_session = partial(Session, spec, self._tools.invalidate, None, subscribe=False)
+        return Supervisor(
+            spec, connector(spec, new_session, self._context, personal=True), self._runner, None, on_change
         )
 
-    def _publish(self, shelf: ToolSnapshot, problems: list[DiagnosticError]) -> None:
-        if shelf.definitions is not None:
-            # The config may have changed since the shelf was made.
-            shelf = shelf.restocked(shelf.definitions, self._versions, self._offer)
-        before, self._shelf, self._problems = self._shelf, shelf, problems
-        if shelf is not before:
-            self._site.writer.update(*shelf.since(before))
-        self._changed()
+    def _retire_all(self) -> None:
+        self._users.retire()
+        if supervisor := self._supervisor:
+            self._supervisor = None
+            self._predecessor = self._retire(supervisor)
 
-    def _changed(self) -> None:
-        link, status = self._link, self.status()
-        found: list[Diagnostic] = [
-            self.spec.diagnostic("warning", each.code, f": {each.message}", each.hint) for each in self._problems
-        ]
-        if link and link.failure:
-            found.append(link.failure)
-        elif status.state == "idle" and self._shelf.definitions is None and not self.spec.entry.auto_start:
+    def _retire(self, supervisor: Supervisor) -> "asyncio.Task[None]":
+        self._retiring.add(supervisor)
+        stopped = supervisor.retire(drain=True)
+        stopped.add_done_callback(lambda _: self._retiring.discard(supervisor))
+        return stopped
+
+    def _report(self) -> None:
+        """Publish the server's diagnostics, and an event if its state has changed."""
+        spec = self.spec
+        status = self.status()
+        found = [spec.diagnostic("warning", each.code, f": {each.message}", each.hint) for each in self._tools.problems]
+        if self._supervisor and self._supervisor.diagnostic:
+            found.append(self._supervisor.diagnostic)
+        elif status.state == "idle" and self._tools.snapshot.definitions is None and not spec.entry.auto_start:
             message = "has auto_start false and no cached tools, so none are listed."
-            hint = f'Start it once with registry.start_server("{self.spec.id}").'
-            found.append(self.spec.diagnostic("info", "server_not_started", message, hint))
-        self._site.writer.report(self, found)
-        if status.state != self._announced:
-            self._announced = status.state
-            self._site.writer.emit(ServerStateChanged(status.id, status.state, status.error))
-        # A change that was announced while the server was still starting.
-        if self._outdated and status.state == "ready":
-            self._tools_changed()
+            hint = f'Start it once with registry.start_server("{spec.id}").'
+            found.append(spec.diagnostic("info", "server_not_started", message, hint))
+        self._context.writer.report(self, found)
+        if status.state != self._reported_state:
+            self._reported_state = status.state
+            self._context.writer.emit(ServerStateChanged(status.id, status.state, status.error))
+            # A change may have been announced while the server was still starting.
+            self._tools.follow_changes()
 
     # Calls
 
-    def _admit(self, context: Context) -> None:
+    def _bind(self, tool: Tool, entry: ServerEntry) -> ToolBinding:
+        return ToolBinding(
+            tool,
+            partial(self._run, tool),
+            timeout=entry.timeout_seconds,
+            ensure_ready=self._ensure_ready,
+            authorize=self._authorize if entry.user_headers else None,
+        )
+
+    def _authorize(self, context: Context) -> None:
         users.values(self.spec, context)
 
-    def _starting(self) -> Coroutine[Any, Any, None] | None:
-        link = self._link
-        return None if link and link.live() else self._wait_until_live()
+    def _ensure_ready(self) -> Coroutine[Any, Any, None] | None:
+        supervisor = self._supervisor
+        if supervisor and supervisor.live() and time.monotonic() < self._tools.expires_at:
+            return None
+        return self._wait_from_any_loop()
 
-    async def _wait_until_live(self) -> None:
-        await run_on(self._runner.loop, self._start_for_a_call())
+    async def _wait_from_any_loop(self) -> None:
+        await run_on(self._runner.loop, self._wait_until_ready())
 
-    async def _start_for_a_call(self) -> None:
-        for _ in range(_MOST_SENDS):
-            link = self._current_link()
-            with suppress(NotSentError), link:
-                await link.acquire()
+    async def _wait_until_ready(self) -> None:
+        """Start the server if it is not running, and list its tools again if they may have changed."""
+        for _ in range(_MAX_ATTEMPTS):
+            with suppress(NotSentError), self._require_supervisor() as supervisor:
+                if supervisor.live() is None:
+                    await supervisor.acquire()
+                elif time.monotonic() >= self._tools.expires_at and (error := await self._tools.refresh()):
+                    if isinstance(error, ToolError):
+                        raise mask_error(error, supervisor.masker)
+                    continue
                 return
         raise self._not_sent("keeps stopping")
 
-    def _current_link(self) -> Supervisor:
-        if self._link is None:
+    def _require_supervisor(self) -> Supervisor:
+        if self._supervisor is None:
             raise self._not_sent("is stopped", f'The host can start it with start_server("{self.spec.id}").')
-        return self._link
+        return self._supervisor
 
-    def _not_sent(self, why: str, hint: str | None = None) -> ToolError:
-        return ToolError("unavailable", f'The call was not sent: server "{self.spec.id}" {why}.', hint=hint)
+    def _not_sent(self, reason: str, hint: str | None = None) -> ToolError:
+        return ToolError("unavailable", f'The call was not sent: server "{self.spec.id}" {reason}.', hint=hint)
 
     def _run(self, tool: Tool, invocation: Invocation) -> Awaitable[Result]:
         calling = self._call(tool, invocation)
         return calling if self._runner.on_loop_thread else run_on(self._runner.loop, calling)
 
     async def _call(self, tool: Tool, invocation: Invocation) -> Result:
-        retries = int(tool.read_only)
-        for _ in range(_MOST_SENDS):
-            link = self._link or self._current_link()
-            if link.spec.entry.user_headers:
-                link = self._users.link(link.spec, invocation.context)
+        may_repeat = tool.read_only
+        may_fix_headers = True
+        for attempt in range(_MAX_ATTEMPTS):
+            if attempt:
+                await self._wait_until_ready()
+            supervisor = self._require_supervisor()
+            if supervisor.spec.entry.user_headers:
+                supervisor = self._users.link(supervisor.spec, invocation.context)
             try:
-                with link:
-                    connection = link.live() or await link.acquire()
-                    offered = self._shelf.offers.get(tool.original_name)
-                    if offered is None or (offered.tool is not tool and offered.tool != tool):
-                        raise self._not_sent("has just changed this tool", "Look at it again, then repeat the call.")
-                    result = results.from_answer(await connection.call_tool(tool, invocation))
-                link.answered = True
-            except NotSentError:
-                continue
+                with supervisor:
+                    session = supervisor.live() or await supervisor.acquire()
+                    current = self._current_definition(tool)
+                    masker = supervisor.credential_masker
+                    call = ServerCall(invocation, masker, current.param_headers if session.uses_param_headers else None)
+                    if not tool.read_only:
+                        call.protected_until = time.monotonic() + current.binding.timeout
+                    params: dict[str, Any] = {"name": tool.original_name, "arguments": invocation.arguments}
+                    if current.requires_task and not session.info.modern:
+                        params["task"] = {}
+                    result = results.from_response(await session.call("tools/call", params, call), masker)
+                supervisor.has_answered = True
+                if result.error is None:
+                    return result
+                if _UNKNOWN_TOOL.search(result.error.message, 0, _UNKNOWN_TOOL_CHARS):
+                    self._tools.invalidate()
             except ConnectionLostError as error:
-                if retries and self._link:
-                    retries -= 1
+                # What comes back may be another deployment of the server.
+                self._tools.invalidate()
+                if isinstance(error, NotSentError):
                     continue
-                message = f'Server "{self.spec.id}" was lost during the call ({error}). The outcome is unknown.'
-                hint = "Try again." if tool.read_only else "Check whether it took effect before you repeat it."
-                result = Result(error=ToolError("transport", message, hint=hint))
+                if may_repeat and self._supervisor:
+                    may_repeat = False
+                    continue
+                result = Result(error=self._outcome_unknown(tool, error))
             except RpcError as error:
+                mismatch = isinstance(error, HeaderMismatchError)
+                if mismatch or error.code in (INVALID_PARAMS, METHOD_NOT_FOUND) or _UNKNOWN_TOOL.match(error.message):
+                    self._tools.invalidate()
+                if mismatch and may_fix_headers:
+                    may_fix_headers = False
+                    continue
                 result = Result(error=results.from_error(error))
             except ToolError as error:
                 result = Result(error=error)
-            return mask_failure(result, link.masker) if result.error else result
+            return mask_failure(result, supervisor.masker)
         raise self._not_sent("keeps stopping")
+
+    def _current_definition(self, decided: Tool) -> ServerTool:
+        """A call may run only under the definition that it was decided on. Marks for headers do not affect that."""
+        current = self._tools.snapshot.tools.get(decided.original_name)
+        if current and (current.binding.tool is decided or _unmarked(current.binding.tool) == _unmarked(decided)):
+            return current
+        raise self._not_sent("has just changed this tool", "Read its definition again, then retry.")
+
+    def _outcome_unknown(self, tool: Tool, error: ConnectionLostError) -> ToolError:
+        message = f'Server "{self.spec.id}" was lost during the call ({error}). The outcome is unknown.'
+        hint = "Try again." if tool.read_only else "Check whether it took effect before you repeat it."
+        return ToolError("transport", message, hint=hint)
+
+
+def _unmarked(tool: Tool) -> Tool:
+    return replace(tool, input_schema=without_header_marks(tool.input_schema))

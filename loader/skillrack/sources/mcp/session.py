@@ -1,236 +1,275 @@
 """One MCP session over a transport, in either era of the protocol."""
 
 import asyncio
-import time
-from collections.abc import Callable, Mapping
+import contextvars
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from skillrack.protocol import headers, requests, versions
-from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
-from skillrack.protocol.versions import HANDSHAKE_VERSIONS, MODERN_VERSION
-from skillrack.runtime.threads import resolve_future
-from skillrack.sources.mcp import questions
-from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError, Transport
-from skillrack.types.binding import Invocation
-from skillrack.types.diagnostic import DiagnosticError
+from skillrack.config.spec import ServerSpec
+from skillrack.protocol import errors, headers, requests, trace, versions
+from skillrack.protocol.errors import RpcError
+from skillrack.sources.mcp import questions, tasks
+from skillrack.sources.mcp.call import ServerCall
+from skillrack.sources.mcp.connection import ConnectionLostError, Transport
+from skillrack.sources.mcp.handshake import ENVELOPE, Handshake, ServerInfo
+from skillrack.sources.mcp.health import HealthCheck
+from skillrack.sources.mcp.subscription import Subscription
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
-from skillrack.types.tool import Tool
-from skillrack.types.version import __version__
+from skillrack.types.text import shorten
 
-_CLIENT = {"name": "skillrack", "version": __version__}
-_CAPABILITIES: JsonObject = {"elicitation": {"form": {}, "url": {}}}
-_ENVELOPE = versions.envelope(_CLIENT, _CAPABILITIES)
+# As in the SDKs: the rounds of questions for one call, and the pause when a server only asks to be called again.
+_MAX_ROUNDS = 10
+_REPEAT_SECONDS = 0.25
+_CANCEL_TASK_SECONDS = 10.0
 
-_LISTEN_SECONDS = 1.0
-_LONGEST_RELISTEN_SECONDS = 60.0
-# As in the SDKs: rounds of questions for one call, and the pause when a server only asks to be called again.
-_MOST_ROUNDS = 10
-_POLL_SECONDS = 0.25
-# A server may work on at a call that was given up, and never says when it has stopped.
-_LINGER_SECONDS = 60.0
+
+class HeaderMismatchError(RpcError):
+    """The server refused a call before running it, because our copy of the tool's `x-mcp-header` marks is stale."""
 
 
 class Session:
-    """The Session for a transport, and that transport's Peer."""
+    """Sends requests in the form that the server's era needs, and is its transport's MessageHandler.
+
+    Args:
+        spec: The server.
+        on_tools_changed: Called when the server's tools have changed, or may have.
+        ask: Answers the questions that belong to no call.
+        subscribe: Whether to follow the server's announcements. A user's own connection does not.
+    """
 
     transport: Transport
+    info: ServerInfo
 
-    def __init__(self, server: str, tools_changed: Callable[[], None] | None, ask: questions.Ask | None) -> None:
-        """`ask` takes the questions that belong to no one call. A user's own session has neither of the two."""
-        self.check_schema: Callable[[JsonObject], str | None] | None = None
+    def __init__(
+        self, spec: ServerSpec, on_tools_changed: Callable[[], None], ask: questions.Ask | None, *, subscribe: bool
+    ) -> None:
         self.protocol_version: str | None = None
         self.pid: int | None = None
-        self.probe_was_answered = False
-        self._server = server
-        self._tools_changed = tools_changed
+        self._spec = spec
+        self._on_tools_changed = on_tools_changed
         self._ask = ask
+        self._subscribe = subscribe
+        self._subscription = Subscription(self._tools_changed)
         self._envelope: JsonObject = {}
-        self._calls: dict[int | None, tuple[Invocation, Tool]] = {}
-        self._tokens = requests.random_ids()
-        self._given_up: list[tuple[Invocation, float]] = []
-        self._listening: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._listener: asyncio.Task[None] | None = None
+        self._progress_tokens = requests.random_ids()
+        self._calls: dict[int | None, ServerCall] = {}
+        self._recent_callers = questions.RecentCallers()
+        self._cancellations: set[asyncio.Task[None]] = set()
+        # Not `ping`, which the modern era has dropped and some older servers ignore.
+        self.health = HealthCheck(lambda: self._send("tools/list", {}), self._calls.values())
 
     @property
     def closed(self) -> asyncio.Future[str]:
         return self.transport.closed
 
-    async def open(self, transport: Transport, *, probe_seconds: float | None) -> None:
-        """Discovery comes first: a new server that is greeted the old way sends no word of changed tools."""
-        self.transport = transport
-        discovery = asyncio.ensure_future(self._discover()) if probe_seconds else None
-        try:
-            if discovery:
-                await asyncio.wait([discovery], timeout=probe_seconds)
-            found = discovery.result() if discovery and discovery.done() else None
-            if found is None:
-                try:
-                    await self._initialize(transport)
-                    return
-                except RpcError:
-                    # A new server that was slow to start has taken the probe first, and refuses the handshake.
-                    found = discovery.result() if discovery and discovery.done() else None
-                    if found is None and (found := await self._discover()) is None:
-                        raise
-        finally:
-            if discovery and not discovery.cancel() and not discovery.cancelled():
-                discovery.exception()
-        self.protocol_version, self._envelope = MODERN_VERSION, {"_meta": _ENVELOPE}
-        if self._tools_changed and _announces_changes(found):
-            await self.follow_changes()
+    @property
+    def uses_param_headers(self) -> bool:
+        return self.info.modern and self._spec.entry.url is not None
 
-    async def follow_changes(self) -> None:
-        """A new server tells of changed tools only those who listen."""
-        self._listener = asyncio.create_task(self._listen())
-        await asyncio.wait([self._listening, self._listener], timeout=_LISTEN_SECONDS, return_when="FIRST_COMPLETED")
-        resolve_future(self._listening, None)
+    @property
+    def hears_of_changes(self) -> bool:
+        """Whether the server will tell this session when its tools change."""
+        return self.info.announces_changes("tools") and self._subscription.is_open
+
+    # Lifetime
+
+    async def open(
+        self, transport: Transport, *, probe_seconds: float | None, has_read_input: Callable[[], bool] | None = None
+    ) -> None:
+        """Make the handshake. The arguments and errors are those of `Handshake`."""
+        self.transport = transport
+        info = await Handshake(transport, has_read_input).run(probe_seconds)
+        await self.attach(transport, info)
+        if not info.modern:
+            await transport.notify("notifications/initialized", {})
+
+    async def attach(self, transport: Transport, info: ServerInfo) -> None:
+        """Use a transport whose handshake has been made."""
+        self.transport = transport
+        self.info = info
+        self.protocol_version = info.protocol_version
+        self._envelope = ENVELOPE if info.modern else {}
+        if not self._subscribe or not info.announces_changes("tools"):
+            return
+        if info.modern:
+            params = {"notifications": {"toolsListChanged": True}, "_meta": ENVELOPE}
+            await self._subscription.listen(transport, params)
+        elif self._spec.entry.command is not None:
+            self._subscription.opened()
+        else:
+            self._subscription.start()
 
     def close(self) -> None:
-        if self._listener:
-            self._listener.cancel()
+        self._subscription.stop()
+        self.health.stop()
+        self._recent_callers.close()
+        for task in self._cancellations:
+            task.cancel()
 
-    async def _discover(self) -> JsonObject | None:
+    # Our requests
+
+    async def request(self, method: str, params: JsonObject) -> JsonObject:
+        """Send a request that belongs to no caller, such as a listing. Raises what `Transport.request` does."""
         try:
-            found = await self.transport.request("server/discover", {"_meta": _ENVELOPE})
-        except (RpcError, ToolError, ConnectionLostError) as error:
-            # Over HTTP an old server may fail this one request in any way, and still be there.
-            if isinstance(error, NotSentError) or self.closed.done():
-                raise
-            found = {}
-        self.probe_was_answered = True
-        versions = found.get("supportedVersions")
-        return found if isinstance(versions, list) and MODERN_VERSION in versions else None
+            result = await self._send(method, params)
+        except asyncio.CancelledError:
+            self._check_health()
+            raise
+        self._require_complete(result)
+        return result
 
-    async def _initialize(self, transport: Transport) -> None:
-        offer = {"protocolVersion": HANDSHAKE_VERSIONS[-1], "capabilities": _CAPABILITIES, "clientInfo": _CLIENT}
-        greeting = await transport.request("initialize", offer)
-        version = greeting.get("protocolVersion")
-        # Tools have worked alike in every revision, and early servers name one from before the first.
-        if not isinstance(version, str):
-            raise DiagnosticError("server_start_failed", "its answer to the handshake names no protocol version.")
-        self.protocol_version = version
-        # Over HTTP such a server's stream opens beside the first listing, and so may miss a change just after it.
-        if _announces_changes(greeting):
-            resolve_future(self._listening, None)
-        await transport.notify("notifications/initialized", {})
+    async def call(self, method: str, params: JsonObject, call: ServerCall) -> JsonObject:
+        """Send a caller's request, and return its final result after any questions, repeats and polling.
 
-    async def _listen(self) -> None:
-        loop, pause = asyncio.get_running_loop(), _LISTEN_SECONDS
-        while not self.closed.done():
-            began = loop.time()
-            with suppress(RpcError, ToolError, ConnectionLostError):
-                wanted = {"notifications": {"toolsListChanged": True}}
-                await self.transport.request("subscriptions/listen", wanted | self._envelope)
-            resolve_future(self._listening, None)
-            pause = _LISTEN_SECONDS if loop.time() - began > pause else min(pause * 2, _LONGEST_RELISTEN_SECONDS)
-            await asyncio.sleep(pause)
+        Raises:
+            HeaderMismatchError: The call did not run, and can be sent again with the current definition.
+            RpcError, ToolError, ConnectionLostError: As `Transport.request` does.
+        """
+        token = next(self._progress_tokens)
+        params["_meta"] = {"progressToken": token, **self._envelope, **(trace.current() or {})}
+        self._calls[token] = call
+        try:
+            try:
+                result = await self.transport.request(method, params)
+            except RpcError as error:
+                result = await self._recover(error, method, params, call)
+            if result.get("resultType", "complete") != "complete" or "task" in params:
+                result = await self._continue(result, method, params, call)
+        except asyncio.CancelledError:
+            self._check_health()
+            raise
+        finally:
+            del self._calls[token]
+            if not self._envelope:
+                self._recent_callers.add(call.invocation)
+        self.health.stop()
+        return result
+
+    async def _send(self, method: str, params: JsonObject) -> JsonObject:
+        meta = self._envelope | (trace.current() or {})
+        return await self.transport.request(method, params | {"_meta": meta} if meta else params)
+
+    async def _recover(self, error: RpcError, method: str, params: JsonObject, call: ServerCall) -> JsonObject:
+        """Handle an error for a call's first request. If the user accepts the pages that it names, repeat it once."""
+        self.health.stop()
+        if error.code == errors.HEADER_MISMATCH and self.uses_param_headers:
+            raise HeaderMismatchError(error.code, error.message, error.data)
+        if error.code == errors.URL_ELICITATION_REQUIRED and (pages := questions.required_pages(error)):
+            if await questions.accept_pages(self._spec.id, pages, call.ask):
+                try:
+                    return await self.transport.request(method, params)
+                except RpcError as repeated:
+                    if repeated.code != error.code:
+                        raise
+                    pages = questions.required_pages(repeated) or pages
+            raise questions.pages_not_visited(error, pages)
+        raise error
+
+    async def _continue(self, result: JsonObject, method: str, params: JsonObject, call: ServerCall) -> JsonObject:
+        """Take a first result that is not final through its rounds of questions and its task."""
+        try:
+            rounds = 0
+            while result.get("resultType") == "input_required":
+                rounds += 1
+                if rounds > _MAX_ROUNDS:
+                    raise ToolError("execution", f"The server still wanted more input after {_MAX_ROUNDS} rounds.")
+                result = await self.transport.request(method, params | await self._inputs(result, call))
+            if self.info.modern and result.get("resultType") == "task":
+                result = await self._follow_task(result, call)
+            elif "task" in params and isinstance(result.get("task"), dict):
+                result = await self._follow_task(result["task"], call)
+        except ConnectionLostError as error:
+            # Never NotSentError: the server has seen the call, even if the last request did not reach it.
+            raise ConnectionLostError(str(error)) from None
+        self._require_complete(result)
+        return result
+
+    async def _inputs(self, result: JsonObject, call: ServerCall) -> JsonObject:
+        inputs = {} if result.get("requestState") is None else {"requestState": result["requestState"]}
+        if responses := await questions.answer_all(self._spec.id, result.get("inputRequests"), call.ask):
+            return inputs | {"inputResponses": responses}
+        await asyncio.sleep(_REPEAT_SECONDS)
+        return inputs
+
+    async def _follow_task(self, task: JsonObject, call: ServerCall) -> JsonObject:
+        poller = tasks.TaskPoller(self._spec.id, self._send, call, task)
+        try:
+            return await (poller.modern_result() if self.info.modern else poller.legacy_result())
+        except BaseException:
+            if poller.running and not self.closed.done():
+                cancellation = asyncio.create_task(self._cancel_task(poller.params), context=contextvars.Context())
+                self._cancellations.add(cancellation)
+                cancellation.add_done_callback(self._cancellations.discard)
+            raise
+
+    async def _cancel_task(self, params: JsonObject) -> None:
+        with suppress(RpcError, ToolError, ConnectionLostError, TimeoutError):
+            async with asyncio.timeout(_CANCEL_TASK_SECONDS):
+                await self._send("tasks/cancel", params)
+
+    def _require_complete(self, result: JsonObject) -> None:
+        kind = result.get("resultType")
+        if self.info.modern and kind not in (None, "complete"):
+            message = f"The server's result has the unknown resultType {shorten(repr(kind))}."
+            raise ToolError(
+                "invalid_output", message, hint="The outcome is unknown. The server may need a newer client."
+            )
+
+    def _check_health(self) -> None:
+        if not self.closed.done():
+            self.health.start()
+
+    # MessageHandler
 
     def http_headers(self, method: str, params: JsonObject) -> dict[str, str]:
         if not versions.has_envelope(params):
             return {headers.VERSION: self.protocol_version} if self.protocol_version else {}
         call = self._calls.get(params["_meta"].get("progressToken"))
-        param_headers = headers.find_param_headers(call[1].input_schema) if call else None
-        return {headers.VERSION: MODERN_VERSION} | headers.routing_headers(method, params, param_headers)
+        routing = headers.routing_headers(method, params, call.param_headers if call else None)
+        routing[headers.VERSION] = versions.MODERN_VERSION
+        return routing
 
     def user_id(self, params: JsonObject) -> str | None:
         call = self._calls.get(requests.normalize_id(requests.progress_token(params)))
-        return call[0].context.user_id if call else None
+        return call.invocation.context.user_id if call else None
 
-    def connection_interrupted(self) -> None:
-        self.outdated()
+    def stream_opened(self) -> None:
+        self._subscription.opened()
+
+    def stream_closed(self) -> None:
+        self._subscription.closed()
 
     def handle_notification(self, method: str, params: JsonObject) -> None:
         if method == requests.PROGRESS:
             call = self._calls.get(requests.normalize_id(params.get("progressToken")))
             if call and (progress := requests.parse_progress(params)):
-                call[0].progress(*progress)
+                self.health.stop()
+                call.progress = progress[:2]
+                call.report(*progress)
         elif method == "notifications/tools/list_changed":
-            self.outdated()
-        elif method == "notifications/subscriptions/acknowledged":
-            self.stream_opened()
-
-    def outdated(self) -> None:
-        if self._tools_changed:
             self._tools_changed()
-
-    def stream_opened(self) -> None:
-        """Nothing is replayed, so a stream that begins after the listing may have missed a change."""
-        if self._listening.done():
-            self.outdated()
-        resolve_future(self._listening, None)
+        elif method == "notifications/subscriptions/acknowledged":
+            honoured = params.get("notifications")
+            if not isinstance(honoured, dict) or honoured.get("toolsListChanged"):
+                self._subscription.opened()
+            self._subscription.start()
 
     async def handle_request(self, method: str, params: JsonObject, related: JsonObject | None = None) -> JsonObject:
         if method == "ping":
             return {}
-        if related and (known := self._calls.get(requests.normalize_id(requests.progress_token(related)))):
-            return await self._answer(method, params, known[0].ask)
-        running = [each for each, _ in self._calls.values()]
-        # An old server does not say which call a question is about, and one user must not get another's.
-        call, now = next(iter(running), None), time.monotonic()
-        possible = [*running, *(each for each, until in self._given_up if now < until)]
-        if call and all(map(call.same_caller, possible)):
-            return await self._answer(method, params, call.ask)
-        return await self._answer(method, params, None if possible else self._ask)
+        return await questions.answer(self._spec.id, method, params, self._who_answers(params, related or {}))
 
-    def _give_up(self, call: Invocation) -> None:
-        """The latest two callers are enough to keep: anybody differs from one of them."""
-        others = [each for each in self._given_up if not call.same_caller(each[0])]
-        self._given_up = [*others[-1:], (call, time.monotonic() + _LINGER_SECONDS)]
+    def _who_answers(self, params: JsonObject, related: JsonObject) -> questions.Ask | None:
+        """A question about a call that has ended is declined."""
+        if task_id := tasks.related_task_id(params) or related.get("taskId"):
+            return next((call.ask for call in self._calls.values() if call.task_id == task_id), None)
+        if (token := requests.progress_token(related)) is not None:
+            call = self._calls.get(requests.normalize_id(token))
+            return call.ask if call else None
+        # A modern server has no way to ask about a call like this.
+        return None if self._envelope else self._recent_callers.choose(self._calls.values(), self._ask)
 
-    async def _answer(self, method: Any, params: Any, ask: questions.Ask | None) -> JsonObject:
-        if method != "elicitation/create":
-            raise RpcError(METHOD_NOT_FOUND, f"This client does not offer {method}.")
-        return await questions.answer(self._server, params if isinstance(params, dict) else {}, ask)
-
-    async def list_page(self, cursor: str | None) -> Mapping[str, Any]:
-        return await self.transport.request(
-            "tools/list", ({} if cursor is None else {"cursor": cursor}) | self._envelope
-        )
-
-    async def call_tool(self, tool: Tool, invocation: Invocation) -> JsonObject:
-        token = next(self._tokens)
-        meta = self._envelope.get("_meta", {}) | {"progressToken": token}
-        params = first = {"name": tool.original_name, "arguments": invocation.arguments, "_meta": meta}
-        self._calls[token] = invocation, tool
-        try:
-            for _ in range(_MOST_ROUNDS + 1):
-                result = await self.transport.request("tools/call", params)
-                if result.get("resultType") != "input_required":
-                    return result
-                params = first | await self._inputs(result, invocation)
-        except asyncio.CancelledError:
-            self._give_up(invocation)
-            raise
-        except ConnectionLostError as error:
-            # Over HTTP one request may break while the session lasts.
-            self._give_up(invocation)
-            # After a first round the server has seen the call, even if this one was never sent.
-            raise error if params is first else ConnectionLostError(str(error)) from None
-        finally:
-            del self._calls[token]
-        raise ToolError("execution", f"The server still wanted more input after {_MOST_ROUNDS} rounds.")
-
-    async def _inputs(self, result: JsonObject, invocation: Invocation) -> JsonObject:
-        inputs = {"requestState": result["requestState"]} if result.get("requestState") is not None else {}
-        requests = result.get("inputRequests")
-        if (
-            not isinstance(requests, dict)
-            or not all(isinstance(each, dict) for each in requests.values())
-            or not requests
-        ):
-            await asyncio.sleep(_POLL_SECONDS)
-            return inputs
-        answers = {
-            key: await self._answer(each.get("method"), each.get("params"), invocation.ask)
-            for key, each in requests.items()
-        }
-        return inputs | {"inputResponses": answers}
-
-
-def _announces_changes(greeting: JsonObject) -> bool:
-    match greeting:
-        case {"capabilities": {"tools": {"listChanged": True}}}:
-            return True
-    return False
+    def _tools_changed(self) -> None:
+        if self._subscribe:
+            self._on_tools_changed()

@@ -1,51 +1,81 @@
-"""One server's tools as they are offered. Making the next shelf from the last costs only what has changed."""
+"""One server's tools as the catalog has them. Building the next snapshot costs only what has changed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
-from skillrack.sources.mcp import listing
+from skillrack.protocol.headers import ParamHeaders, find_param_headers
+from skillrack.sources.mcp.definitions import to_tool
 from skillrack.types.binding import ToolBinding
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import Identity
 from skillrack.types.tool import Tool
 
+Bind = Callable[[Tool, ServerEntry], ToolBinding]
+
+
+@dataclass(frozen=True)
+class ServerTool:
+    """A tool's binding, and what its definition says about how to call it."""
+
+    binding: ToolBinding
+    requires_task: bool
+
+    @cached_property
+    def param_headers(self) -> ParamHeaders:
+        try:
+            return find_param_headers(self.binding.tool.input_schema)
+        except ValueError:
+            # The tool is listed only because the session that listed it sends no such headers.
+            return {}
+
 
 @dataclass(frozen=True)
 class ToolSnapshot:
-    """Never changed, so the next one can be made in a thread."""
+    """Immutable, so that the next one can be built in a thread.
+
+    Attributes:
+        definitions: By the server's own names, including filtered ones. None before the first listing.
+        tools: Those that the config's filters leave, by the same names.
+        settings: Everything in the config that `tools` depends on.
+    """
 
     definitions: dict[str, JsonObject] | None = None
-    """By the server's own names, filtered ones too. None until there has been a listing."""
-    offers: dict[str, ToolBinding] = field(default_factory=dict)
-    terms: object = None
-    """All of the config that the offers depend on."""
+    tools: dict[str, ServerTool] = field(default_factory=dict)
+    settings: object = None
 
-    def restocked(
-        self,
-        definitions: dict[str, JsonObject],
-        versions: Sequence[ServerSpec],
-        offer: Callable[[Tool, ServerEntry], ToolBinding],
-    ) -> "ToolSnapshot":
-        entries = [each.entry for each in versions]
-        running = entries[0].timeout_seconds, bool(entries[0].user_headers)
-        terms = running, [(each.tool_filter, each.annotations) for each in entries]
-        if definitions is self.definitions and terms == self.terms:
+    def rebuild(self, definitions: dict[str, JsonObject], specs: Sequence[ServerSpec], bind: Bind) -> "ToolSnapshot":
+        """Return the snapshot for `definitions`, under the restrictions of all `specs`. Unchanged bindings are kept."""
+        entries = [spec.entry for spec in specs]
+        restrictions = [(entry.tool_filter, entry.annotations) for entry in entries]
+        settings = entries[0].timeout_seconds, bool(entries[0].user_headers), restrictions
+        if definitions is self.definitions and settings == self.settings:
             return self
-        known = self.definitions or {} if terms == self.terms else {}
-        offers = {}
+        known = self.definitions or {} if settings == self.settings else {}
+        tools = {}
         for name, definition in definitions.items():
+            previous = self.tools.get(name)
             if known.get(name) is definition:
-                if name in self.offers:
-                    offers[name] = self.offers[name]
-            elif tool := listing.tool(versions[0].id, definition, entries):
-                new, old = offer(tool, entries[0]), self.offers.get(name)
-                is_same = old and (old.tool, old.timeout, old.authorize) == (new.tool, new.timeout, new.authorize)
-                offers[name] = old if old and is_same else new
-        return ToolSnapshot(definitions, offers, terms)
+                if previous:
+                    tools[name] = previous
+            elif tool := to_tool(specs[0].id, definition, entries):
+                binding = bind(tool, entries[0])
+                if previous and _equivalent(previous.binding, binding):
+                    binding = previous.binding
+                tools[name] = ServerTool(binding, definition.get("execution", {}).get("taskSupport") == "required")
+        return ToolSnapshot(definitions, tools, settings)
 
-    def since(self, before: "ToolSnapshot") -> tuple[list[ToolBinding], list[Identity]]:
-        """What is new or changed, and what is gone."""
-        changed = [offer for name, offer in self.offers.items() if before.offers.get(name) is not offer]
-        return changed, [before.offers[name].identity for name in before.offers.keys() - self.offers.keys()]
+    def changes_since(self, before: "ToolSnapshot") -> tuple[list[ToolBinding], list[Identity]]:
+        """Return the bindings that are new or changed, and the identities of those that were removed."""
+        changed = [
+            tool.binding
+            for name, tool in self.tools.items()
+            if name not in before.tools or before.tools[name].binding is not tool.binding
+        ]
+        return changed, [before.tools[name].binding.identity for name in before.tools.keys() - self.tools.keys()]
+
+
+def _equivalent(one: ToolBinding, other: ToolBinding) -> bool:
+    return one.tool == other.tool and one.timeout == other.timeout and one.authorize == other.authorize

@@ -1,4 +1,4 @@
-"""All servers of a registry. One server's fault never touches another."""
+"""All servers of a registry. A problem with one never affects another."""
 
 import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
@@ -17,31 +17,33 @@ _OPENING_SECONDS = 30.0
 
 
 class ServerSource(Source):
-    """Lives on the home loop; `statuses` may be read from any thread."""
+    """For the registry's loop only, except that any thread may call `statuses`."""
 
     def __init__(self, context: SourceContext, ask: Ask | None, *, lazy: bool) -> None:
-        self._site, self._lazy = ServerContext(context.writer, context.runner, ask), lazy
+        self._context = ServerContext(context.writer, context.runner, ask)
+        self._lazy = lazy
         self._servers: dict[str, Server] = {}
-        self._leaving: dict[str, Server] = {}
+        self._stopping: dict[str, Server] = {}
         self._opening: set[asyncio.Task[None]] = set()
 
     def statuses(self) -> dict[str, ServerStatus]:
         return {id: server.status() for id, server in self._servers.items()}
 
     def configure(self, wanted: Mapping[str, Sequence[ServerSpec]]) -> None:
-        """Each server runs the first of its versions, under the restrictions of all. Only changed ones restart."""
-        before, now = self._servers, {}
-        for id, versions in wanted.items():
-            # One that comes back takes up where it left, so that its new process waits for the old one's end.
-            server = before.get(id) or self._leaving.pop(id, None)
-            server = now[id] = server or Server(versions[0], self._site)
-            if server.configure(versions):
+        """Each server runs the first of its specs, under the restrictions of all. Only changed ones restart."""
+        before = self._servers
+        now = {}
+        for id, specs in wanted.items():
+            # A server that is added again is reused, so that its new process waits for the old one to exit.
+            server = before.get(id) or self._stopping.pop(id, None)
+            server = now[id] = server or Server(specs[0], self._context)
+            if server.configure(specs):
                 self._track(server.open(lazy=self._lazy))
         self._servers = now
         for id in before.keys() - now.keys():
-            before[id].withdraw()
-            self._leaving[id] = before[id]
-        self._leaving = {id: server for id, server in self._leaving.items() if server.is_leaving}
+            before[id].remove()
+            self._stopping[id] = before[id]
+        self._stopping = {id: server for id, server in self._stopping.items() if server.is_stopping}
 
     async def wait_ready(self) -> None:
         """Returns when every server has listed its tools or failed, or has been waited for long enough."""
@@ -65,12 +67,12 @@ class ServerSource(Source):
     async def aclose(self) -> None:
         for task in self._opening:
             task.cancel()
-        ends = []
-        for server in (*self._servers.values(), *self._leaving.values()):
-            ends.append(self._site.runner.spawn(server.stop(drain=False)))
-            # Each process that is told to leave takes the core for a moment, so the loop turns between two.
+        stopping = []
+        for server in (*self._servers.values(), *self._stopping.values()):
+            stopping.append(self._context.runner.spawn(server.stop(drain=False)))
+            # Each process that is told to exit takes the CPU for a moment, so let the loop run in between.
             await asyncio.sleep(0)
-        await asyncio.gather(*ends)
+        await asyncio.gather(*stopping)
 
     def _get(self, id: str) -> Server:
         if id not in self._servers:
@@ -78,6 +80,6 @@ class ServerSource(Source):
         return self._servers[id]
 
     def _track(self, opening: Coroutine[Any, Any, None]) -> None:
-        task = self._site.runner.spawn(opening)
+        task = self._context.runner.spawn(opening)
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)

@@ -1,144 +1,189 @@
-"""Keeps one connection alive. A single owner task opens and closes it, so nothing else can leave it half open."""
+"""Keeps one connection alive. A single task opens and closes it, so nothing else can leave it half open."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from typing import Self
 
 from skillrack.config.spec import ServerSpec
 from skillrack.runtime.loop import LoopRunner
 from skillrack.runtime.threads import resolve_future
 from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 from skillrack.sources.mcp.connectors import Connector
-from skillrack.sources.mcp.failures import Failure
+from skillrack.sources.mcp.failures import ConnectionFailure, unresponsive
 from skillrack.sources.mcp.session import Session
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.events import ServerState
 from skillrack.types.text import Masker
 
-# Seconds before each new try, by the number of failures in a row.
+# Seconds before each new attempt, by the number of failures in a row.
 _BACKOFF = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
-# A call cuts the backoff short, but calls cannot make a broken server start more often than this.
+# A call shortens the backoff, but calls cannot make a broken server start more often than this.
 _ON_DEMAND_SECONDS = 1.0
-# A connection that has answered a call, or lasted this long, was no part of a crash loop.
+# A connection that has answered a call, or lasted this long, was not part of a crash loop.
 _STABLE_SECONDS = 10.0
 
 
 class Supervisor:
-    """Lives on the home loop. A call holds it, by `with`, from before `acquire` until it has its answer."""
+    """For the registry's loop only. A call holds it in a `with` block, from before `acquire` until it has its result.
+
+    Args:
+        spec: The server.
+        connector: Opens its connections.
+        runner: The registry's loop.
+        on_connected: The last step of each start. Without it, the supervisor connects only when a call needs it.
+        on_change: Called when `state` or `diagnostic` changes.
+        after: The first start waits for this.
+
+    Attributes:
+        diagnostic: Why the server is not working, if it is not.
+        has_answered: Set by the caller once the current connection has answered a call.
+        calls: The number of calls that hold it.
+        last_used: The monotonic time at which the latest call ended.
+    """
 
     def __init__(
         self,
         spec: ServerSpec,
         connector: Connector,
         runner: LoopRunner,
-        connected: Callable[["Supervisor", Session], Awaitable[None]] | None,
-        changed: Callable[["Supervisor"], None],
+        on_connected: Callable[["Supervisor", Session], Awaitable[None]] | None,
+        on_change: Callable[["Supervisor"], None],
         after: "asyncio.Future[None] | None" = None,
     ) -> None:
-        """`connected` is the last part of each start; without it there is no list of tools to keep fresh, and the link
-        connects only when a call wants it. The first start waits for `after`, a predecessor's end.
-        """
         self.spec = spec
         self.state: ServerState = "idle"
-        self.failure: Diagnostic | None = None
+        self.diagnostic: Diagnostic | None = None
         self.startup_seconds: float | None = None
-        self.answered = False
+        self.has_answered = False
         self.calls = 0
         self.last_used = 0.0
-        self._connector, self._runner, self._connected, self._changed = connector, runner, connected, changed
+        self._connector = connector
+        self._runner = runner
+        self._on_connected = on_connected
+        self._on_change = on_change
         self._after = after
-        self._connection: Session | None = None
-        self._owner: asyncio.Task[None] | None = None
-        self._end: asyncio.Task[None] | None = None
-        self._waiting: set[asyncio.Future[Failure | None]] = set()
-        # Only ever a hint to look again: whoever waits on it tests its own condition afterwards.
-        self._nudge = asyncio.Event()
+        self._session: Session | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._waiters: set[asyncio.Future[ConnectionFailure | None]] = set()
+        # Whoever waits for this checks its own condition afterwards.
+        self._wakeup = asyncio.Event()
         self._drain = True
         self._serving = False
+        self._last_failure: ConnectionFailure | None = None
+        self._masked_secrets: tuple[str, ...] = ()
+        self._credential_masker = spec.credential_masker
 
     @property
     def masker(self) -> Masker:
+        """Masks every value that might be secret. For errors and diagnostics."""
         return self.spec.masker.plus(self._connector.secrets)
 
+    @property
+    def credential_masker(self) -> Masker:
+        """Masks only credentials. For successful results."""
+        if (secrets := tuple(self._connector.secrets)) != self._masked_secrets:
+            self._masked_secrets = secrets
+            self._credential_masker = self.spec.credential_masker.plus(secrets)
+        return self._credential_masker
+
     def live(self) -> Session | None:
-        connection = self._connection
-        return connection if connection and not connection.closed.done() else None
+        session = self._session
+        return session if session and not session.transport.closed.done() else None
 
     async def acquire(self) -> Session:
-        """The connection, after at most one start. Raises ToolError if that fails, NotSentError if it is gone again."""
-        if self.live() is None and self._end is None:
-            outcome: asyncio.Future[Failure | None] = self._runner.loop.create_future()
-            self._waiting.add(outcome)
-            if self._owner is None or self._owner.done():
-                self._owner = self._runner.spawn(self._own())
+        """Return the session, after at most one start.
+
+        Raises:
+            ToolError: The start failed, or the server's `Retry-After` has not passed.
+            NotSentError: It started, but has stopped again.
+        """
+        if self.live() is None and self._stopping is None:
+            if self._last_failure and self._last_failure.retry_at > time.monotonic() + _ON_DEMAND_SECONDS:
+                raise self._last_failure.call_error()
+            waiter: asyncio.Future[ConnectionFailure | None] = self._runner.loop.create_future()
+            self._waiters.add(waiter)
+            if self._task is None or self._task.done():
+                self._task = self._runner.spawn(self._run())
                 self._set("starting")
-            self._nudge.set()
+            self._wakeup.set()
             try:
-                failure = await outcome
+                failure = await waiter
             finally:
-                self._waiting.discard(outcome)
+                self._waiters.discard(waiter)
             if failure:
-                raise failure.refusal()
-        if connection := self.live():
-            return connection
+                raise failure.call_error()
+        if session := self.live():
+            return session
         raise NotSentError("it has stopped")
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self.calls += 1
+        return self
 
     def __exit__(self, *exception: object) -> None:
         self.calls -= 1
         self.last_used = time.monotonic()
-        if not self.calls and (self._end or self.spec.entry.idle_timeout_seconds):
-            self._nudge.set()
+        if not self.calls and (self._stopping or self.spec.entry.idle_timeout_seconds):
+            self._wakeup.set()
 
     def reconfigure(self, spec: ServerSpec) -> None:
+        """Apply an edit that needs no restart."""
         self.spec = spec
-        self._nudge.set()
+        self._credential_masker = spec.credential_masker.plus(self._masked_secrets)
+        self._wakeup.set()
 
     def retire(self, *, drain: bool) -> "asyncio.Task[None]":
-        """Take no more calls. With `drain`, running ones finish first. Gives what is done when nothing is left."""
+        """Take no more calls, and return a task that ends with the connection. With `drain`, running calls finish."""
         self._drain = self._drain and drain
-        self._nudge.set()
-        if self._end is None:
-            self._end, self._connection = self._runner.spawn(self._ended()), None
-            self._release(None)
-            if self._owner and not self._serving:
-                self._owner.cancel()
-        return self._end
+        self._wakeup.set()
+        if self._stopping is None:
+            self._stopping = self._runner.spawn(self._wait_until_stopped())
+            self._session = None
+            self._release_waiters(None)
+            if self._task and not self._serving:
+                self._task.cancel()
+        return self._stopping
 
-    async def _ended(self) -> None:
-        if left := [task for task in (self._owner, self._after) if task]:
-            await asyncio.wait(left)
+    async def _wait_until_stopped(self) -> None:
+        if tasks := [task for task in (self._task, self._after) if task]:
+            await asyncio.wait(tasks)
 
-    async def _own(self) -> None:
+    async def _run(self) -> None:
         if self._after:
             await asyncio.wait([self._after])
             self._after = None
-        failures, has_run = 0, False
-        while self._end is None:
-            began, self.answered, self.startup_seconds = time.monotonic(), False, None
+        failures = 0
+        has_ever_started = False
+        while self._stopping is None:
+            began = time.monotonic()
+            self.has_answered = False
+            self.startup_seconds = None
             try:
                 await self._start_and_serve()
             except Exception as error:
-                if self._end:
+                if self._stopping:
                     return
                 started = self.startup_seconds is not None
-                stable = started and (self.answered or time.monotonic() - began > _STABLE_SECONDS)
-                failures, has_run = 0 if stable else failures + 1, has_run or started
+                was_stable = started and (self.has_answered or time.monotonic() - began > _STABLE_SECONDS)
+                failures = 0 if was_stable else failures + 1
+                has_ever_started = has_ever_started or started
                 spec = replace(self.spec, masker=self.masker)
-                failure = Failure.of(spec, error, self._connector.stderr_tail(), started=started)
-                # A program that keeps failing is left alone until it is wanted. A remote server may come back any time.
+                failure = ConnectionFailure.from_error(spec, error, self._connector.stderr_tail(), started=started)
+                self._last_failure = failure
+                # A program that keeps failing is left until it is called. A remote server may come back at any time.
                 give_up = failures >= len(_BACKOFF) and self.spec.entry.command is not None
                 if not started:
-                    self._release(failure)
-                self._set("restarting" if has_run and not give_up else "failed", failure.diagnostic)
-                delay = max(_BACKOFF[min(failures, len(_BACKOFF) - 1)], 0 if has_run else _ON_DEMAND_SECONDS)
-                await self._back_off(delay, until_wanted=give_up or self._connected is None)
+                    self._release_waiters(failure)
+                self._set("restarting" if has_ever_started and not give_up else "failed", failure.diagnostic)
+                delay = max(_BACKOFF[min(failures, len(_BACKOFF) - 1)], 0 if has_ever_started else _ON_DEMAND_SECONDS)
+                await self._back_off(delay, failure.retry_at, until_called=give_up or self._on_connected is None)
             else:
-                if not self._waiting:
+                if not self._waiters:
                     self._set("idle")
                     return
                 failures = 0
@@ -149,49 +194,58 @@ class Supervisor:
         async with AsyncExitStack() as stack:
             stack.callback(setattr, self, "_serving", False)
             async with asyncio.timeout(self.spec.entry.startup_timeout_seconds):
-                connection = await stack.enter_async_context(self._connector.connect())
-                if self._connected:
-                    await self._connected(self, connection)
+                session = await stack.enter_async_context(self._connector.connect())
+                if self._on_connected:
+                    await self._on_connected(self, session)
             self.last_used = time.monotonic()
             self.startup_seconds = self.last_used - began
-            self._connection, self._serving = connection, True
-            stack.callback(setattr, self, "_connection", None)
-            connection.closed.add_done_callback(lambda _: self._nudge.set())
-            self._release(None)
+            self._session = session
+            self._serving = True
+            stack.callback(setattr, self, "_session", None)
+            session.closed.add_done_callback(lambda _: self._wakeup.set())
+            session.health.on_change = self._wakeup.set
+            self._release_waiters(None)
             self._set("ready")
-            await self._serve(connection)
+            await self._serve(session)
 
-    async def _serve(self, connection: Session) -> None:
-        """Returns when the link is idle or retired."""
-        while not connection.closed.done():
-            idle = self.spec.entry.idle_timeout_seconds
-            left = None if idle is None or self.calls else self.last_used + idle - time.monotonic()
-            if (self._end and not (self.calls and self._drain)) or (left is not None and left <= 0):
+    async def _serve(self, session: Session) -> None:
+        """Returns when the supervisor is idle or retired. Raises ConnectionLostError if the server is lost."""
+        while not session.closed.done():
+            if session.health.state == "dead":
+                raise ConnectionLostError("it stopped responding")
+            if (session.health.state == "silent") != (self.diagnostic is not None):
+                self._set("ready", None if self.diagnostic else unresponsive(self.spec))
+            idle_timeout = self.spec.entry.idle_timeout_seconds
+            idle_at = math.inf if idle_timeout is None or self.calls else self.last_used + idle_timeout
+            if (self._stopping and not (self.calls and self._drain)) or time.monotonic() >= idle_at:
                 return
-            await self._nudged(left)
-        raise ConnectionLostError(connection.closed.result())
+            await self._sleep_until(idle_at)
+        raise ConnectionLostError(session.closed.result())
 
-    async def _back_off(self, delay: float, *, until_wanted: bool) -> None:
+    async def _back_off(self, delay: float, not_before: float, *, until_called: bool) -> None:
         began = time.monotonic()
         while True:
-            wait = min(delay, _ON_DEMAND_SECONDS) if self._waiting else None if until_wanted else delay
-            left = None if wait is None else began + wait - time.monotonic()
-            if left is not None and left <= 0:
+            wait = math.inf if until_called else delay
+            if self._waiters:
+                wait = min(delay, _ON_DEMAND_SECONDS)
+            deadline = max(began + wait, not_before)
+            if time.monotonic() >= deadline:
                 return
-            await self._nudged(left)
+            await self._sleep_until(deadline)
 
-    async def _nudged(self, seconds: float | None) -> None:
-        self._nudge.clear()
+    async def _sleep_until(self, deadline: float) -> None:
+        """Returns early if `_wakeup` is set."""
+        self._wakeup.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._nudge.wait()
+            async with asyncio.timeout(None if deadline == math.inf else deadline - time.monotonic()):
+                await self._wakeup.wait()
 
-    def _release(self, failure: Failure | None) -> None:
-        waiting, self._waiting = self._waiting, set()
-        for future in waiting:
-            resolve_future(future, failure)
+    def _release_waiters(self, failure: ConnectionFailure | None) -> None:
+        while self._waiters:
+            resolve_future(self._waiters.pop(), failure)
 
-    def _set(self, state: ServerState, failure: Diagnostic | None = None) -> None:
-        self.state, self.failure = state, failure
-        if self._end is None:
-            self._changed(self)
+    def _set(self, state: ServerState, diagnostic: Diagnostic | None = None) -> None:
+        self.state = state
+        self.diagnostic = diagnostic
+        if self._stopping is None:
+            self._on_change(self)

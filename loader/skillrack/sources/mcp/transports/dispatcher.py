@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import Callable
 
 from skillrack.protocol import jsonrpc, requests
-from skillrack.protocol.errors import RpcError
+from skillrack.protocol.errors import INTERNAL_ERROR, RpcError
 from skillrack.protocol.jsonrpc import RequestId
-from skillrack.sources.mcp.connection import MessageHandler
+from skillrack.sources.mcp.connection import MessageHandler, unreadable_response
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
 
 MAX_SERVER_REQUESTS = 100
 """A server's requests beyond this many at once get no response, since each one holds a task."""
+MAX_UNKNOWN_IDS = 10_000
+"""A request fails once this many responses with unknown ids have passed it, so that its id cannot be found by trial."""
 
 
 class Dispatcher:
@@ -29,6 +31,8 @@ class Dispatcher:
         self._send = send
         self._handling: dict[RequestId, asyncio.Task[None]] = {}
         self._closed = False
+        self._unknown_ids = 0
+        self._pending_at_last_count: list[int] = []
 
     def receive(self, message: JsonObject, related: JsonObject | None = None) -> None:
         """Handle one message. `related` is as in `MessageHandler.handle_request`."""
@@ -42,10 +46,15 @@ class Dispatcher:
         if not isinstance(params, dict):
             params = {}
         if jsonrpc.is_id(id := message.get("id")):
-            self._receive_request(id, method, params, related)
+            # With one of our own ids it is our request, which the server has echoed.
+            if id not in self.pending:
+                self._receive_request(id, method, params, related)
         elif method == requests.CANCELLED:
             if (id := requests.cancelled_id(params)) in self._handling:
                 self._handling[id].cancel()
+            else:
+                # This is one of the two ways in which a server ends a subscription.
+                self.pending.complete(id, RpcError(INTERNAL_ERROR, "The server cancelled the request."))
         else:
             self._handler.handle_notification(method, params)
 
@@ -57,10 +66,20 @@ class Dispatcher:
 
     def _receive_response(self, message: JsonObject) -> None:
         if type(message.get("result")) is dict or message.get("error") is not None:
-            self.pending.resolve(message)
+            if not self.pending.resolve(message):
+                self._count_unknown_id()
         elif "result" in message or "error" in message:
             error = ToolError("invalid_output", "The server's result is not a JSON object.")
             self.pending.complete(message.get("id"), error)
+
+    def _count_unknown_id(self) -> None:
+        self._unknown_ids += 1
+        if self._unknown_ids % MAX_UNKNOWN_IDS == 0:
+            for id in self._pending_at_last_count:
+                self.pending.complete(
+                    id, unreadable_response(f"is among more than {MAX_UNKNOWN_IDS:,} with unknown ids")
+                )
+            self._pending_at_last_count = self.pending.ids()
 
     def _receive_request(self, id: RequestId, method: str, params: JsonObject, related: JsonObject | None) -> None:
         if id not in self._handling and len(self._handling) < MAX_SERVER_REQUESTS:

@@ -1,5 +1,6 @@
 """An `mcp.Client` that the host built, as a server. It keeps its own transport, auth, callbacks and middleware."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -10,42 +11,54 @@ import anyio
 from mcp import Client
 from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
-from mcp_types import ElicitRequestParams, ElicitResult, ToolListChangedNotification
-from pydantic import BaseModel, ValidationError
+from mcp_types import ElicitRequestParams, ElicitResult, Notification, Request, ToolListChangedNotification
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from skillrack.protocol import requests
+from skillrack.protocol import elicitation, requests, trace
 from skillrack.protocol.errors import RpcError
 from skillrack.protocol.versions import MODERN_VERSION
-from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
+from skillrack.runtime.threads import resolve_future
+from skillrack.sources.mcp.connection import ConnectionLostError, MessageHandler, NotSentError
+from skillrack.sources.mcp.handshake import ServerInfo
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.transports.sdk_connection import SdkConnection
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
+
+# The time that a client gets to say goodbye to its server, or to end its process.
+_STOP_SECONDS = 5.0
+_CLOSED_BY_HOST = "the host has closed its client"
+_TOOLS_CHANGED = "notifications/tools/list_changed"
+_JSON_OBJECT: TypeAdapter[Any] = TypeAdapter(JsonObject)
 
 # The SDK calls back with the context variables of the request on whose stream a question arrived.
 _CURRENT_PARAMS: ContextVar[JsonObject | None] = ContextVar("skillrack_request_params", default=None)
 
 
 class ExternalClientConnector:
-    """One that is entered already stays the host's to close. Of any other, each connection enters a copy."""
+    """A client that is already entered stays the host's to close. For any other, each connection enters a copy.
+
+    Raises:
+        DiagnosticError: `client` is not an `mcp.Client`.
+    """
 
     def __init__(self, client: object, new_session: Callable[[], Session]) -> None:
         if not isinstance(client, Client):
             message = f"its entry is a {type(client).__module__}.{type(client).__name__}."
             raise DiagnosticError("server_invalid", message, "Give an mcp.Client, or a command or a url.")
-        self._client, self._new_session, self._entered = client, new_session, _is_entered(client)
+        self._client = client
+        self._new_session = new_session
+        self._entered = _is_entered(client)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
         session = self._new_session()
-        channel = session.transport = _ClientChannel(self._client, session, entered=self._entered)
-        async with channel.running():
+        transport = _ClientTransport(self._client, session)
+        async with transport.running(entered=self._entered):
             try:
-                session.protocol_version = channel.client.protocol_version
-                tools = channel.client.server_capabilities.tools
-                if session.protocol_version == MODERN_VERSION and tools and tools.list_changed:
-                    await session.follow_changes()
+                version = transport.client.protocol_version
+                capabilities = _to_json(transport.client.server_capabilities)
+                await session.attach(transport, ServerInfo(version, capabilities, modern=version == MODERN_VERSION))
                 yield session
             finally:
                 session.close()
@@ -57,95 +70,135 @@ def _is_entered(client: Client) -> bool:
     return False
 
 
-class _ClientChannel(SdkConnection):
-    def __init__(self, client: Client, session: Session, *, entered: bool) -> None:
-        super().__init__()
-        self.client, self._session, self._entered = client, session, entered
-        self._their_handler = client.message_handler
+class _ClientTransport:
+    def __init__(self, client: Client, handler: MessageHandler) -> None:
+        loop = asyncio.get_running_loop()
+        self.client = client
+        self.closed: asyncio.Future[str] = loop.create_future()
+        self._opened: asyncio.Future[Exception | None] = loop.create_future()
+        self._handler = handler
+        self._host_message_handler = client.message_handler
 
-    async def _run(self) -> None:
-        if self._entered:
-            if _is_entered(self.client):
-                self.started()
-                await anyio.sleep_forever()
-            raise ConnectionLostError("the host has closed its client")
-        answerer = self.client.elicitation_callback or self._answer
-        # The checkpoint checks results itself, and faster.
-        self.client = replace(
-            self.client, message_handler=self._heard, elicitation_callback=answerer, validate_tool_results=False
-        )
-        async with self.client:
-            self.started()
-            await anyio.sleep_forever()
+    @asynccontextmanager
+    async def running(self, *, entered: bool) -> AsyncIterator[None]:
+        if entered:
+            if not _is_entered(self.client):
+                raise ConnectionLostError(_CLOSED_BY_HOST)
+            try:
+                yield
+            finally:
+                self._close("it was stopped")
+            return
+        # A client must be entered and left by one task, and cancels that task when it fails. So it gets its own.
+        scope = anyio.CancelScope()
+        task = asyncio.create_task(self._hold_open(scope))
+        try:
+            if error := await self._opened:
+                raise error
+            yield
+        finally:
+            self._close("it was stopped")
+            scope.cancel()
+            await asyncio.wait([task], timeout=_STOP_SECONDS)
 
-    def _explain(self, error: Exception) -> Exception:
-        # No masker knows this client's secrets, so the text of an unknown error is not repeated.
-        if isinstance(error, MCPError):
-            return RpcError(error.code, error.message, error.data)
-        if isinstance(error, ConnectionLostError):
-            return error
-        return ConnectionLostError(f"its client failed with {type(error).__name__}")
+    async def _hold_open(self, scope: anyio.CancelScope) -> None:
+        failure: Exception = ConnectionLostError("it closed the connection")
+        try:
+            self.client = replace(
+                self.client,
+                message_handler=self._on_message,
+                elicitation_callback=self.client.elicitation_callback or self._on_question,
+                # The checkpoint checks results itself, and faster.
+                validate_tool_results=False,
+            )
+            with scope:
+                async with self.client:
+                    resolve_future(self._opened, None)
+                    await anyio.sleep_forever()
+        except Exception as error:
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            # No masker knows this client's secrets, so the text of an unknown error is not repeated.
+            failure = ConnectionLostError(f"its client failed with {type(error).__name__}")
+            if isinstance(error, MCPError):
+                failure = RpcError(error.code, error.message, error.data)
+        finally:
+            resolve_future(self._opened, failure)
+            self._close(str(failure).rstrip("."))
 
-    async def _heard(self, message: Any) -> None:
-        if isinstance(message, ToolListChangedNotification):
-            self._session.outdated()
-        if self._their_handler:
-            await self._their_handler(message)
-
-    async def _answer(self, context: Any, params: ElicitRequestParams) -> ElicitResult:
-        return ElicitResult.model_validate(
-            await self._session.handle_request("elicitation/create", _raw(params), _CURRENT_PARAMS.get())
-        )
+    def _close(self, reason: str) -> ConnectionLostError:
+        resolve_future(self.closed, reason)
+        return ConnectionLostError(self.closed.result())
 
     async def request(self, method: str, params: JsonObject) -> JsonObject:
         if not _is_entered(self.client):
-            self.lose(ConnectionLostError("the host has closed its client"))
+            self._close(_CLOSED_BY_HOST)
         if self.closed.done():
             raise NotSentError(self.closed.result())
+        token = _CURRENT_PARAMS.set(params)
         try:
-            if method == "tools/call":
-                return await self._call_tool(params)
-            if method == "tools/list":
-                return _raw(await self.client.list_tools(cursor=params.get("cursor"), cache_mode="refresh"))
-            return await self._listen()
+            return await self._send(method, params)
         except SessionNotFoundError:
-            self.lose(ConnectionLostError("it has forgotten our session"))
-            # The client may have made several rounds of it already.
-            raise ConnectionLostError(self.closed.result()) from None
+            # Not NotSentError: the client may have made several round trips for this request.
+            raise self._close("it has forgotten our session") from None
         except ConnectionClosedError:
-            self.lose(ConnectionLostError("it closed the connection"))
-            raise ConnectionLostError(self.closed.result()) from None
+            raise self._close("it closed the connection") from None
         except RequestTimeoutError:
             raise ToolError("timeout", "The host's client timed out. The outcome is unknown.") from None
         except MCPError as error:
-            raise self._explain(error) from None
+            raise RpcError(error.code, error.message, error.data) from None
         except ValidationError as error:
-            raise ToolError("invalid_output", "The server's answer does not fit the protocol.") from error
+            raise ToolError("invalid_output", "The server's response does not fit the protocol.") from error
+        finally:
+            _CURRENT_PARAMS.reset(token)
 
     async def notify(self, method: str, params: JsonObject) -> None:
-        """The client has made the handshake itself, and the session sends no other notification."""
+        notification: Any = Notification[Any, str](method=method, params=params)
+        with suppress(MCPError):
+            await self.client.session.send_notification(notification)
 
-    async def _call_tool(self, params: JsonObject) -> JsonObject:
-        token = params["_meta"]["progressToken"]
+    async def _send(self, method: str, params: JsonObject) -> JsonObject:
+        """Uses the client's own method where that does more than send the request."""
+        progress_token = requests.progress_token(params)
 
-        async def report(progress: float, total: float | None, message: str | None) -> None:
-            report = requests.progress_params(token, progress, total, message)
-            self._session.handle_notification(requests.PROGRESS, report)
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            if progress_token is not None:
+                report = requests.progress_params(progress_token, progress, total, message)
+                self._handler.handle_notification(requests.PROGRESS, report)
 
-        outer = _CURRENT_PARAMS.set(params)
-        try:
-            return _raw(await self.client.call_tool(params["name"], params["arguments"], None, report))
-        finally:
-            _CURRENT_PARAMS.reset(outer)
+        if method == "subscriptions/listen":
+            return await self._listen()
+        if method == "tools/list":
+            return _to_json(await self.client.list_tools(cursor=params.get("cursor"), cache_mode="refresh"))
+        # The client writes its own envelope and progress token.
+        meta: Any = trace.extract(params.get("_meta"))
+        if method == "tools/call" and "task" not in params:
+            result = await self.client.call_tool(
+                params["name"], params["arguments"], None, on_progress, meta=meta or None
+            )
+            return _to_json(result)
+        request = Request[Any, str](method=method, params=params | {"_meta": meta})
+        raw: JsonObject = await self.client.session.send_request(request, _JSON_OBJECT, progress_callback=on_progress)
+        return raw
 
     async def _listen(self) -> JsonObject:
         with suppress(SubscriptionLost, TimeoutError):
             async with self.client.listen(tools_list_changed=True) as changes:
-                self._session.stream_opened()
+                self._handler.stream_opened()
                 async for _ in changes:
-                    self._session.outdated()
+                    self._handler.handle_notification(_TOOLS_CHANGED, {})
         return {}
 
+    async def _on_message(self, message: Any) -> None:
+        if isinstance(message, ToolListChangedNotification):
+            self._handler.handle_notification(_TOOLS_CHANGED, {})
+        if self._host_message_handler:
+            await self._host_message_handler(message)
 
-def _raw(model: BaseModel) -> JsonObject:
+    async def _on_question(self, context: Any, params: ElicitRequestParams) -> ElicitResult:
+        result = await self._handler.handle_request(elicitation.METHOD, _to_json(params), _CURRENT_PARAMS.get())
+        return ElicitResult.model_validate(result)
+
+
+def _to_json(model: BaseModel) -> JsonObject:
     return model.model_dump(mode="json", by_alias=True, exclude_none=True)

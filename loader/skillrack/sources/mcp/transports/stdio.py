@@ -4,6 +4,7 @@ The SDK's stdio client costs several times the CPU a call, and importing it dela
 """
 
 import asyncio
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +29,8 @@ _EXIT_STATUS_SECONDS = 0.25
 
 
 class StdioTransport(ChildProcess):
+    """The Transport for a local server. `masker` is for its stderr."""
+
     def __init__(self, handler: MessageHandler, masker: Masker) -> None:
         super().__init__()
         self.closed: asyncio.Future[str] = self.loop.create_future()
@@ -65,8 +68,17 @@ class StdioTransport(ChildProcess):
     async def notify(self, method: str, params: JsonObject) -> None:
         self._send_message(jsonrpc.notification(method, params))
 
+    def has_read_input(self) -> bool:
+        """Whether the server has read all that was written to its stdin. True where the system cannot tell."""
+        if sys.platform != "linux" or (pipe := self.stdin.get_extra_info("pipe")) is None or self.stdin.is_closing():
+            return True
+        import fcntl
+        import termios
+
+        return not any(fcntl.ioctl(pipe.fileno(), termios.FIONREAD, bytes(4)))
+
     def stderr_tail(self) -> str:
-        # Masked before it is cut into lines. The first line may start in the middle of a secret, so it goes.
+        # Masked before it is cut into lines. The first line may start in the middle of a secret, so it is dropped.
         lines = self._masker.text(self._stderr.decode(errors="replace")).splitlines()
         if len(self._stderr) >= _STDERR_BYTES:
             lines = lines[1:] or [lines[0][-200:]]

@@ -1,4 +1,4 @@
-"""Messages on their way to a server's stdin. While the server does not read they wait here, and can be taken back."""
+"""Messages on their way to a server's stdin. While the server does not read they wait here, and can be withdrawn."""
 
 import asyncio
 from collections import OrderedDict
@@ -9,15 +9,17 @@ from skillrack.types import limits
 from skillrack.types.errors import ToolError
 
 # A request of this size may not fit into the pipe, so its ending is held back until the rest has gone.
-_LARGE = 16 * limits.KIB
+_LARGE_BYTES = 16 * limits.KIB
 # Turns a request that is half written into a notification that no server knows, and so every server ignores.
-_HARMLESS_ENDING = b',"method":"notifications/withdrawn"}\n'
+_WITHDRAWN_ENDING = b',"method":"notifications/withdrawn"}\n'
 
 
 class WriteQueue:
+    """The owner sets `paused` from the pipe's flow control, and calls `flush` when that resumes."""
+
     def __init__(self, pipe: asyncio.WriteTransport) -> None:
         self._pipe = pipe
-        # Pause at the first byte that the pipe does not take: what the transport holds cannot be taken back.
+        # Pause at the first byte that the pipe does not take: what the transport holds cannot be withdrawn.
         pipe.set_write_buffer_limits(high=0)
         self._waiting: OrderedDict[Hashable, tuple[bytes, bytes]] = OrderedDict()
         self._size = 0
@@ -26,7 +28,7 @@ class WriteQueue:
 
     def put(self, key: Hashable, body: bytes, ending: bytes) -> None:
         """Send a message now or later. Its `ending` holds the id and the method."""
-        if not self.paused and len(body) < _LARGE:
+        if not self.paused and len(body) < _LARGE_BYTES:
             self._pipe.write(body + ending)
             return
         if len(body) > limits.MESSAGE_BYTES:
@@ -40,9 +42,9 @@ class WriteQueue:
         self.flush()
 
     def withdraw(self, key: Hashable) -> bool:
-        """True if the server will never see this message."""
+        """Remove a message from the queue. Return True if the server will never see it."""
         if self._half_written and self._half_written[0] == key:
-            self._half_written = None, _HARMLESS_ENDING
+            self._half_written = None, _WITHDRAWN_ENDING
             return True
         if key not in self._waiting:
             return False

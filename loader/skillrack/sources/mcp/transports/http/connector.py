@@ -6,8 +6,6 @@ from weakref import WeakValueDictionary
 
 from skillrack.config.spec import ServerSpec
 from skillrack.protocol.errors import RpcError
-from skillrack.protocol.headers import find_param_headers
-from skillrack.protocol.versions import MODERN_VERSION
 from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredError
 from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.session import Session
@@ -17,7 +15,6 @@ from skillrack.sources.mcp.transports.http.network import ConnectionPool
 from skillrack.sources.mcp.transports.http.sse import SseTransport
 from skillrack.sources.mcp.transports.http.streamable import StreamableHttpTransport
 from skillrack.types.errors import ToolError
-from skillrack.types.jsondata import JsonObject
 
 # Every HTTP request gets some response, so only a slow or stuck server makes us wait this long.
 _PROBE_SECONDS = 10.0
@@ -67,8 +64,6 @@ class HttpConnector:
             except (RpcError, ToolError, ConnectionLostError) as error:
                 # The first error is the better explanation, unless the second one is about credentials or a delay.
                 raise error if _is_about_access(error) else refusal from None
-        if session.protocol_version == MODERN_VERSION:
-            session.check_schema = _check_param_headers
         return session
 
     async def _open_sse(self, endpoint: Endpoint, stack: AsyncExitStack) -> Session:
@@ -79,14 +74,6 @@ class HttpConnector:
         await transport.start()
         await session.open(transport, probe_seconds=None)
         return session
-
-
-def _check_param_headers(input_schema: JsonObject) -> str | None:
-    try:
-        find_param_headers(input_schema)
-    except ValueError as error:
-        return str(error)
-    return None
 
 
 def _is_about_access(error: Exception) -> bool:

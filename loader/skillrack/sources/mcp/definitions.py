@@ -1,0 +1,157 @@
+"""A server's tool definitions: checked one by one, so that only a bad one is left out, and turned into Tools."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from skillrack.config.schema import ServerEntry
+from skillrack.protocol.headers import find_param_headers
+from skillrack.schema.validator import repair_schema
+from skillrack.sources.mcp.listing import REPORT_TO_AUTHOR
+from skillrack.types import jsondata, limits
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.invisible import remove_tag_characters
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.names import Identity, strip_server_prefix
+from skillrack.types.text import Masker, shorten
+from skillrack.types.tool import Tool, annotation_fields
+
+_MAX_PROBLEMS = 20
+_FIELDS = {"name": str, "title": str, "description": str, "annotations": dict, "execution": dict, "_meta": dict}
+
+
+def check_all(
+    listed: list[Any], known: Mapping[str, JsonObject], masker: Masker, *, param_headers: bool
+) -> tuple[dict[str, JsonObject], list[DiagnosticError]]:
+    """Return the usable definitions by name, and the problems with any of the listed ones.
+
+    Args:
+        listed: The entries of `tools/list`.
+        known: The previous result. An unchanged definition stays the same object.
+        masker: Masks the server's credentials, which some servers quote in a description.
+        param_headers: Whether calls will repeat arguments in headers, so that `x-mcp-header` must be valid.
+    """
+    usable: dict[str, JsonObject] = {}
+    problems = []
+    for raw in listed:
+        if _is_app_only(raw):
+            continue
+        name = raw.get("name") if isinstance(raw, dict) else None
+        label = f'the tool "{shorten(remove_tag_characters(name))}"' if isinstance(name, str) else "a tool"
+        warnings: list[tuple[str, str]] = []
+        try:
+            if not isinstance(name, str) or not name:
+                raise ValueError("it has no name")
+            definition = _check(raw, known.get(name), masker, warnings)
+            if param_headers:
+                find_param_headers(definition["inputSchema"])
+            if usable.setdefault(name, definition) != definition:
+                raise ValueError("an earlier tool has the same name")
+        except ValueError as error:
+            warnings = [("server_bad_tool", f"is left out: {shorten(str(error), 300)}")]
+        problems += [DiagnosticError(code, f"{label} {text}.", REPORT_TO_AUTHOR) for code, text in warnings]
+    if len(problems) > _MAX_PROBLEMS:
+        message = f"its tools have {len(problems) - _MAX_PROBLEMS} more problems."
+        problems[_MAX_PROBLEMS:] = [DiagnosticError("server_bad_tool", message, REPORT_TO_AUTHOR)]
+    return usable, problems
+
+
+def _is_app_only(raw: Any) -> bool:
+    """MCP Apps keeps such a tool for the server's own page, and it must never reach a model."""
+    match raw:
+        case {"_meta": {"ui": {"visibility": list(visibility)}}}:
+            return "model" not in visibility
+    return False
+
+
+def _check(raw: JsonObject, known: JsonObject | None, masker: Masker, warnings: list[tuple[str, str]]) -> JsonObject:
+    """Adds a code and a message to `warnings` for each change that it makes. Raises ValueError for a bad tool."""
+    schema = raw.get("inputSchema")
+    if not isinstance(schema, dict) or schema.get("type") not in (None, "object", ["object"]):
+        raise ValueError("its inputSchema does not describe an object")
+    definition = {key: raw[key] for key, kind in _FIELDS.items() if isinstance(raw.get(key), kind)}
+    # Servers written in Go send null for what is empty.
+    keywords = {keyword: value for keyword, value in schema.items() if value is not None and keyword != "type"}
+    definition["inputSchema"] = {"type": "object"} | keywords
+    if raw.get("outputSchema") is not None:
+        definition["outputSchema"] = raw["outputSchema"]
+    if known is not None and definition == known:
+        return known
+    if jsondata.too_deep(definition, allowance=1):
+        raise ValueError(f"its definition {jsondata.TOO_DEEP}")
+    encoded = jsondata.compact(definition)
+    if len(encoded) > limits.DEFINITION_BYTES:
+        raise ValueError(f"its definition is larger than the limit of {limits.format_size(limits.DEFINITION_BYTES)}")
+    if remove_tag_characters(encoded) is not encoded:
+        definition = remove_tag_characters(definition)
+        if definition["name"] != raw["name"]:
+            raise ValueError("its name has invisible Unicode tag characters")
+        warnings.append(("server_invisible_text", "had invisible Unicode tag characters, which were removed"))
+    if masker:
+        definition |= {key: masker.text(definition[key]) for key in ("title", "description") if key in definition}
+    try:
+        definition["inputSchema"] = repair_schema(definition["inputSchema"])
+    except ValueError as error:
+        raise ValueError(f"its inputSchema is not valid: {error}") from None
+    if "outputSchema" in definition:
+        output_schema = definition.pop("outputSchema")
+        try:
+            if not isinstance(output_schema, dict):
+                raise ValueError("it is not an object")
+            definition["outputSchema"] = repair_schema(output_schema)
+        except ValueError as error:
+            reason = shorten(str(error), 300)
+            warnings.append(("server_bad_output_schema", f"has an outputSchema that is ignored as not valid: {reason}"))
+    return known if known is not None and definition == known else definition
+
+
+def to_tool(server_id: str, definition: JsonObject, entries: Sequence[ServerEntry]) -> Tool | None:
+    """Return the tool under the strictest settings of all `entries`, or None if one of them filters it out."""
+    name = definition["name"]
+    names = (name, strip_server_prefix(server_id, name))
+    for entry in entries:
+        allow = entry.tool_filter.allow
+        deny = entry.tool_filter.deny
+        if _matches(names, deny) or (allow and not _matches(names, allow)):
+            return None
+    annotations, *others = (_annotations(definition, names, entry) for entry in entries)
+    for other in others:
+        annotations = _stricter(annotations, other)
+    title = definition.get("title") or annotations.get("title")
+    version = definition.get("_meta", {}).get("version")
+    return Tool(
+        name=Identity("mcp", server_id, name).preferred_name,
+        title=title if isinstance(title, str) else names[1],
+        kind="mcp",
+        description=definition.get("description", ""),
+        input_schema=definition["inputSchema"],
+        output_schema=definition.get("outputSchema"),
+        version=version if isinstance(version, str) else None,
+        server=server_id,
+        original_name=name,
+        meta=definition.get("_meta", {}),
+        **annotation_fields(annotations),
+    )
+
+
+def _matches(names: tuple[str, str], globs: tuple[str, ...]) -> bool:
+    return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
+
+
+def _annotations(definition: JsonObject, names: tuple[str, str], entry: ServerEntry) -> JsonObject:
+    from_server: JsonObject = definition.get("annotations", {})
+    configured = entry.annotations.get(names[0]) or entry.annotations.get(names[1])
+    if configured is None:
+        return from_server
+    from_config = configured.model_dump(exclude_none=True)
+    # The config overrides the server, so the server's own hints must not make the tool destructive again.
+    if configured.readOnlyHint or configured.destructiveHint is False:
+        from_server = {
+            key: value for key, value in from_server.items() if key not in ("destructiveHint", "requires_approval")
+        }
+    return from_server | from_config
+
+
+def _stricter(one: JsonObject, other: JsonObject) -> JsonObject:
+    both = {key: value for key, value in one.items() if other.get(key) == value}
+    return both | {key: True for key in ("destructiveHint", "requires_approval") if one.get(key) or other.get(key)}

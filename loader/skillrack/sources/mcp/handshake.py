@@ -1,0 +1,145 @@
+"""Finding out which era of the protocol a server speaks, and what it offers."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from skillrack.protocol import errors, versions
+from skillrack.protocol.errors import RpcError
+from skillrack.protocol.versions import HANDSHAKE_VERSIONS, MODERN_VERSION
+from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredError, NotSentError, Transport
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.text import shorten
+from skillrack.types.version import __version__
+
+_CLIENT_INFO = {"name": "skillrack", "version": __version__}
+_CAPABILITIES: JsonObject = {"elicitation": {"form": {}, "url": {}}}
+ENVELOPE = versions.envelope(_CLIENT_INFO, _CAPABILITIES | {"extensions": {"io.modelcontextprotocol/tasks": {}}})
+
+_INPUT_POLL_SECONDS = 0.05
+
+
+class LateDiscoveryError(ConnectionLostError):
+    """A server of both eras answered the probe after it was sent `initialize`, which ties it to the older era."""
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """What a server said of itself in `initialize` or `server/discover`."""
+
+    protocol_version: str
+    capabilities: Any
+    modern: bool
+    """Whether requests carry the envelope. An older server may echo any version in `initialize`."""
+
+    def announces_changes(self, feature: str) -> bool:
+        """Whether it declares `listChanged` for "tools", "prompts" or "resources"."""
+        declared = self.capabilities.get(feature) if isinstance(self.capabilities, dict) else None
+        return isinstance(declared, dict) and declared.get("listChanged") is True
+
+
+class Handshake:
+    """One attempt to agree on a protocol version. The modern era is preferred.
+
+    Args:
+        transport: The connection.
+        has_read_input: For a local server, says whether it has read all that was sent to it.
+    """
+
+    def __init__(self, transport: Transport, has_read_input: Callable[[], bool] | None = None) -> None:
+        self._transport = transport
+        self._has_read_input = has_read_input
+        self._access_error: ToolError | None = None
+
+    async def run(self, probe_seconds: float | None) -> ServerInfo:
+        """Probe with `server/discover`, unless `probe_seconds` is None, and fall back to `initialize`.
+
+        Some older servers ignore a method that they do not know, so the fallback starts after `probe_seconds`.
+
+        Raises:
+            DiagnosticError: There is no version in common.
+            RpcError, ToolError, ConnectionLostError: As `Transport.request` does.
+        """
+        if probe_seconds is None:
+            return await self._initialize_or_discover()
+        probe = asyncio.ensure_future(self._discover())
+        try:
+            # The time that a server takes to start does not count.
+            while self._has_read_input and not probe.done() and not self._has_read_input():
+                await asyncio.wait([probe], timeout=_INPUT_POLL_SECONDS)
+            await asyncio.wait([probe], timeout=probe_seconds)
+            if probe.done():
+                return probe.result() or await self._initialize_or_discover()
+            info = await self._initialize_or_discover()
+            if info.modern or not probe.done() or probe.exception():
+                return info
+            if probe.result() and self._has_read_input:
+                raise LateDiscoveryError("it answered server/discover late")
+            return probe.result() or info
+        finally:
+            if not probe.cancel() and not probe.cancelled():
+                probe.exception()
+
+    async def _discover(self, *, retry: bool = True) -> ServerInfo | None:
+        """Returns None for a server that needs `initialize`."""
+        try:
+            result = await self._transport.request("server/discover", {"_meta": ENVELOPE})
+        except RpcError as error:
+            if error.code in (errors.HEADER_MISMATCH, errors.MISSING_CLIENT_CAPABILITY):
+                raise
+            if error.code == errors.UNSUPPORTED_VERSION:
+                supported = error.data.get("supported") if isinstance(error.data, dict) else None
+                if retry and isinstance(supported, list) and MODERN_VERSION in supported:
+                    return await self._discover(retry=False)
+                _require_handshake_version(supported)
+            return None
+        except ToolError as error:
+            if error.details.get("status") == HTTPStatus.TOO_MANY_REQUESTS or "retry_after" in error.details:
+                raise
+            # Some older servers refuse only this method, so `initialize` is still worth a try.
+            if isinstance(error, LoginRequiredError) or error.code == "denied":
+                self._access_error = error
+            return None
+        except ConnectionLostError as error:
+            # Over HTTP an older server may fail this one request in any way, and still be there.
+            if isinstance(error, NotSentError) or self._transport.closed.done():
+                raise
+            return None
+        supported = result.get("supportedVersions")
+        if not isinstance(supported, list):
+            return None
+        if MODERN_VERSION in supported:
+            return ServerInfo(MODERN_VERSION, result.get("capabilities"), modern=True)
+        _require_handshake_version(supported)
+        return None
+
+    async def _initialize_or_discover(self) -> ServerInfo:
+        params = {"protocolVersion": HANDSHAKE_VERSIONS[-1], "capabilities": _CAPABILITIES, "clientInfo": _CLIENT_INFO}
+        try:
+            result = await self._transport.request("initialize", params)
+        except (RpcError, ToolError) as error:
+            if self._access_error:
+                raise self._access_error from None
+            # The probe may have been skipped or lost, and the server may speak only the modern era.
+            if isinstance(error, RpcError) and (info := await self._discover()):
+                return info
+            raise
+        version = result.get("protocolVersion")
+        # Any version will do: tools work alike in all of them, and early servers name one from before the first.
+        if not isinstance(version, str):
+            raise DiagnosticError("server_start_failed", "its response to initialize names no protocol version.")
+        return ServerInfo(version, result.get("capabilities"), modern=False)
+
+
+def _require_handshake_version(supported: Any) -> None:
+    named = supported if isinstance(supported, list) else []
+    if not any(version in named for version in HANDSHAKE_VERSIONS):
+        theirs = shorten(", ".join(map(str, named))) or "none"
+        message = f"it does not support protocol version {MODERN_VERSION} or an earlier one (it names {theirs})."
+        raise DiagnosticError(
+            "server_start_failed", message, "Upgrade skillrack, or use an older version of the server."
+        )
