@@ -34,6 +34,7 @@ def masked(entry, text):
         ({"env": {"PEM": f"-----BEGIN PRIVATE KEY-----\n{RANDOM}\n-----END PRIVATE KEY-----"}}, RANDOM),
         ({"args": ["--api-key", "made-up-1"]}, "made-up-1"),
         ({"args": ["--access-token=made-up-1"]}, "made-up-1"),
+        ({"args": ["--env=API_TOKEN=bWFkZS11cA=="]}, "bWFkZS11cA=="),
         ({"args": ["-e", "SLACK_BOT_TOKEN=made-up-1"]}, "made-up-1"),
         ({"args": ["--header", "X-Api-Key: made-up-1"]}, "made-up-1"),
         ({"args": ["-c", "server --token 'made-up-1'"]}, "made-up-1"),

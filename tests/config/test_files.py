@@ -176,3 +176,20 @@ def test_a_config_with_every_key_of_format_version_1_is_read_unchanged():
     assert config.servers["off"].disabled
     assert config.policy[0].policy == Policy(**written["policy"])
     assert config.policy[0].profiles == {"reader": Policy(read_only=True)}
+
+
+def test_a_plugin_manifest_without_servers_points_to_the_file_that_has_them(tmp_path):
+    (warning,) = read_config(tmp_path, {"name": "kit"}, MANIFEST).diagnostics
+    assert ".mcp.json" in warning.hint
+
+
+def test_a_file_of_settings_is_not_expected_to_have_servers(tmp_path):
+    settings = {"permissions": {"deny": ["Bash"]}, "statusLine": {"type": "command", "command": "date"}}
+    assert read_config(tmp_path, settings).diagnostics == ()
+
+
+def test_many_rules_for_many_servers_are_refused(tmp_path):
+    servers = {f"s{number}": {"command": "server"} for number in range(200)}
+    permission = {f"*t{number}": "deny" for number in range(1000)}
+    with pytest.raises(ConfigError, match="limit of 5,000,000"):
+        read_config(tmp_path, {"mcp": servers, "permission": permission})

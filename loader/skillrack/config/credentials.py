@@ -5,7 +5,7 @@ well-known token format, or if both its name and its shape say so. `secrets` is 
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from urllib.parse import unquote
 
@@ -44,7 +44,10 @@ _AUTH_SCHEME = re.compile(r"^(?:Bearer|Basic|Token|Bot|ApiKey) +", re.I)
 _BEARER = re.compile(r"\bBearer +([\w.~+/=-]+)")
 _URL_USER = re.compile(r"://([^\s:/@]*+)(?::([^\s/@]*+))?@")
 # NAME=value in a flag, query, cookie or connection string, and "name": "value" in JSON or a header.
-_ASSIGNMENT = re.compile(r"""(?<![\w-])(?=([\w-]++)(?:=|["']?: |":)\s*+["']?((?:Basic |Token )?[^\s"'&;]{1,4096}+))""")
+# Matches overlap, as in --env=TOKEN=value, so a value ends after a few equals signs to keep the cost linear.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])(?=([\w-]++)(?:=|["']?: |":)\s*+["']?((?:Basic |Token )?(?:[^\s"'&;=]*+=?){1,4}+))"""
+)
 
 
 def credentials(entry: ServerEntry, variables: Mapping[str, str]) -> set[str]:
@@ -73,7 +76,7 @@ def credentials(entry: ServerEntry, variables: Mapping[str, str]) -> set[str]:
     return found | {value for name, value in values if _is_credential(name, value) and value not in settings}
 
 
-def _flags(words: tuple[str, ...] | list[str]) -> Iterator[tuple[str, str]]:
+def _flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     for flag, value in pairwise(words):
         if flag.startswith("-") and "=" not in flag and not value.startswith("-"):
             yield flag, value.strip("\"'")

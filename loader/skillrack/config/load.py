@@ -162,7 +162,10 @@ def _load(config: Document) -> File:
             variables = Variables(raw.workspace, folder, dotenv, defaults, double_braces=is_librechat)
             servers[raw.id] = _server(raw, part, variables)
             dependencies += variables.files
-    diagnostics += _top_level_problems(config, servers)
+    restrictions.check_size(host_rules, len(servers), config.source)
+    # A file of settings has no servers on purpose, and its hooks have a "command" too.
+    expects_servers = not servers and not host_rules and "permissions" not in config.data
+    diagnostics += _top_level_problems(config, servers, expects_servers=expects_servers)
     return File(servers, policy, profiles, tuple(diagnostics), tuple(dependencies), tuple(host_rules))
 
 
@@ -207,8 +210,14 @@ def _server(raw: dialects.RawServer, config: Document, variables: Variables) -> 
     )
 
 
-def _top_level_problems(config: Document, servers: Mapping[str, ServerSpec]) -> Iterator[Diagnostic]:
+def _top_level_problems(
+    config: Document, servers: Mapping[str, ServerSpec], *, expects_servers: bool
+) -> Iterator[Diagnostic]:
     data = config.data
+    if expects_servers and config.path and config.path.name == "plugin.json" and "mcpServers" not in data:
+        message = 'no servers were found: this is a plugin\'s manifest, and it has no "mcpServers".'
+        yield _warning(config, "config_unknown_key", message, "Give the plugin's .mcp.json or mcp.json instead.")
+        return
     for key in document.duplicate_keys(data):
         if key in dialects.CONTAINERS:
             message = f'"{key}" appears twice, and only the last one is read.'
@@ -218,7 +227,7 @@ def _top_level_problems(config: Document, servers: Mapping[str, ServerSpec]) -> 
     for key, value in data.items():
         if key in _TOP_LEVEL_KEYS or document.is_comment_key(key):
             continue
-        if not servers and (key in ("command", "url") or _has_entries(value)):
+        if expects_servers and (key in ("command", "url") or _has_entries(value)):
             hint = did_you_mean(str(key), dialects.CONTAINERS) or 'Put each server, by name, under "mcpServers".'
             message = f'no servers were found: "{key}" is not read as a server or a list of servers.'
             yield _warning(config, "config_unknown_key", message, hint, key)
@@ -233,5 +242,5 @@ def _has_entries(value: Any) -> bool:
     return dialects.is_entry(value) or any(map(dialects.is_entry, children))
 
 
-def _warning(config: Document, code: str, message: str, hint: str, key: str) -> Diagnostic:
-    return Diagnostic("warning", code, config.source, message, hint, config.lines.get(key))
+def _warning(config: Document, code: str, message: str, hint: str, key: str | None = None) -> Diagnostic:
+    return Diagnostic("warning", code, config.source, message, hint, config.lines.get(key) if key else None)

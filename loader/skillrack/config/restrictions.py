@@ -4,7 +4,7 @@ Every reader runs on every file, because a restriction must hold whichever host'
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from skillrack.config.dialects import current_projects, is_entry
@@ -13,7 +13,8 @@ from skillrack.config.rules import Effect, Rule, ServerRule, ToolRule
 from skillrack.types.errors import ConfigError
 
 # Each pattern is matched against each server. Real files have a few dozen patterns of a few words.
-MAX_RULES_LENGTH = 100_000
+MAX_RULE_MATCHING = 5_000_000
+_TYPICAL_SERVER_COUNT = 20
 
 _NO_SERVERS = ServerRule("allow_only")
 _EFFECTS: dict[str, Effect | None] = {"allow": None, "ask": "ask", "confirm": "ask"}
@@ -31,10 +32,15 @@ def read(document: Document) -> list[Rule]:
             rules += _claude(project)
     except ConfigError as error:
         raise ConfigError(error.message, error.hint, document.source) from None
-    if len(repr(rules)) > MAX_RULES_LENGTH:
-        message = f"its rules on tools and servers are past the limit of {MAX_RULES_LENGTH:,} characters."
-        raise ConfigError(message, "Use wildcards, or a server's own list of tools.", document.source)
     return rules
+
+
+def check_size(rules: Sequence[Rule], server_count: int, source: str) -> None:
+    """Raise ConfigError if matching a file's rules against its servers would take too long."""
+    # A file without servers is matched against those of other files.
+    if len(repr(rules)) * max(server_count, _TYPICAL_SERVER_COUNT) > MAX_RULE_MATCHING:
+        message = f"the length of its rules times the number of its servers is past the limit of {MAX_RULE_MATCHING:,}."
+        raise ConfigError(message, "Use wildcards, or each server's own list of tools.", source)
 
 
 def _list(data: Any, *keys: str) -> list[Any]:
@@ -154,7 +160,7 @@ def _kiro(data: Mapping[str, Any]) -> Iterator[Rule]:
             yield from _tool_rule(_effect(rule.get("effect")), _kiro_patterns(matches), "{}/")
 
 
-def _kiro_patterns(tools: list[str] | tuple[str, ...]) -> tuple[str, ...]:
+def _kiro_patterns(tools: Sequence[str]) -> tuple[str, ...]:
     patterns = []
     for tool in tools:
         if tool in ("*", "@mcp"):

@@ -15,6 +15,8 @@ from skillrack.types.policy import is_exact
 Effect = Literal["deny", "ask", "allow_only", "exception"]
 """`allow_only` removes the tools that match no pattern. `exception` is an allow rule after a deny rule."""
 
+# Intersecting two allow lists is quadratic in their wildcards. Ignoring the rest only allows fewer tools.
+_MAX_WILDCARDS = 100
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_*?-]")
 
 
@@ -115,7 +117,7 @@ def narrow(tool_filter: ToolFilter, allowed: Sequence[str]) -> ToolFilter:
 def _covered(globs: Sequence[str], others: Sequence[str]) -> list[str]:
     """Return the globs that are known to match nothing beyond `others`."""
     same = set(others)
-    wildcards = [other for other in same if not is_exact(other)]
+    wildcards = [other for other in others if not is_exact(other)][:_MAX_WILDCARDS]
     return [glob for glob in globs if "*" in same or glob in same or (is_exact(glob) and _matches(glob, wildcards))]
 
 
