@@ -1,6 +1,7 @@
 """Finds the servers in each host's dialect of config. A file's keys identify its dialect; its name does not."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,9 @@ _METADATA_KEYS = (
     *("author", "owner", "publisher", "maintainer", "organization", "contact", "support", "provider", "source"),
     *("repository", "homepage", "website", "documentation", "externalDocs", "bugs", "funding", "license", "icon"),
 )
+_REMOTE_TRANSPORT = re.compile("http|sse|remote", re.I)
+# The "type" of a hook, status line or task, which has a "command" too.
+_HOOK_TYPES = ("command", "shell", "process")
 
 
 class RawServer(NamedTuple):
@@ -153,8 +157,10 @@ def _is_bare_map(data: Mapping[str, Any]) -> bool:
 def _is_server(container: str, name: str, entry: Any) -> bool:
     """Some containers hold other things beside servers."""
     if container == "":
-        is_link = name in _METADATA_KEYS and not (lookup(entry, "command") or lookup(entry, "transport"))
-        return is_entry(entry) and (not is_link or lookup(entry, "type") in ("http", "sse", "streamable-http"))
+        kind = lookup(entry, "type") or lookup(entry, "transport")
+        if name in _METADATA_KEYS and not (lookup(entry, "command") or _REMOTE_TRANSPORT.search(str(kind))):
+            return False
+        return is_entry(entry) and kind not in _HOOK_TYPES
     if container == "mcp":
         return isinstance(entry, Mapping) and (is_entry(entry) or name not in ("timeout", "discovery"))
     if container == "extensions":

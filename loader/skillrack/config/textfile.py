@@ -4,14 +4,9 @@ import errno
 from pathlib import Path
 
 from skillrack.runtime.files import read_bounded
+from skillrack.runtime.watcher import stamps
 from skillrack.types import limits
 from skillrack.types.errors import ConfigError
-
-# These are about the file itself, and fixing one changes its `stat`, which the watcher notices.
-_PERMANENT_ERRORS = (
-    *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO),
-    *(errno.EACCES, errno.EPERM, errno.EINVAL, errno.EFBIG),
-)
 
 
 class TransientReadError(ConfigError):
@@ -34,7 +29,7 @@ def read_text(path: Path) -> str:
     except ValueError:
         raise OSError(errno.EINVAL, "its path has a character that no file name can have") from None
     except OSError as error:
-        if error.errno in _PERMANENT_ERRORS:
+        if not stamps.is_transient(error):
             raise
         raise TransientReadError(error, str(path)) from None
     return raw.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
