@@ -76,12 +76,13 @@ async def test_a_read_that_fails_for_a_while_is_retried(tmp_path, monkeypatch, f
         await eventually(lambda: codes(registry) == [] and registry.get("one").description == "v2")
 
 
-async def test_a_skill_whose_parser_could_not_be_imported_is_retried(tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), MemoryError()], ids=repr)
+async def test_a_skill_whose_parser_could_not_be_imported_is_retried(tmp_path, monkeypatch, error):
     original = builtins.__import__
 
     def fail(name, globals=None, locals=None, fromlist=(), level=0):
         if "jinja" in (fromlist or ()):
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            raise error
         return original(name, globals, locals, fromlist, level)
 
     write_skill(tmp_path, "one", header="template: jinja")

@@ -219,6 +219,7 @@ async def test_the_earlier_folder_wins_and_the_other_takes_over_when_it_goes(tmp
         ("---\nname: x\n---\nBody", "skill_no_description", "no description", None),
         ("\n---\ndescription: y\nname: [x\n---\n", "skill_bad_header", "not valid YAML", 4),
         ("---\ndescription: y\n\nThe body.\n\n---\nMore", "skill_bad_header", "not valid YAML", 4),
+        (skill_text("x", header="k: [é, \x1b]"), "skill_bad_header", "U+001B", 4),
         ("---\n- a\n---\n", "skill_bad_header", "not a mapping", 2),
         (skill_text("x", header="disable-model-invocation: ture"), "skill_bad_header", "true or false", None),
         (
@@ -229,6 +230,7 @@ async def test_the_earlier_folder_wins_and_the_other_takes_over_when_it_goes(tmp
         ),
         (skill_text("x", "ok\n{% if %}", "template: jinja"), "skill_bad_template", "Jinja", 7),
         (skill_text("x", "{{ a | nope }}", "template: jinja"), "skill_bad_template", "nope", 6),
+        (skill_text("x", "{{ ٣1e9 }}", "template: jinja"), "skill_bad_template", "number", None),
         (skill_text("x", "y" * (2 * 2**20)), "skill_unreadable", "2 MiB", None),
         (skill_text("x", header="k: " + "y" * 2**16), "skill_limit", "64 KiB", None),
         (skill_text("x", header="k: " + "[" * 21 + "]" * 21), "skill_limit", "20 levels", None),

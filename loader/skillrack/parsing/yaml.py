@@ -107,9 +107,12 @@ def parse(
 
 
 def _syntax_error(error: yaml.YAMLError, text: str, max_depth: int) -> YamlError:
+    if isinstance(error, yaml.reader.ReaderError):
+        reason = f"it has the control character U+{error.character:04X}"
+        return YamlError("syntax", reason, "Remove it.", text.count("\n", 0, text.find(chr(error.character))) + 1)
     mark = getattr(error, "problem_mark", None)
     line = mark.line + 1 if mark else None
-    reason = str(getattr(error, "problem", None) or getattr(error, "reason", ""))
+    reason = str(getattr(error, "problem", ""))
     # The parser looks ahead, and may reach its own limit before ours.
     if "nesting depth" in reason:
         return _too_deep(max_depth, line)
@@ -142,18 +145,19 @@ class _Builder:
 
     def document(self) -> Node | None:
         root = None
-        while (event := self._next_event()) is not None:
+        for event in iter(self._next_event, None):
+            # An empty document, as after a final line of ---, does not count.
             if not isinstance(event, yaml.NodeEvent) or getattr(event, "value", None) == "":
                 continue
             if root:
-                line = _line(event)
+                line = event.start_mark.line + 1 if event.start_mark else 1
                 self._irregular("second_document", "a second document starts here", "Remove the line of ---.", line)
                 break
             root = self._node(event, 0)
         return root
 
     def _node(self, event: Any, depth: int) -> Node:
-        line = _line(event)
+        line = event.start_mark.line + 1
         if type(event) is yaml.AliasEvent:
             return self._alias(str(event.anchor), depth, line)
         if event.tag and event.tag != "tag:yaml.org,2002:str":
@@ -231,8 +235,3 @@ class _Builder:
     def _irregular(self, kind: Irregularity, reason: str, hint: str, line: int) -> None:
         if kind not in self._allow:
             raise YamlError(kind, reason, hint, line)
-
-
-def _line(event: Any) -> int:
-    line: int = event.start_mark.line
-    return line + 1

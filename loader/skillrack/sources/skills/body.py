@@ -77,14 +77,16 @@ def undeclared_slots(text: str) -> list[Slot]:
     if any(slot.name in _BLOCK_WORDS for slot in slots) and _BLOCK.search(text):
         slots = [slot for slot in slots if slot.name not in _BLOCK_WORDS]
     might_be_code = any(mark in text for mark in ("`", "~~~", "    ", "\t", "<"))
-    return _outside_code(text, slots) if might_be_code else slots
+    return _outside_code(text, slots) if slots and might_be_code else slots
 
 
 def _outside_code(text: str, slots: list[Slot]) -> list[Slot]:
     """Replace each slot with a numbered marker, and keep those that a Markdown parser does not find in code."""
     mark = f"slot{os.urandom(6).hex()}n"
     marked = [slot._replace(name=f"{mark}{number}n") for number, slot in enumerate(slots)]
-    numbered = fill(text, marked, {slot.name: slot.name for slot in marked})
+    # Nothing after the next blank line can change whether the last slot is in code, and parsing is slow.
+    end = text.find("\n\n", slots[-1].end)
+    numbered = fill(text if end < 0 else text[:end], marked, {slot.name: slot.name for slot in marked})
     block_parser, span_parser = _parsers()
     code = []
     for token in block_parser.parse(numbered):

@@ -18,7 +18,8 @@ _IGNORED_FOLDERS = frozenset(
 # Codex keeps its own skills in these.
 _VISIBLE_DOT_FOLDERS = (".system", ".curated", ".experimental")
 _BACKUP_OR_TEMPORARY = re.compile(
-    r"(~|\.(bak|orig|tmp|sw[a-p])|___jb_\w+___|^#.*#|^4913|^Thumbs\.db|^sed\w{6})$|^skill\.md\.", re.IGNORECASE
+    r"#.*#|4913|Thumbs\.db|sed\w{6}|skill\.md\..*|.*(?:~|\.(?:bak|orig|tmp|sw[a-p])|___jb_\w+___)",
+    re.IGNORECASE | re.DOTALL,
 )
 
 
@@ -90,12 +91,12 @@ def target_inode(link: str) -> stamps.Stamp:
 def is_ignored_folder(name: str) -> bool:
     """Whether a folder holds dependencies, caches or backups."""
     # Kubernetes keeps the real files in folders that start with two dots, and links to them.
-    return name in _IGNORED_FOLDERS or name.startswith("..") or bool(_BACKUP_OR_TEMPORARY.search(name))
+    return name in _IGNORED_FOLDERS or name.startswith("..") or bool(_BACKUP_OR_TEMPORARY.fullmatch(name))
 
 
 def is_ignored_file(name: str) -> bool:
     """Whether a file is a dotfile, a backup or an editor's temporary file."""
-    return name[0] == "." or bool(_BACKUP_OR_TEMPORARY.search(name))
+    return name[0] == "." or bool(_BACKUP_OR_TEMPORARY.fullmatch(name))
 
 
 def is_inside(path: str, folder: str) -> bool:

@@ -61,8 +61,7 @@ class _Handler(YAMLHandler):
             data = _parse(_quote_plain_text(_normalise(fm)))
         except yaml.YamlError as error:
             message = f"the frontmatter is not valid YAML: {error.reason}."
-            hint = "Put the value in double quotes, and check the indentation."
-            raise DiagnosticError("skill_bad_header", message, hint, error.start_line) from None
+            raise DiagnosticError("skill_bad_header", message, error.hint, error.start_line) from None
         if data is not None and not isinstance(data, dict):
             hint = "Write one key: value on each line."
             raise DiagnosticError("skill_bad_header", "the frontmatter is not a mapping of keys to values.", hint, 2)

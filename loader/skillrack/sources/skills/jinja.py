@@ -37,8 +37,10 @@ def check(source: str, lines_before: int) -> set[str]:
     except jinja2.TemplateSyntaxError as error:
         message = f"the Jinja template is not valid: {(error.message or '').rstrip('.')}."
         raise DiagnosticError("skill_bad_template", message, hint, lines_before + error.lineno) from None
-    except (RecursionError, ValueError):
-        raise DiagnosticError("skill_bad_template", "the Jinja template is too complex to read.", hint) from None
+    except (RecursionError, SyntaxError, ValueError):
+        # Jinja leaves numbers to Python, which refuses very long ones and digits of other scripts.
+        message = "the Jinja template is nested too deeply, or has a number that cannot be read."
+        raise DiagnosticError("skill_bad_template", message, hint) from None
 
 
 def _render(source: str, values: JsonObject, absent: list[str]) -> dict[str, str]:

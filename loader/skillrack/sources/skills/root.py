@@ -14,6 +14,7 @@ from skillrack.sources.skills.tree import Tree
 from skillrack.types import limits
 from skillrack.types.binding import CatalogWriter
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError, Severity
+from skillrack.types.text import shorten
 
 Changes = list[tuple[Skill | None, Skill | None]]
 """Each changed skill, before and after."""
@@ -153,6 +154,14 @@ class Root:
             self._stamps[folder] = stamps.UNSURE if stamps.is_transient(error) else stamps.current(path)
             hint = "Check the file and its permissions. Move long text into files beside it."
             raise DiagnosticError("skill_unreadable", f"the skill cannot be read: {error.strerror}.", hint) from None
+        except DiagnosticError:
+            raise
+        except Exception as error:
+            # Whatever a parser raises for one skill must not stop the others from loading.
+            if isinstance(error, MemoryError):
+                self._stamps[folder] = stamps.UNSURE
+            message = f"the skill cannot be parsed: {shorten(repr(error))}."
+            raise DiagnosticError("skill_unreadable", message, "Simplify its frontmatter or its template.") from None
 
     def _report(self, topic: str, folder: str, problems: Sequence[Diagnostic]) -> None:
         key = topic, folder
