@@ -3,6 +3,7 @@ import json
 import pytest
 
 from skillrack import Registry
+from skillrack.sources.skills import invisible
 from support import codes, names, skill_text, write_skill
 
 
@@ -79,3 +80,11 @@ async def test_files_and_folders_with_tag_characters_in_their_names_are_left_out
         assert names(registry) == ["demo"]
         assert (await registry.call("demo")).text == "Do it."
         assert codes(registry) == ["skill_invisible_text"] * 2
+
+
+def test_checking_files_reports_only_text_with_tag_characters(tmp_path):
+    (tmp_path / "clean.md").write_text(SCOTLAND, encoding="utf-8")
+    (tmp_path / "hidden.md").write_text(f"One\n{HIDDEN}", encoding="utf-8")
+    (tmp_path / "binary").write_bytes(b"\xff" + HIDDEN.encode())
+    paths = [str(tmp_path / name) for name in ("clean.md", "hidden.md", "binary", "missing")]
+    assert [each.place for each in invisible.check_files(paths)] == [f"{tmp_path}/hidden.md:2"]

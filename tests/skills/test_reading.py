@@ -219,7 +219,7 @@ async def test_the_earlier_folder_wins_and_the_other_takes_over_when_it_goes(tmp
         ("---\nname: x\n---\nBody", "skill_no_description", "no description", None),
         ("\n---\ndescription: y\nname: [x\n---\n", "skill_bad_header", "not valid YAML", 4),
         ("---\ndescription: y\n\nThe body.\n\n---\nMore", "skill_bad_header", "not valid YAML", 4),
-        (skill_text("x", header="k: [é, \x1b]"), "skill_bad_header", "U+001B", 4),
+        (skill_text("x", header="é:\n  - \x1b"), "skill_bad_header", "U+001B", 5),
         ("---\n- a\n---\n", "skill_bad_header", "not a mapping", 2),
         (skill_text("x", header="disable-model-invocation: ture"), "skill_bad_header", "true or false", None),
         (
