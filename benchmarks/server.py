@@ -14,9 +14,6 @@ def tool(name, argument, kind):
 
 
 TOOLS = [tool("echo", "text", "string"), tool("fill", "size", "integer"), tool("count", "text", "string")]
-for path in sys.argv[1:]:
-    with open(path, "rb") as file:
-        TOOLS += json.load(file)
 ANSWERS = {"echo": lambda text: text, "fill": lambda size: "x" * size, "count": lambda text: str(len(text))}
 
 
@@ -39,12 +36,21 @@ METHODS = {
     "tools/call": call,
 }
 
-for line in sys.stdin.buffer:
-    request = json.loads(line)
-    if "id" in request:
-        if method := METHODS.get(request["method"]):
-            answer = {"result": method(request.get("params"))}
-        else:
-            answer = {"error": {"code": -32601, "message": "Method not found"}}
-        sys.stdout.buffer.write(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}).encode() + b"\n")
-        sys.stdout.buffer.flush()
+
+def main():
+    for path in sys.argv[1:]:
+        with open(path, "rb") as file:
+            TOOLS.extend(json.load(file))
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        if "id" in request:
+            if method := METHODS.get(request["method"]):
+                answer = {"result": method(request.get("params"))}
+            else:
+                answer = {"error": {"code": -32601, "message": "Method not found"}}
+            sys.stdout.buffer.write(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}).encode() + b"\n")
+            sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    main()

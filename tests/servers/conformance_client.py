@@ -13,9 +13,8 @@ from skillrack import Policy, Registry, cli
 
 SCENARIO = os.environ["MCP_CONFORMANCE_SCENARIO"]
 GIVEN = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
-ARGUMENTS = {"add_numbers": {"a": 2, "b": 3}}
-# A person who is told to log in again and again gives up.
-MOST_LOGINS = 3
+# A person who is told to log in again and again stops trying.
+MAX_LOGINS = 3
 
 
 def auth():
@@ -33,16 +32,27 @@ def auth():
     return "oauth" if SCENARIO.startswith("auth/") else None
 
 
+def arguments(tool, registry):
+    """What a model would send in this scenario."""
+    if tool.original_name == "json_schema_echo":
+        return {"schema": next(other.input_schema for other in registry.tools() if other.name != tool.name)}
+    given = {call["name"]: call["arguments"] for call in GIVEN.get("toolCalls", [])}
+    examples = {"string": "text", "number": 2, "integer": 2, "boolean": True}
+    properties = tool.input_schema.get("properties", {})
+    required = {name: examples.get(properties[name].get("type")) for name in tool.input_schema.get("required", [])}
+    return given.get(tool.original_name, required)
+
+
 def problems(config):
     with Registry(config=config, policy=Policy(tier="full"), elicit=lambda question: {}, watch=False) as registry:
-        results = [registry.call_sync(tool.name, ARGUMENTS.get(tool.original_name)) for tool in registry.tools()]
+        results = [registry.call_sync(tool.name, arguments(tool, registry)) for tool in registry.tools()]
         return "\n".join([*map(str, registry.diagnostics()), *(each.text for each in results if each.is_error)])
 
 
 def main(folder):
     config = Path(folder, "mcp_config.json")
     config.write_text(json.dumps({"servers": {"s": {"url": sys.argv[1], "auth": auth()}}}))
-    for _ in range(MOST_LOGINS):
+    for _ in range(MAX_LOGINS):
         told = re.search("`skillrack login (.*)`", found := problems(config))
         if not told:
             return found or None
