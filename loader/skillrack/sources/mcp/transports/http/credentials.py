@@ -38,7 +38,7 @@ class Credentials:
         Configs written for other hosts do not say that a server uses OAuth, and a login may appear at any time.
         """
         if self._oauth is None and (
-            self._spec.entry.auth or (self._login_folder and os.path.isdir(self._login_folder))
+            self._spec.entry.auth or (self._login_folder and os.access(self._login_folder, os.F_OK))
         ):
             module = await self._threads.run(import_module, f"{__package__}.oauth")
             self._oauth = self._oauth or module.OAuth(self._spec, self._pool, self._threads)
