@@ -1,8 +1,8 @@
 """The OAuth side of unruly_http.py. Whoever is sent to authorize says yes.
 
 The script's `oauth` may hold `moved` (a file: once it exists, the server names another issuer) and `revoked` (a file
-that lists the tokens which are good no more). A call tagged "admin" needs the scope of that name.
-With `calls_only`, anyone may list the tools.
+that lists the tokens which are no longer valid). A call tagged "admin" needs the scope of that name.
+With `calls_only`, anyone may list the tools. `issued` lists tokens from an earlier run that are still valid.
 """
 
 import base64
@@ -15,7 +15,7 @@ from unruly import SCRIPT, record
 
 SECRET = "s3cret-of-the-robot"
 OPTIONS = SCRIPT.get("oauth")
-scopes = {}
+scopes = dict.fromkeys((OPTIONS or {}).get("issued", []), "basic")
 
 
 def issue(kind, scope):
@@ -23,7 +23,7 @@ def issue(kind, scope):
     return token
 
 
-def is_good(token):
+def is_valid(token):
     revoked = Path(OPTIONS.get("revoked", "/nonexistent"))
     return token in scopes and not (revoked.exists() and token in revoked.read_text().split())
 
@@ -47,7 +47,7 @@ class Authority:
         elif url.path == "/authorize":
             query = dict(parse_qsl(url.query))
             back = urlencode({"code": issue("code", query.get("scope", "")), "state": query["state"]})
-            self.whole(302, headers={"Location": f"{query['redirect_uri']}?{back}"})
+            self.respond(302, headers={"Location": f"{query['redirect_uri']}?{back}"})
         elif url.path.endswith("/token"):
             self.token(url.path, dict(parse_qsl(body.decode())))
         elif url.path == "/revoke":
@@ -58,7 +58,7 @@ class Authority:
         return True
 
     def json(self, data, status=200):
-        self.whole(status, json.dumps(data).encode())
+        self.respond(status, json.dumps(data).encode())
 
     def token(self, path, form):
         if form["grant_type"] == "client_credentials":
@@ -66,7 +66,7 @@ class Authority:
             if SECRET not in (form.get("client_secret"), basic.partition(":")[2]):
                 return self.json({"error": "invalid_client"}, 401)
             scope, tokens = form.get("scope", ""), {}
-        elif is_good(given := form.get("code") or form["refresh_token"]):
+        elif is_valid(given := form.get("code") or form["refresh_token"]):
             scope = scopes.pop(given)
             tokens = {"refresh_token": issue("refresh", scope)}
         else:
@@ -80,8 +80,8 @@ class Authority:
         challenge = f'Bearer resource_metadata="{base}/.well-known/oauth-protected-resource/mcp"'
         if OPTIONS.get("calls_only") and b"tools/call" not in body:
             return False
-        if not is_good(token):
-            self.whole(401, headers={"WWW-Authenticate": challenge})
+        if not is_valid(token):
+            self.respond(401, headers={"WWW-Authenticate": challenge})
         elif b'"admin"' in body and "admin" not in scopes[token].split():
-            self.whole(403, headers={"WWW-Authenticate": f'{challenge}, error="insufficient_scope", scope="admin"'})
+            self.respond(403, headers={"WWW-Authenticate": f'{challenge}, error="insufficient_scope", scope="admin"'})
         return self.begun

@@ -1,7 +1,10 @@
 """OAuth: `skillrack login`, stored tokens and client credentials."""
 
 import asyncio
+import logging
 import os
+import re
+import shutil
 import stat
 import subprocess
 import webbrowser
@@ -9,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from servers.rig import BROWSER, LOGIN_COMMAND, do, registry_of
+from servers.proxy_variables import use_proxy
+from servers.rig import BROWSER, HERE, LOGIN_COMMAND, do, registry_of
 from skillrack import Context
 from support import codes, echo_entry, names, write_config
 
@@ -52,10 +56,12 @@ def stored_files():
 async def test_a_host_says_to_log_in_and_picks_the_login_up_while_it_runs(server, login, more):
     async with registry_of(server.entry(**more)) as registry:
         [diagnostic] = registry.diagnostics()
-        assert (diagnostic.code, diagnostic.hint) == ("server_login_required", "Run `skillrack login s`.")
+        assert diagnostic.code == "server_login_required"
+        assert diagnostic.hint == "Run `skillrack login s`."
 
         done = await login(server.entry(**more))
-        assert (done.returncode, done.stdout) == (0, ""), done.stderr
+        assert done.returncode == 0, done.stderr
+        assert done.stdout == ""
         assert server.seen("grant")[0]["access_token"] not in done.stderr
 
         await registry.reload()
@@ -87,7 +93,8 @@ async def test_tokens_are_private_and_refreshed_until_a_new_login_is_needed(serv
 
         revoke(server, "access", "refresh")
         result = await registry.call("s__write")
-        assert (result.error.code, result.error.details["login"]) == ("unavailable", "s")
+        assert result.error.code == "unavailable"
+        assert result.error.details["login"] == "s"
         assert "skillrack login s" in result.text
 
 
@@ -98,6 +105,27 @@ async def test_a_call_that_needs_more_names_the_login_that_grants_it(server, log
         await login(server.entry(), "--scope", "admin")
         assert not (await registry.call("s__write", {"tag": "admin"})).is_error
     assert set(server.seen("grant")[-1]["scope"].split()) == {"basic", "admin"}
+
+
+async def test_a_login_stored_by_version_0_1_0_still_works(remote, monkeypatch):
+    state = shutil.copytree(HERE / "state-0.1.0", Path(os.environ["XDG_STATE_HOME"], "skillrack"))
+    # Git does not keep permissions.
+    for path in state.rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    [stored] = stored_files()
+    server = remote(oauth={"issued": re.findall(r"refresh-[0-9a-f]{16}", stored.read_text())})
+    # A login belongs to its URL, so the server plays the proxy for the URL that was used then.
+    use_proxy(monkeypatch, http_proxy=server.url.removesuffix("/mcp"))
+    async with registry_of({"url": "http://127.0.0.1:9/mcp"}) as registry:
+        assert not (await registry.call("s__write")).is_error
+    assert [line["grant"] for line in server.seen("grant")] == ["refresh_token"]
+
+
+async def test_oauth_puts_no_secret_into_a_log(server, caplog):
+    caplog.set_level(logging.DEBUG)
+    async with registry_of({"url": f"{server.url}?api_key=in-the-url", "auth": ROBOT}) as registry:
+        assert not (await registry.call("s__write")).is_error
+    assert not re.search("in-the-url|s3cret|access-", caplog.text)
 
 
 async def test_a_login_can_be_forgotten(server, login):
@@ -130,13 +158,16 @@ async def test_a_login_goes_to_no_other_address_and_stands_in_for_no_user(server
 )
 async def test_login_refuses_what_cannot_be_logged_in_to(login, entry, name, words):
     done = await login(entry, name=name)
-    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+    assert done.returncode == 2
+    assert words in done.stderr
 
 
 async def test_login_to_a_server_that_is_down_fails_with_a_message(server, login):
     server.kill()
     done = await login(server.entry())
-    assert (done.returncode, "authorization failed" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert done.returncode == 1
+    assert "authorization failed" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 async def test_client_credentials_need_no_person_are_renewed_and_leave_no_token_on_disk(server):

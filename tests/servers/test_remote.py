@@ -1,4 +1,4 @@
-"""Servers at a URL: transports, faults of the network, and coming back."""
+"""Servers at a URL: transports, network errors, and reconnecting."""
 
 import asyncio
 import json
@@ -6,13 +6,16 @@ import logging
 import socket
 import subprocess
 import sys
+import time
+from email.utils import formatdate
 from pathlib import Path
 
 import psutil
 import pytest
 
 from servers.rig import do, registry_of, state
-from support import codes, echo_entry, eventually, names
+from skillrack import Context
+from support import codes, echo_entry, eventually, eventually_sync, names
 
 MIB = 1 << 20
 KINDS = {
@@ -40,9 +43,11 @@ async def test_headers_and_the_protocol_version_go_with_every_call(server):
     async with registry_of(server.entry(headers={"X-Team": "blue"})) as registry:
         headers = (await registry.call("s__write")).structured["headers"]
         version = None if server.script.get("reply") == "sse" else registry.servers()["s"].protocol_version
-    assert (headers["x-team"], headers.get("mcp-protocol-version")) == ("blue", version)
+    assert headers["x-team"] == "blue"
+    assert headers.get("mcp-protocol-version") == version
     is_new = server.script.get("era") == "new"
-    assert (headers.get("mcp-method"), headers.get("mcp-name")) == (("tools/call", "write") if is_new else (None, None))
+    assert headers.get("mcp-method") == ("tools/call" if is_new else None)
+    assert headers.get("mcp-name") == ("write" if is_new else None)
 
 
 async def test_a_server_that_restarts_is_reconnected(server):
@@ -61,7 +66,8 @@ async def test_calls_to_a_server_that_is_down_are_not_sent_and_work_when_it_is_b
         server.kill()
         await eventually(lambda: state(registry) == "restarting")
         result = await registry.call("s__write")
-        assert (result.error.code, "could not be reached" in result.text) == ("unavailable", True)
+        assert result.error.code == "unavailable"
+        assert "could not be reached" in result.text
         assert names(registry) == ["s__read", "s__write"]
         await asyncio.to_thread(server.start)
         await eventually(lambda: state(registry) == "ready")
@@ -72,7 +78,8 @@ async def test_calls_to_a_server_that_is_down_are_not_sent_and_work_when_it_is_b
 async def test_a_write_ends_with_its_server_and_is_never_sent_again(server):
     async with registry_of(server.entry(timeout_seconds=3000)) as registry:
         result = await registry.call("s__write", do(["exit", 1], tag="first"))
-        assert (result.error.code, "outcome is unknown" in result.text) == ("transport", True)
+        assert result.error.code == "transport"
+        assert "outcome is unknown" in result.text
         server.kill()
         await asyncio.to_thread(server.start)
         await eventually(lambda: state(registry) == "ready")
@@ -100,8 +107,10 @@ async def test_a_calls_own_error_never_makes_it_run_again(remote, status, code, 
     async with registry_of(server.entry()) as registry:
         result = await registry.call("s__write", do(["error_with_status", status, code, message], tag=1))
         assert not (await registry.call("s__write", {"tag": 2})).is_error
-    # After any 404 the protocol wants a new session.
-    assert (result.error.message, server.tags(), len(server.got("initialize"))) == (message, [1, 2], sessions)
+    assert result.error.message == message
+    assert server.tags() == [1, 2]
+    # After any 404 the protocol requires a new session.
+    assert len(server.got("initialize")) == sessions
 
 
 @pytest.mark.parametrize(("status", "message"), [(404, "Session not found"), (400, "No valid session ID provided")])
@@ -111,15 +120,15 @@ async def test_a_forgotten_session_may_be_told_under_the_calls_id(remote, gate, 
         assert not (await registry.call("s__write", do(["once", gate, refusal]))).is_error
 
 
-@pytest.mark.parametrize("fault", [["hang_up"], ["status", 502, "<html>"]], ids=str)
+@pytest.mark.parametrize("failure", [["hang_up"], ["status", 502, "<html>"]], ids=str)
 @pytest.mark.parametrize("era", ["old", "new"])
-async def test_one_broken_request_follows_the_retry_rule_and_spares_the_others(remote, gate, tmp_path, era, fault):
+async def test_one_broken_request_follows_the_retry_rule_and_spares_the_others(remote, gate, tmp_path, era, failure):
     server = remote(era=era)
     async with registry_of(server.entry()) as registry:
         other = asyncio.create_task(registry.call("s__write", do(["wait", gate], tag="other")))
         await eventually(server.tags)
-        assert not (await registry.call("s__read", do(["once", str(tmp_path / "once"), fault], tag="read"))).is_error
-        assert (await registry.call("s__write", do(fault, tag="write"))).error.code == "transport"
+        assert not (await registry.call("s__read", do(["once", str(tmp_path / "once"), failure], tag="read"))).is_error
+        assert (await registry.call("s__write", do(failure, tag="write"))).error.code == "transport"
         Path(gate).touch()
         assert not (await other).is_error
     assert server.tags() == ["other", "read", "read", "write"]
@@ -128,13 +137,130 @@ async def test_one_broken_request_follows_the_retry_rule_and_spares_the_others(r
 @pytest.mark.parametrize(
     ("status", "code"), [(401, "unavailable"), (403, "denied"), (413, "unavailable"), (429, "unavailable")]
 )
-async def test_a_refusal_names_its_status_and_never_its_body(remote, status, code):
+async def test_a_refusal_names_its_status_and_leaves_out_a_body_that_is_no_reason(remote, status, code):
     server = remote()
     async with registry_of(server.entry(headers={"Authorization": "Bearer the-token"})) as registry:
         result = await registry.call("s__read", do(["status", status, "Bad: {authorization}"], tag=1))
-    assert (result.error.code, result.error.details, server.tags()) == (code, {"status": status}, [1])
+    assert result.error.code == code
+    assert result.error.details == {"status": status}
+    assert server.tags() == [1]
     assert f"HTTP {status}" in result.text
     assert "Bad" not in result.text
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body"),
+    [
+        (
+            "application/json",
+            '{{"jsonrpc":"2.0","id":null,"error":{{"code":-32000,"message":"No quota: {authorization}"}}}}',
+        ),
+        ("application/json", '{{"error":"slow_down","error_description":"No quota: {authorization}"}}'),
+        ("application/problem+json", '{{"detail":"No quota: {authorization}."}}'),
+        ("text/plain; charset=utf-8", "No quota: {authorization}\n"),
+    ],
+    ids=["json-rpc", "oauth", "problem", "text"],
+)
+async def test_a_refusal_gives_the_servers_reason_without_secrets(remote, content_type, body):
+    async with registry_of(remote().entry(headers={"Authorization": "Bearer the-token"})) as registry:
+        result = await registry.call("s__read", do(["header", "Content-Type", content_type], ["status", 429, body]))
+    assert result.error.message == "The server answered HTTP 429 Too Many Requests: No quota: ***."
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_no_call_is_sent_until_retry_after_has_passed(remote, status):
+    server = remote()
+    async with registry_of(server.entry()) as registry:
+        began = time.monotonic()
+        refused = await registry.call("s__read", do(["header", "Retry-After", "2"], ["status", status], tag=1))
+        assert refused.error.details == {"status": status, "retry_after": 2}
+        assert "Try again in 2 s" in refused.text
+
+        while (result := await registry.call("s__write", {"tag": 2})).is_error:
+            assert result.error.code == "unavailable"
+            assert 0 < result.error.details["retry_after"] <= 2
+            await asyncio.sleep(0.05)
+        assert time.monotonic() - began >= 2
+    assert server.tags() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [("0", 0), ("1.5", 2), ("9" * 400, 3600), (formatdate(0, usegmt=True), 0), ("soon", None), ("nan", None)],
+    ids=["zero", "fraction", "huge", "past", "word", "nan"],
+)
+async def test_retry_after_is_read_within_bounds(remote, value, seconds):
+    async with registry_of(remote().entry()) as registry:
+        result = await registry.call("s__read", do(["header", "Retry-After", value], ["status", 429]))
+    assert result.error.details.get("retry_after") == seconds
+
+
+async def test_retry_after_may_be_a_date(remote):
+    async with registry_of(remote().entry()) as registry:
+        date = formatdate(time.time() + 600, usegmt=True)
+        result = await registry.call("s__read", do(["header", "Retry-After", date], ["status", 429]))
+    assert result.error.details["retry_after"] == pytest.approx(600, abs=30)
+
+
+async def test_a_broken_response_stream_is_resumed(remote):
+    server = remote()
+    async with registry_of(server.entry()) as registry:
+        assert (await registry.call("s__write", do(["continue_on_get"], tag=1))).structured["tag"] == 1
+    assert server.tags() == [1]
+
+
+async def test_a_write_whose_stream_cannot_be_resumed_is_not_sent_again(remote):
+    server = remote()
+    async with registry_of(server.entry()) as registry:
+        result = await registry.call("s__write", do(["continue_on_get"], ["forget_events"], tag=1))
+    assert result.error.code == "transport"
+    assert server.tags() == [1]
+
+
+async def test_a_write_avoids_a_socket_that_was_closed_while_the_host_blocked_the_loop(remote, gate):
+    server = remote(reply="json")
+    async with registry_of(server.entry()) as registry:
+        await registry.call("s__write", do(["close_idle_socket", gate]))
+        Path(gate).touch()
+        eventually_sync(lambda: server.seen("closed_idle"))
+        # With several idle sockets, one of these calls gets the closed one.
+        results = await asyncio.gather(*(registry.call("s__write") for _ in range(5)))
+    assert [result.text for result in results if result.is_error] == []
+
+
+async def test_one_users_slow_calls_leave_room_for_anothers(remote, gate):
+    server = remote()
+    async with registry_of(server.entry()) as registry:
+        greedy = registry.view(context=Context(user_id="greedy"))
+        slow = [asyncio.create_task(greedy.call("s__write", do(["wait", gate]))) for _ in range(120)]
+        await eventually(lambda: len(server.tags()) == 100)
+        assert not (await registry.view(context=Context(user_id="other")).call("s__write")).is_error
+        assert len(server.tags()) == 101
+        Path(gate).touch()
+        assert not any(result.is_error for result in await asyncio.gather(*slow))
+
+
+@pytest.mark.parametrize("kind", ["old", "old-json", "sse"])
+async def test_a_response_may_come_in_a_batch(remote, kind):
+    notification = '{"jsonrpc":"2.0","method":"notifications/message","params":{}}'
+    response = '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"ran"}]}}'
+    async with registry_of(remote(**KINDS[kind]).entry()) as registry:
+        assert (await registry.call("s__read", do(["raw", f"[{notification},{response}]"]))).text == "ran"
+
+
+@pytest.mark.parametrize("kind", ["old", "old-json"])
+async def test_an_error_with_a_null_id_belongs_to_its_request(remote, kind):
+    raw = '{"jsonrpc":"2.0","id":null,"error":{"code":-32600,"message":"Too odd"}}'
+    async with registry_of(remote(**KINDS[kind]).entry()) as registry:
+        assert (await registry.call("s__write", do(["raw", raw]))).error.message == "Too odd"
+
+
+async def test_an_sse_server_cannot_have_our_messages_sent_to_another_origin(remote):
+    elsewhere = remote()
+    server = remote(reply="sse", post_to=elsewhere.url.removesuffix("/mcp"))
+    async with registry_of(server.entry(transport="sse")) as registry:
+        assert "another origin" in registry.servers()["s"].error
+    assert elsewhere.seen("method") == []
 
 
 @pytest.mark.parametrize(
@@ -208,10 +334,8 @@ async def test_a_large_result_arrives_and_one_past_the_limit_is_refused(remote, 
         assert len((await registry.call("s__write", do(["large", 20]))).text) == 20 * MIB
         result = await registry.call("s__write", do(["large", 65]))
         # Over SSE it comes on the stream that all calls share.
-        assert (result.error.code, "64 MiB" in result.text) == (
-            "transport" if kind == "sse" else "invalid_output",
-            True,
-        )
+        assert result.error.code == ("transport" if kind == "sse" else "invalid_output")
+        assert "64 MiB" in result.text
         assert not (await registry.call("s__write")).is_error
 
 
@@ -235,14 +359,14 @@ async def test_an_answer_that_is_no_message_is_invalid_output(remote, kind):
         assert (await registry.call("s__read", do(["raw", "<html>"]))).error.code == "invalid_output"
 
 
-async def test_calls_that_are_given_up_leave_no_socket_open(remote):
+async def test_calls_that_are_cancelled_leave_no_socket_open(remote):
     server = remote()
     async with registry_of(server.entry()) as registry:
         calls = [asyncio.create_task(registry.call("s__write", do(["hold"]))) for _ in range(110)]
         await eventually(lambda: len(server.tags()) == 100)
         for call in reversed(calls):
             call.cancel()
-        await eventually(lambda: len(server.seen("let_go")) == 100)
+        await eventually(lambda: len(server.seen("disconnected")) == 100)
         assert not (await registry.call("s__write", {"tag": "next"})).is_error
     # The ten that were waiting their turn were never written.
     assert len(server.tags()) == 101
@@ -253,9 +377,11 @@ async def test_a_tool_with_a_header_parameter_that_is_not_valid_is_left_out(remo
         return {"name": name, "inputSchema": {"properties": {"a": {"type": "string", "x-mcp-header": header}}}}
 
     async with registry_of(remote(era="new", tools=[tool("good", "A"), tool("bad", "A\r\nB")]).entry()) as registry:
-        assert (names(registry), codes(registry)) == (["s__good"], ["server_bad_tool"])
+        assert names(registry) == ["s__good"]
+        assert codes(registry) == ["server_bad_tool"]
         headers = (await registry.call("s__good", {"a": "x\r\nEvil: 1"})).structured["headers"]
-    assert (headers["mcp-param-a"].startswith("=?base64?"), "evil" in headers) == (True, False)
+    assert headers["mcp-param-a"].startswith("=?base64?")
+    assert "evil" not in headers
 
 
 async def test_closing_ends_the_session_and_leaves_no_socket(server):

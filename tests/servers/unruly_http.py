@@ -1,11 +1,15 @@
 """unruly.py over HTTP on loopback. It prints its port. More keys of the script:
 
 reply     "events" (the default) or "json" for Streamable HTTP, or "sse" for the older transport
+post_to   the origin that the older transport names for messages
 port      where to listen; any free port if left out
 forgotten the status for an unknown session (404)
 stream_after  a file that must exist before the stream for announcements opens
+pem       a file with a key and its certificate, for TLS
 tokens    the bearer tokens that may call tools
 oauth     be an authorization server too, and want its tokens for every request: see authority.py
+
+It is also an HTTP proxy: it tunnels a CONNECT, and answers a request for an absolute URL itself.
 """
 
 import gzip
@@ -14,6 +18,7 @@ import os
 import queue
 import select
 import socket
+import ssl
 import struct
 import threading
 from contextlib import suppress
@@ -25,6 +30,7 @@ from unruly import IS_NEW, SCRIPT, Request, receive, record
 
 REPLY = SCRIPT.get("reply", "events")
 sessions = {}
+resumable = {}
 
 
 class HttpRequest(Request):
@@ -35,25 +41,44 @@ class HttpRequest(Request):
 
     def status(self, status, text=""):
         self.answered = True
-        self.handler.whole(status, text.format_map(self.extra["headers"]).encode())
+        self.handler.respond(status, text.format_map(self.extra["headers"]).encode())
+
+    def header(self, name, value):
+        self.handler.more_headers[name] = value
+
+    def continue_on_get(self):
+        """End this stream after an event id, and send the rest to whoever resumes from that id."""
+        stream = resumable[id := os.urandom(8).hex()] = queue.SimpleQueue()
+        self.handler.event(b"", f"id: {id}\nretry: 10".encode())
+        self.emit = stream.put
+
+    def forget_events(self):
+        resumable.clear()
+
+    def close_idle_socket(self, path):
+        """Answer as if the socket stayed open, close it once `path` exists, and note that."""
+        self.usual()
+        self.wait(path)
+        self.handler.connection.shutdown(socket.SHUT_RDWR)
+        record(closed_idle=True)
 
     def error_with_status(self, status, code, message):
-        self.emit = partial(self.handler.whole, status)
+        self.emit = partial(self.handler.respond, status)
         self.error(code, message)
 
     def redirect(self, location):
         self.answered = True
-        self.handler.whole(307, headers={"Location": location})
+        self.handler.respond(307, headers={"Location": location})
 
     def hang_up(self):
         self.answered = True
         self.handler.close_connection = True
 
     def hold(self):
-        """Never answer, and note when the client lets go."""
+        """Never answer, and note when the client disconnects."""
         self.hang_up()
         select.select([self.handler.connection], [], [])
-        record(let_go=self.id)
+        record(disconnected=self.id)
 
     def forget(self):
         sessions.clear()
@@ -72,7 +97,7 @@ class HttpRequest(Request):
             "id": self.id,
             "result": {"content": [{"type": "text", "text": "x" * (megabytes << 20)}]},
         }
-        self.handler.whole(200, gzip.compress(json.dumps(text).encode(), 1), {"Content-Encoding": "gzip"})
+        self.handler.respond(200, gzip.compress(json.dumps(text).encode(), 1), {"Content-Encoding": "gzip"})
 
     def announce(self):
         if IS_NEW:
@@ -95,36 +120,42 @@ class Handler(Authority, BaseHTTPRequestHandler):
     def begin(self, status, headers):
         self.begun = True
         self.send_response(status)
-        for name, value in (self.more_headers | headers).items():
+        for name, value in (headers | self.more_headers).items():
             self.send_header(name, value)
         self.end_headers()
 
-    def whole(self, status, body=b"", headers=None):
+    def respond(self, status, body=b"", headers=None):
         self.begin(status, {"Content-Type": "application/json", "Content-Length": len(body), **(headers or {})})
         self.wfile.write(body)
 
-    def event(self, data, kind=b"message"):
+    def event(self, data, fields=b"event: message"):
         if not self.begun:
             self.begin(200, {"Content-Type": "text/event-stream", "Connection": "close"})
-        self.wfile.write(b"event: " + kind + b"\ndata: " + data.rstrip(b"\n") + b"\n\n")
+        self.wfile.write(fields + b"\ndata: " + data.rstrip(b"\n") + b"\n\n")
 
     def parse_request(self):
         self.begun, self.more_headers = False, {}
-        return super().parse_request()
+        parsed = super().parse_request()
+        if parsed and self.path.startswith("http://"):
+            record(proxied=self.path)
+        return parsed
 
     def session(self):
         id = self.headers["Mcp-Session-Id"] or self.path.partition("?session=")[2]
         if id not in sessions:
             error = {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": "No valid session ID"}}
-            self.whole(SCRIPT.get("forgotten", 404) if id else 400, json.dumps(error).encode())
+            self.respond(SCRIPT.get("forgotten", 404) if id else 400, json.dumps(error).encode())
         return sessions.get(id)
 
     def do_GET(self):
         if self.handled_by_authority(b""):
             return
+        if last_id := self.headers["Last-Event-ID"]:
+            self.event(resumable[last_id].get()) if last_id in resumable else self.respond(404)
+            return
         if REPLY == "sse":
             stream = sessions[id := os.urandom(8).hex()] = queue.SimpleQueue()
-            self.event(f"/messages?session={id}".encode(), b"endpoint")
+            self.event(f"{SCRIPT.get('post_to', '')}/messages?session={id}".encode(), b"event: endpoint")
         elif stream := self.session():
             Request({}, None).wait(SCRIPT.get("stream_after", "/"))
             self.event(b"")
@@ -135,9 +166,19 @@ class Handler(Authority, BaseHTTPRequestHandler):
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             os.close(self.connection.detach())
 
+    def do_CONNECT(self):
+        record(tunnel=self.path, headers=dict(self.headers))
+        host, port = self.path.split(":")
+        with socket.create_connection((host, port)) as upstream:
+            self.begin(200, {})
+            other = {self.connection: upstream, upstream: self.connection}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
+                other[ready].sendall(data)
+        self.close_connection = True
+
     def do_DELETE(self):
         record(deleted=self.headers["Mcp-Session-Id"], user=self.headers["Authorization"])
-        self.whole(200)
+        self.respond(200)
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -146,11 +187,11 @@ class Handler(Authority, BaseHTTPRequestHandler):
         message = json.loads(body)
         method, token = message.get("method"), self.headers.get("Authorization", "").removeprefix("Bearer ")
         if self.path == "/moved":
-            self.whole(307, headers={"Location": "/mcp"})
+            self.respond(307, headers={"Location": "/mcp"})
         elif REPLY == "sse" and not self.path.startswith("/messages"):
-            self.whole(405)
+            self.respond(405)
         elif "tokens" in SCRIPT and method == "tools/call" and token not in SCRIPT["tokens"]:
-            self.whole(401)
+            self.respond(401)
         elif method == "initialize" and REPLY != "sse":
             sessions[id := os.urandom(8).hex()] = queue.SimpleQueue()
             self.more_headers["Mcp-Session-Id"] = id
@@ -161,17 +202,17 @@ class Handler(Authority, BaseHTTPRequestHandler):
             self.take(message, stream)
 
     def take(self, message, stream):
-        if not receive(message, user=self.headers["Authorization"]):
-            self.whole(202)
+        if not receive(message, user=self.headers["Authorization"], socket=self.client_address[1]):
+            self.respond(202)
         elif REPLY == "sse":
-            self.whole(202)
+            self.respond(202)
             threading.Thread(target=HttpRequest(message, self, stream.put).run, daemon=True).start()
         elif message["method"] == "subscriptions/listen":
             request = HttpRequest(message, self, self.event)
             request.run()
             request.hold()
         else:
-            HttpRequest(message, self, partial(self.whole, 200) if REPLY == "json" else self.event).run()
+            HttpRequest(message, self, partial(self.respond, 200) if REPLY == "json" else self.event).run()
 
 
 class Server(ThreadingHTTPServer):
@@ -180,5 +221,9 @@ class Server(ThreadingHTTPServer):
 
 if __name__ == "__main__":
     server = Server(("127.0.0.1", SCRIPT.get("port", 0)), Handler)
+    if "pem" in SCRIPT:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(SCRIPT["pem"])
+        server.socket = context.wrap_socket(server.socket, server_side=True)
     print(server.server_port, flush=True)
     server.serve_forever()

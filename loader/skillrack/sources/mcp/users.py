@@ -1,23 +1,37 @@
-"""A connection of their own for each user of a server with `user_headers`, so that no session or cookie is shared."""
+"""A separate connection for each user of a server with `user_headers`, so that no session or cookie is shared."""
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
+from skillrack.config.credentials import credentials
 from skillrack.config.spec import ServerSpec
 from skillrack.config.variables import CONTEXT_VARIABLE
 from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.types.context import Context
 from skillrack.types.errors import ToolError
 
-# Each holds a socket or two, and a process is commonly allowed 1,024 descriptors.
-MOST_USERS = 200
+MAX_USERS = 200
+"""Each connection may hold a socket for its notifications, and a process is commonly allowed 1,024 descriptors."""
+
 _IDLE_SECONDS = 300.0
-_FIT_FOR_A_HEADER = re.compile(r"[!-~]+(?: +[!-~]+)*")
+_VALID_HEADER_VALUE = re.compile(r"[!-~]+(?: +[!-~]+)*")
+
+
+class _Key(NamedTuple):
+    """One user has several connections if a value differs between calls, as `thread_id` does."""
+
+    user_id: str | None
+    values: tuple[str, ...]
 
 
 def values(spec: ServerSpec, context: Context) -> dict[str, str]:
-    """What `user_headers` takes from this caller. Raises `denied`, which never quotes a value."""
+    """Return the fields of `context` that the server's `user_headers` use.
+
+    Raises:
+        ToolError: `denied`, if one is missing or cannot be sent in a header. The message never quotes a value.
+    """
     found = {}
     for name in CONTEXT_VARIABLE.findall("\n".join(spec.entry.user_headers.values())):
         field, _, key = name.partition(".")
@@ -25,61 +39,84 @@ def values(spec: ServerSpec, context: Context) -> dict[str, str]:
         if value is None or value == "":
             message = f'Server "{spec.id}" needs the caller\'s {name}, and there is none.'
             raise ToolError("denied", message, {"missing": name}, "Ask the user to sign in.")
-        if not _FIT_FOR_A_HEADER.fullmatch(str(value)):
+        if not _VALID_HEADER_VALUE.fullmatch(str(value)):
             message = f'The caller\'s {name} cannot be sent to server "{spec.id}": a header takes only printable ASCII.'
-            raise ToolError("denied", message, hint="The host must mend the context.")
+            raise ToolError("denied", message, hint="The host must fix the context.")
         found[name] = str(value)
     return found
 
 
 class Users:
-    """Lives on the home loop."""
+    """The users' connections to one server. Use it only on the registry's loop.
+
+    Args:
+        new_supervisor: Makes the supervisor for a user's spec, given the callback for its changes of state.
+        retire: Closes a supervisor once its calls have ended.
+    """
 
     def __init__(
         self,
-        new_link: Callable[[ServerSpec, Callable[[Supervisor], None]], Supervisor],
+        new_supervisor: Callable[[ServerSpec, Callable[[Supervisor], None]], Supervisor],
         retire: Callable[[Supervisor], object],
     ) -> None:
-        self._new_link, self._retire = new_link, retire
-        self._links: dict[tuple[object, ...], Supervisor] = {}
+        self._new_supervisor = new_supervisor
+        self._retire = retire
+        self._supervisors: dict[_Key, Supervisor] = {}
 
     def link(self, spec: ServerSpec, context: Context) -> Supervisor:
+        """Return the supervisor of this caller's connection.
+
+        Raises:
+            ToolError: `denied` as in `values`, or `unavailable` if there is no room for another connection.
+        """
         filled = values(spec, context)
-        key = (context.user_id, *filled.values())
-        if key not in self._links:
-            if len(self._links) >= MOST_USERS:
-                self._make_room(spec)
-            self._links[key] = self._new_link(_for_user(spec, filled), lambda link: self._changed(key, link))
-        return self._links[key]
+        key = _Key(context.user_id, tuple(filled.values()))
+        if key not in self._supervisors:
+            if len(self._supervisors) >= MAX_USERS:
+                self._make_room(spec, key)
+            self._supervisors[key] = self._new_supervisor(
+                _spec_for_user(spec, filled), lambda supervisor: self._state_changed(key, supervisor)
+            )
+        return self._supervisors[key]
 
     def retire(self) -> None:
-        while self._links:
-            self._retire(self._links.popitem()[1])
+        """Close every user's connection."""
+        while self._supervisors:
+            self._retire(self._supervisors.popitem()[1])
 
-    def _make_room(self, spec: ServerSpec) -> None:
-        unused = [key for key, link in self._links.items() if not link.calls]
-        if not unused:
-            message = f'The call was not sent: server "{spec.id}" is at the limit of {MOST_USERS} users at once.'
+    def _make_room(self, spec: ServerSpec, new: _Key) -> None:
+        if unused := [key for key, supervisor in self._supervisors.items() if not supervisor.calls]:
+            self._retire(self._supervisors.pop(min(unused, key=lambda key: self._supervisors[key].last_used)))
+            return
+        # A user's first connection may pass the limit, so that one user's many connections lock nobody out.
+        users = {key.user_id or key for key in self._supervisors}
+        if len(users) >= MAX_USERS or new.user_id in users:
+            message = f'The call was not sent: server "{spec.id}" is at the limit of {MAX_USERS} users at once.'
             raise ToolError("unavailable", message, hint="Try again in a moment.")
-        self._retire(self._links.pop(min(unused, key=lambda key: self._links[key].last_used)))
 
-    def _changed(self, key: tuple[object, ...], link: Supervisor) -> None:
-        if link.state == "idle":
-            self._retire(self._links.pop(key))
+    def _state_changed(self, key: _Key, supervisor: Supervisor) -> None:
+        if supervisor.state == "idle":
+            self._retire(self._supervisors.pop(key))
 
 
-def _for_user(spec: ServerSpec, filled: dict[str, str]) -> ServerSpec:
-    """The entry with this user's values in it. `user_headers` is emptied, as it has been moved into `headers`."""
+def _spec_for_user(spec: ServerSpec, filled: dict[str, str]) -> ServerSpec:
+    """Return the spec with `user_headers` filled in and moved into `headers`."""
     entry = spec.entry
-    own = {
+    user_headers = {
         name.lower(): CONTEXT_VARIABLE.sub(lambda found: filled[found[1]], value).strip()
         for name, value in entry.user_headers.items()
     }
     update = {
-        "headers": {name.lower(): value for name, value in entry.headers.items()} | own,
+        "headers": {name.lower(): value for name, value in entry.headers.items()} | user_headers,
         "user_headers": {},
-        "auth": None if "authorization" in own else entry.auth,
+        "auth": None if "authorization" in user_headers else entry.auth,
         "idle_timeout_seconds": entry.idle_timeout_seconds or _IDLE_SECONDS,
     }
-    secret = [value for name, value in filled.items() if name == "token" or name.startswith("metadata.")]
-    return replace(spec, entry=entry.model_copy(update=update), masker=spec.masker.plus(secret))
+    private = [value for name, value in filled.items() if name == "token" or name.startswith("metadata.")]
+    entry = entry.model_copy(update=update)
+    return replace(
+        spec,
+        entry=entry,
+        masker=spec.masker.plus(private),
+        credential_masker=spec.credential_masker.plus(credentials(entry, filled)),
+    )

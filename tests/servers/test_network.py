@@ -1,0 +1,114 @@
+"""Certificates and proxies for servers at a URL."""
+
+import subprocess
+
+import pytest
+
+from servers.proxy_variables import use_proxy
+from servers.rig import registry_of
+from support import system_tool
+
+ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("tls") / "loopback.pem")
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", path]
+    subject = ["-subj", "/CN=loopback", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = [system_tool("openssl"), "req", "-x509", *key, *subject, "-out", path]
+    subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
+@pytest.fixture
+def https_url(remote, pem, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", pem)
+    return remote(pem=pem).url.replace("http:", "https:")
+
+
+def address(server):
+    return f"127.0.0.1:{server.script['port']}"
+
+
+async def start_error(entry):
+    async with registry_of(entry) as registry:
+        return registry.servers()["s"].error
+
+
+async def test_a_certificate_is_trusted_through_ssl_cert_file(https_url):
+    async with registry_of({"url": https_url}) as registry:
+        assert not (await registry.call("s__write")).is_error
+
+
+async def test_a_certificate_from_an_unknown_authority_is_refused(https_url, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    assert "its certificate was not accepted: self" in await start_error({"url": https_url})
+
+
+async def test_a_certificate_for_another_name_is_refused(https_url):
+    assert "Hostname mismatch" in await start_error({"url": https_url.replace("127.0.0.1", "localhost")})
+
+
+async def test_a_missing_certificate_file_is_named(https_url, monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    assert "SSL_CERT_FILE" in await start_error({"url": https_url})
+
+
+async def test_https_is_tunnelled_and_the_proxy_gets_only_its_own_credentials(https_url, remote, monkeypatch):
+    proxy = remote()
+    use_proxy(monkeypatch, HTTPS_PROXY=f"http://ada:lovelace@{address(proxy)}")
+    async with registry_of({"url": https_url, "headers": {"X-Key": "for-the-server"}}) as registry:
+        result = await registry.call("s__write")
+    assert "proxy-authorization" not in result.structured["headers"]
+    assert proxy.seen("tunnel")[0]["headers"]["Proxy-Authorization"] == "Basic YWRhOmxvdmVsYWNl"
+    assert "for-the-server" not in proxy.journal.read_text()
+
+
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "all_proxy"])
+async def test_oauth_requests_use_the_proxy_too(remote, monkeypatch, variable):
+    server = remote(oauth={})
+    proxy = remote(oauth={})
+    use_proxy(monkeypatch, **{variable: address(proxy)})
+    async with registry_of(server.entry(auth=ROBOT)) as registry:
+        assert not (await registry.call("s__write")).is_error
+    assert f"http://{address(server)}/token" in [line["proxied"] for line in proxy.seen("proxied")]
+    assert server.seen("method") + server.seen("grant") == []
+
+
+@pytest.mark.parametrize(
+    ("host", "no_proxy", "is_direct"),
+    [
+        ("127.0.0.1", "*", True),
+        ("127.0.0.1", "example.test, 127.0.0.1", True),
+        ("127.0.0.1", "127.0.0.0/8", True),
+        ("127.0.0.1", "127.0.0.1:{port}", True),
+        ("localhost", "LOCALHOST", True),
+        ("127.0.0.1", "127.0.0.1:1,::1,10.0.0.0/8,", False),
+        ("localhost", "host,.localhost", False),
+    ],
+)
+async def test_no_proxy_names_what_is_reached_directly(remote, monkeypatch, host, no_proxy, is_direct):
+    server = remote()
+    proxy = remote()
+    use_proxy(monkeypatch, HTTP_PROXY=address(proxy), NO_PROXY=no_proxy.format_map(server.script))
+    async with registry_of({"url": server.url.replace("127.0.0.1", host)}) as registry:
+        await registry.call("s__write", {"tag": 1})
+    assert (server if is_direct else proxy).tags() == [1]
+
+
+async def test_a_socks_proxy_is_reported_and_not_bypassed(remote, monkeypatch):
+    server = remote()
+    use_proxy(monkeypatch, ALL_PROXY=f"socks5://ada:lovelace@{address(remote())}")
+    error = await start_error(server.entry())
+    assert "not an http:// or https:// address" in error
+    assert "lovelace" not in error
+    assert server.seen("method") == []
+
+
+async def test_the_path_and_query_are_sent_as_they_are_written(remote, monkeypatch):
+    server = remote()
+    use_proxy(monkeypatch, HTTP_PROXY=address(server))
+    url = f"{server.url}/a%3Ab%2Fc?signature=x%2By%3D&flag"
+    assert await start_error({"url": url}) is None
+    assert server.seen("proxied")[0]["proxied"] == url
