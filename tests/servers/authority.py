@@ -3,6 +3,7 @@
 The script's `oauth` may hold `moved` (a file: once it exists, the server names another issuer) and `revoked` (a file
 that lists the tokens which are no longer valid). A call tagged "admin" needs the scope of that name.
 With `calls_only`, anyone may list the tools. `issued` lists tokens from an earlier run that are still valid.
+`query` is the query of the server's URL.
 """
 
 import base64
@@ -35,7 +36,8 @@ class Authority:
         url, base = urlsplit(self.path), f"http://{self.headers['Host']}"
         issuer = f"{base}/other" if os.path.exists(OPTIONS.get("moved", "")) else base
         if url.path.startswith("/.well-known/oauth-protected-resource"):
-            self.json({"resource": f"{base}/mcp", "authorization_servers": [issuer], "scopes_supported": ["basic"]})
+            resource = f"{base}/mcp{OPTIONS.get('query', '')}"
+            self.json({"resource": resource, "authorization_servers": [issuer], "scopes_supported": ["basic"]})
         elif url.path.startswith("/.well-known/oauth-authorization-server"):
             named = base + url.path.removeprefix("/.well-known/oauth-authorization-server")
             paths = {"authorization": "authorize", "token": "token", "registration": "register", "revocation": "revoke"}

@@ -50,13 +50,6 @@ def conformance(*arguments):
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False).stdout
 
 
-def is_failure(check):
-    # A busy machine may reconnect late, but never early.
-    if check["id"] == "client-sse-retry-timing":
-        return check["details"]["tooEarly"]
-    return check["status"] in ("FAILURE", "WARNING")
-
-
 @pytest.mark.parametrize(("version", "scenario"), [(key, name) for key, names in PASSING.items() for name in names])
 def test_the_scenario_passes(version, scenario, tmp_path):
     client = f"{sys.executable} -m servers.conformance_client"
@@ -66,7 +59,7 @@ def test_the_scenario_passes(version, scenario, tmp_path):
     [report] = tmp_path.rglob("checks.json")
     checks = json.loads(report.read_text())
     stderr = report.with_name("stderr.txt").read_text()
-    assert list(filter(is_failure, checks)) == [], stderr
+    assert [check for check in checks if check["status"] in ("FAILURE", "WARNING")] == [], stderr
     assert any(check["status"] == "SUCCESS" for check in checks)
     assert "Traceback" not in stderr
 

@@ -113,7 +113,7 @@ async def test_a_login_stored_by_version_0_1_0_still_works(remote, monkeypatch):
     for path in state.rglob("*"):
         path.chmod(0o700 if path.is_dir() else 0o600)
     [stored] = stored_files()
-    server = remote(oauth={"issued": re.findall(r"refresh-[0-9a-f]{16}", stored.read_text())})
+    server = remote(oauth={"issued": re.findall(r"refresh-[0-9a-f]{16}", stored.read_text("latin-1"))})
     # A login belongs to its URL, so the server plays the proxy for the URL that was used then.
     use_proxy(monkeypatch, http_proxy=server.url.removesuffix("/mcp"))
     async with registry_of({"url": "http://127.0.0.1:9/mcp"}) as registry:
@@ -121,7 +121,8 @@ async def test_a_login_stored_by_version_0_1_0_still_works(remote, monkeypatch):
     assert [line["grant"] for line in server.seen("grant")] == ["refresh_token"]
 
 
-async def test_oauth_puts_no_secret_into_a_log(server, caplog):
+async def test_oauth_puts_no_secret_into_a_log(remote, caplog):
+    server = remote(oauth={"query": "?api_key=in-the-url"})
     caplog.set_level(logging.DEBUG)
     async with registry_of({"url": f"{server.url}?api_key=in-the-url", "auth": ROBOT}) as registry:
         assert not (await registry.call("s__write")).is_error

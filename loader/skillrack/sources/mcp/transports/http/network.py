@@ -107,8 +107,7 @@ class HttpClient:
         self._session = session
         self._proxy_variables = proxy_variables
         self._threads = threads
-        self._url: URL | None = None
-        self._options: dict[str, Any] = {}
+        self._options_by_origin: dict[tuple[str, str], dict[str, Any]] = {}
 
     async def send(
         self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None = None
@@ -119,14 +118,14 @@ class HttpClient:
             UnreachableError: Nothing was sent.
             ConnectionLostError: The request may have been sent.
         """
-        if url is not self._url:
-            self._options = await self._options_for(url)
-            self._url = url
+        origin = (url.scheme, url.raw_authority)
+        if (options := self._options_by_origin.get(origin)) is None:
+            options = self._options_by_origin[origin] = await self._options_for(url)
         # aiohttp warns about a large body in bytes, which it would write without letting the loop run.
         data = BytesIO(body) if body and len(body) > limits.MIB else body
         try:
             return await self._session.request(
-                method, url, headers=headers, data=data, allow_redirects=False, **self._options
+                method, url, headers=headers, data=data, allow_redirects=False, **options
             )
         except aiohttp.InvalidURL:
             raise UnreachableError("its address is not valid") from None

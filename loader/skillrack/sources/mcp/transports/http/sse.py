@@ -39,7 +39,9 @@ class SseTransport(HttpTransport):
             raise ConnectionLostError(self.closed.result())
 
     async def _post(self, method: str, params: JsonObject, body: bytes) -> ClientResponse:
-        response = await self._send("POST", self._post_url.result(), {"content-type": "application/json"}, body)
+        # Our reply to a server's request may be ready before the server has named the URL.
+        url = await asyncio.shield(self._post_url)
+        response = await self._send("POST", url, {"content-type": "application/json"}, body)
         if isinstance(response, Refusal):
             raise self._refused(response, has_session=True)
         return response

@@ -47,6 +47,7 @@ _NOTIFICATION_SECONDS = 10.0
 _END_OF_BODY_SECONDS = 0.1
 # When one request finds the session gone, the others soon learn for themselves whether they can be sent again.
 _DRAIN_SECONDS = 3.0
+_YIELD_AFTER_BYTES = 16 * limits.KIB
 
 
 class HttpTransport(ABC):
@@ -100,7 +101,8 @@ class HttpTransport(ABC):
             for task in tasks:
                 task.cancel()
         if tasks:
-            await asyncio.wait(tasks)
+            # The SDK finishes a token refresh even when it is cancelled.
+            await asyncio.wait(tasks, timeout=_DRAIN_SECONDS)
 
     def _disconnect(self, reason: str) -> None:
         resolve_future(self.closed, reason)
@@ -134,7 +136,8 @@ class HttpTransport(ABC):
             self._pending.complete(id, error)
 
     def _post_in_background(self, message: JsonObject) -> None:
-        self._spawn(self._post_quietly(message))
+        if not self.closed.done():
+            self._spawn(self._post_quietly(message))
 
     async def _post_quietly(self, message: JsonObject) -> None:
         """Send a notification or a response. Nobody is waiting to hear that it failed."""
@@ -192,8 +195,12 @@ async def read_events(response: ClientResponse, parser: EventParser, handle: Cal
     parser.restart()
     try:
         while not response.content.at_eof():
-            for event in parser.feed(await response.content.readany()):
+            chunk = await response.content.readany()
+            for event in parser.feed(chunk):
                 handle(event)
+            # A compressed stream can supply chunk after chunk without ever waiting for the socket.
+            if len(chunk) > _YIELD_AFTER_BYTES:
+                await asyncio.sleep(0)
     except NETWORK_ERRORS as error:
         raise connection_broke(error) from None
     finally:
