@@ -129,6 +129,19 @@ async def test_oauth_puts_no_secret_into_a_log(remote, caplog):
     assert not re.search("in-the-url|s3cret|access-", caplog.text)
 
 
+async def test_a_login_without_a_client_id_registers_a_client_and_asks_for_the_stated_scope(server, login):
+    entry = server.entry(auth={"client_id": "", "grant": "authorization_code", "scope": "admin"})
+    await login(entry)
+    async with registry_of(entry) as registry:
+        assert not (await registry.call("s__write", {"tag": "admin"})).is_error
+
+
+async def test_a_call_that_is_forbidden_is_not_sent_again_with_oauth(server):
+    async with registry_of(server.entry(auth=ROBOT)) as registry:
+        assert (await registry.call("s__write", do(["status", 403], tag=1))).error.code == "denied"
+    assert server.tags() == [1]
+
+
 async def test_a_login_can_be_forgotten(server, login):
     await login(server.entry())
     assert (await login(server.entry(), "--forget")).returncode == 0

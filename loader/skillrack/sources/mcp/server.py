@@ -243,7 +243,7 @@ class Server:
                 await self._wait_until_ready()
             supervisor = self._require_supervisor()
             if supervisor.spec.entry.user_headers:
-                supervisor = self._users.link(supervisor.spec, invocation.context)
+                supervisor = self._users.supervisor_for(supervisor.spec, invocation.context)
             try:
                 with supervisor:
                     session = supervisor.live() or await supervisor.acquire()

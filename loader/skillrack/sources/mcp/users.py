@@ -63,7 +63,7 @@ class Users:
         self._retire = retire
         self._supervisors: dict[_Key, Supervisor] = {}
 
-    def link(self, spec: ServerSpec, context: Context) -> Supervisor:
+    def supervisor_for(self, spec: ServerSpec, context: Context) -> Supervisor:
         """Return the supervisor of this caller's connection.
 
         Raises:

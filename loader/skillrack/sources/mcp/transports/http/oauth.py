@@ -1,5 +1,6 @@
 """OAuth for one server. The MCP SDK runs the flows and stores the tokens. Only `login` opens a browser."""
 
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 
@@ -25,6 +26,11 @@ _CLIENT_NAME = "skillrack"
 _USER_ID = "local"
 _MAX_SCOPES_SHOWN = 50
 _MAX_ISSUER_BYTES = 16 * limits.KIB
+# The SDK reads its store for each request, which costs several times as much as the request. So a token that was
+# accepted is reused for this long, which is also how late we notice a new login or a logout.
+_REUSE_SECONDS = 1.0
+
+Attempt = Callable[[str | None], Awaitable[aiohttp.ClientResponse]]
 
 
 class OAuth:
@@ -36,24 +42,18 @@ class OAuth:
         self._pool = pool
         self._threads = threads
         self._auth: sdk.UserAuth | None = None
+        self._authorization: str | None = None
+        self._reuse_until = 0.0
 
-    async def send(self, attempt: Callable[[str | None], Awaitable[aiohttp.ClientResponse]]) -> aiohttp.ClientResponse:
+    async def send(self, attempt: Attempt) -> aiohttp.ClientResponse:
         """Call `attempt` with the Authorization header, and again with a new token if the server rejects that one."""
-        with self._translate_errors():
-            auth = await self._user_auth()
-            # The SDK's flow only sets the header and reads the challenge, so it needs neither body.
-            async with aclosing(auth.async_auth_flow(httpx2.Request("POST", self._url))) as flow:
-                request = await anext(flow)
-                while True:
-                    response = await attempt(request.headers.get("Authorization"))
-                    try:
-                        request = await flow.asend(httpx2.Response(response.status, headers=response.raw_headers))
-                    except StopAsyncIteration:
-                        return response
-                    except BaseException:
-                        response.close()
-                        raise
-                    response.release()
+        if self._authorization and time.monotonic() < self._reuse_until:
+            response = await attempt(self._authorization)
+            if response.status < 400 or not sdk.Challenge.from_response(_status_and_headers(response), self._url):
+                return response
+            response.release()
+            self._authorization = None
+        return await self._run_flow(attempt)
 
     async def login(self, scopes: Sequence[str]) -> None:
         """Have the person at this machine authorize us in a browser, and store the tokens."""
@@ -74,6 +74,27 @@ class OAuth:
         with self._translate_errors():
             auth = await self._user_auth()
             await auth.delete_tokens()
+
+    async def _run_flow(self, attempt: Attempt) -> aiohttp.ClientResponse:
+        with self._translate_errors():
+            auth = await self._user_auth()
+            # The SDK's flow only sets the header and reads the challenge, so it needs neither body.
+            async with aclosing(auth.async_auth_flow(httpx2.Request("POST", self._url))) as flow:
+                request = await anext(flow)
+                while True:
+                    authorization = request.headers.get("Authorization")
+                    reuse_until = time.monotonic() + _REUSE_SECONDS
+                    response = await attempt(authorization)
+                    try:
+                        request = await flow.asend(_status_and_headers(response))
+                    except StopAsyncIteration:
+                        self._authorization = authorization
+                        self._reuse_until = reuse_until
+                        return response
+                    except BaseException:
+                        response.close()
+                        raise
+                    response.release()
 
     async def _user_auth(self) -> sdk.UserAuth:
         if self._auth is None:
@@ -99,8 +120,10 @@ class OAuth:
             # A new token can be requested at any time, so none is written to disk.
             return self._new_auth(sdk.InMemoryOAuthStore(), settings)
         metadata_url = client.client_id if client.client_id.startswith("https://") else None
+        # Without a client id, the SDK registers a client by itself.
+        is_registered = client.client_id and not metadata_url
         settings = sdk.ServerSettings(
-            client=None if metadata_url else await self._registered_client(client),
+            client=await self._registered_client(client) if is_registered else None,
             issuer=client.issuer,
             scopes=scopes,
             redirect_uri=client.redirect_uri,
@@ -159,6 +182,10 @@ class OAuth:
             raise logins.login_required(self._spec, shown) from None
         except sdk.OAuthError as error:
             raise _authorization_failed(error) from None
+
+
+def _status_and_headers(response: aiohttp.ClientResponse) -> httpx2.Response:
+    return httpx2.Response(response.status, headers=response.raw_headers)
 
 
 def _authorization_failed(error: sdk.OAuthError) -> ToolError:

@@ -139,8 +139,7 @@ class StreamableHttpTransport(HttpTransport):
                 if not isinstance(response, Refusal):
                     was_open = True
                     backoff = 0
-                    self._handler.stream_opened()
-                    await read_events(response, parser, self._receive_shared)
+                    await self._read_shared_stream(response, parser)
                 elif not was_open and (response.status in _NO_STREAM or response.status < 300):
                     return
                 elif response.is_unknown_session:
@@ -154,6 +153,13 @@ class StreamableHttpTransport(HttpTransport):
                 self._disconnect(f"a message from it {error}")
             await asyncio.sleep(max(backoff, _reconnect_delay(parser)))
             backoff = min(backoff * 2, _MAX_RECONNECT_SECONDS) or _RECONNECT_SECONDS
+
+    async def _read_shared_stream(self, response: ClientResponse, parser: EventParser) -> None:
+        self._handler.stream_opened()
+        try:
+            await read_events(response, parser, self._receive_shared)
+        finally:
+            self._handler.stream_closed()
 
     async def _get_stream(self, parser: EventParser) -> ClientResponse | Refusal:
         self._endpoint.check_retry_after()
