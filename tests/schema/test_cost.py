@@ -1,0 +1,144 @@
+"""Inputs that would cost far more than their size. The time limits here are many times what each should take."""
+
+import asyncio
+import time
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from schema.rig import INTEGER, call, echo, fields
+from skillrack import Registry, tool
+from support import echo_entry, names
+
+OPERANDS = {"type": "array", "items": {"$ref": "#/$defs/Expression"}}
+EXPRESSION = fields(where={"$ref": "#/$defs/Expression"}) | {
+    "$defs": {"Expression": {"anyOf": [*(fields(["op"], args=OPERANDS, op={"const": op}) for op in ("and", "or", "not")), INTEGER]}}
+}
+
+
+class And(BaseModel):
+    op: Literal["and"]
+    args: list["And | Not | int"]
+
+
+class Not(BaseModel):
+    op: Literal["not"]
+    args: list["And | Not | int"]
+
+
+class TaggedAnd(BaseModel):
+    op: Literal["and"]
+    args: list["Tagged"]
+
+
+class TaggedNot(BaseModel):
+    op: Literal["not"]
+    args: list["Tagged"]
+
+
+Tagged = Annotated[TaggedAnd | TaggedNot, Field(discriminator="op")]
+
+
+def nested(levels, leaf):
+    for _ in range(levels):
+        leaf = {"op": "not", "args": [leaf]}
+    return {"where": leaf}
+
+
+def chain(length):
+    links = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}]} for n in range(1, length)}
+    return fields(n={"$ref": "#/$defs/d1"}) | {"$defs": links | {f"d{length}": INTEGER}}
+
+
+@pytest.fixture
+def quick():
+    started = time.process_time()
+    yield
+    assert time.process_time() - started < 3
+
+
+async def test_a_deep_recursive_union_is_checked_repaired_and_explained(quick):
+    assert (await call(EXPRESSION, nested(45, 1))).structured == nested(45, 1)
+    assert (await call(EXPRESSION, nested(45, "1"))).structured == nested(45, 1)
+    assert (await call(EXPRESSION, nested(45, "x"))).error.code == "invalid_arguments"
+    assert list((await call(EXPRESSION, nested(2, "x"))).error.details["fields"]) == ["where.args.0.args.0"]
+
+
+async def test_a_deep_recursive_union_in_a_result_is_explained(quick):
+    entry = echo_entry([{"name": "t", "outputSchema": EXPRESSION, "annotations": {"readOnlyHint": True}}])
+    async with Registry(config={"servers": {"s": entry}}) as registry:
+        result = await registry.call("s__t", {"answer": {"content": [], "structuredContent": nested(40, "x")}})
+    assert result.error.code == "invalid_output"
+    assert "limit" not in result.error.message
+
+
+async def test_a_union_that_pydantic_would_take_hours_to_convert_is_refused(quick):
+    @tool(read_only=True)
+    def plain(where: And | Not):
+        return "ok"
+
+    @tool(read_only=True)
+    def tagged(where: Tagged):
+        return "ok"
+
+    async with Registry(tools=[plain, tagged]) as registry:
+        assert (await registry.call("plain", nested(10, 1))).text == "ok"
+        assert "limit of 1,000,000 steps" in (await registry.call("plain", nested(40, 1))).text
+        assert (await registry.call("tagged", nested(40, {"op": "and", "args": []}))).text == "ok"
+
+
+async def test_a_chain_of_references_is_limited():
+    tools = [{"name": f"t{n}", "inputSchema": chain(n), "annotations": {"readOnlyHint": True}} for n in (100, 101)]
+    async with Registry(config={"servers": {"s": echo_entry(tools)}}) as registry:
+        assert names(registry) == ["s__t100"]
+        assert "limit of 100" in registry.diagnostics()[0].message
+        assert (await registry.call("s__t100", {"n": "1"})).structured["arguments"] == {"n": 1}
+
+
+async def test_references_that_double_at_each_step_are_followed_once(quick):
+    links = {f"d{n}": {"oneOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)}
+    schema = fields(n={"$ref": "#/$defs/d0"}) | {"$defs": links | {"d60": INTEGER}}
+    assert list((await call(schema, {"n": "x"})).error.details["fields"]) == ["n"]
+
+
+async def test_half_a_million_invalid_items_give_twenty_errors(quick):
+    result = await call(fields(rows={"type": "array", "items": INTEGER}), {"rows": ["x"] * 500_000})
+    assert len(result.error.details["fields"]) == 20
+
+
+async def test_unique_items_are_not_compared_in_pairs(quick):
+    schema = fields(ids={"type": "array", "uniqueItems": True})
+    assert not (await call(schema, {"ids": [2**70 + n for n in range(20_000)]})).is_error
+    assert (await call(schema, {"ids": [{"a": 1, "b": 2}, {"b": 2, "a": 1.0}]})).is_error
+
+
+async def test_a_pattern_that_backtracks_without_end_does_not_match(quick):
+    schema = fields(words={"type": "array", "items": {"type": "string", "pattern": r"^(?=a)(a+)+\1$"}})
+    result = await call(schema, {"words": ["a" * 50 + "!"] * 5000})
+    assert "does not match" in result.error.details["fields"]["words.0"]
+
+
+async def test_a_long_text_is_still_held_to_a_pattern_with_lookahead():
+    schema = fields(text={"type": "string", "pattern": "^((?!stop).)*$"})
+    assert not (await call(schema, {"text": "go " * 20_000})).is_error
+    assert "does not match" in (await call(schema, {"text": "go " * 20_000 + "stop"})).text
+
+
+async def test_a_slow_match_is_ended_and_other_calls_run_meanwhile():
+    async with Registry(tools=[echo(fields(text={"type": "string", "pattern": "(?=a*x)a"}))]) as registry:
+        slow = asyncio.create_task(registry.call("echo", {"text": "a" * 500_000}))
+        await asyncio.sleep(0)
+        assert not (await registry.call("echo", {"text": "ax"})).is_error
+        assert not slow.done()
+        assert "limit of 2 s" in (await slow).text
+
+
+async def test_a_long_check_leaves_the_loop_and_ends_at_the_limit():
+    choices = [fields([f"key{n}"]) for n in range(3000)]
+    schema = fields(rows={"type": "array", "items": {"anyOf": choices}})
+    async with Registry(tools=[echo(schema)]) as registry:
+        slow = asyncio.create_task(registry.call("echo", {"rows": [{"key2999": 1}] * 20_000}))
+        await asyncio.sleep(0)
+        assert not slow.done()
+        assert "limit of 5 s" in (await slow).text
