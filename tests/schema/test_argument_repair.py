@@ -26,7 +26,11 @@ OPTIONS = fields(["tenant", "force"], depth=INTEGER, tenant=TEXT, force=BOOLEAN 
         (PAGE, '{"cursor": null}', {"size": 10}),
         ({"anyOf": [PAGE, NULL]}, {"size": "5", "cursor": None}, {"size": 5}),
         ({"allOf": [{"required": ["n"]}, fields(n=INTEGER | {"default": 1})]}, {}, {"n": 1}),
-        (fields(n=INTEGER) | {"if": fields(n=INTEGER), "then": fields(b=BOOLEAN)}, {"n": "1", "b": "true"}, {"n": 1, "b": True}),
+        (
+            fields(n=INTEGER) | {"if": fields(n=INTEGER), "then": fields(b=BOOLEAN)},
+            {"n": "1", "b": "true"},
+            {"n": 1, "b": True},
+        ),
         ({"oneOf": [fields([k], **{k: INTEGER}) for k in "ab"]}, {"b": "1"}, {"b": 1}),
         ({"anyOf": [fields(n=INTEGER, s=TEXT), fields(n=INTEGER)]}, {"n": "1", "s": None}, {"n": 1, "s": None}),
     ],

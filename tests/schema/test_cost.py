@@ -13,7 +13,11 @@ from support import echo_entry, names
 
 OPERANDS = {"type": "array", "items": {"$ref": "#/$defs/Expression"}}
 EXPRESSION = fields(where={"$ref": "#/$defs/Expression"}) | {
-    "$defs": {"Expression": {"anyOf": [*(fields(["op"], args=OPERANDS, op={"const": op}) for op in ("and", "or", "not")), INTEGER]}}
+    "$defs": {
+        "Expression": {
+            "anyOf": [*(fields(["op"], args=OPERANDS, op={"const": op}) for op in ("and", "or", "not")), INTEGER]
+        }
+    }
 }
 
 

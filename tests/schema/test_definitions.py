@@ -15,7 +15,10 @@ SECRET = fields(force=BOOLEAN | {"description": "Hush."}, depth=INTEGER)
 
 
 def server(input_schema, **more):
-    tools = [{"name": "t", "inputSchema": input_schema, "annotations": {"readOnlyHint": True}, **more}, {"name": "other"}]
+    tools = [
+        {"name": "t", "inputSchema": input_schema, "annotations": {"readOnlyHint": True}, **more},
+        {"name": "other"},
+    ]
     return {"servers": {"s": echo_entry(tools)}}
 
 
@@ -29,7 +32,10 @@ def shown(schema, policy=None):
     [
         ({"properties": []}, {"properties": {}}),
         ({"type": "string", "description": None, "enum": None, "default": None}, {"type": "string", "default": None}),
-        ({"properties": {"a": {"required": True}, "b": {"required": False}}}, {"properties": {"a": {}, "b": {}}, "required": ["a"]}),
+        (
+            {"properties": {"a": {"required": True}, "b": {"required": False}}},
+            {"properties": {"a": {}, "b": {}}, "required": ["a"]},
+        ),
         ({"required": ["a", "a"]}, {"required": ["a"]}),
         ({"required": "a"}, {"required": ["a"]}),
         ({"items": [TEXT], "additionalItems": False}, {"prefixItems": [TEXT], "items": False}),
@@ -40,7 +46,10 @@ def shown(schema, policy=None):
         ({"properties": {"a": "string", "b": None, "c": []}}, {"properties": {"a": TEXT, "b": {}, "c": {}}}),
         ({"type": ["STRING", "int", None]}, {"type": ["string", "integer", "null"]}),
         ({"type": "any", "anyOf": [], "examples": "x"}, {}),
-        ({"minimum": "1", "maxLength": -1, "additionalProperties": "false"}, {"minimum": 1, "additionalProperties": False}),
+        (
+            {"minimum": "1", "maxLength": -1, "additionalProperties": "false"},
+            {"minimum": 1, "additionalProperties": False},
+        ),
         ({"pattern": "^{[^]]*}$"}, {}),
         ({"patternProperties": {r"[\w-.]": TEXT}, "additionalProperties": False}, {"patternProperties": {}}),
         ({"$id": "#/properties/field", "type": "string"}, TEXT),
@@ -95,9 +104,13 @@ async def test_numbers_that_json_does_not_have_are_null_in_a_result():
         fields(options={"$dynamicRef": "#o"}, n=INTEGER) | {"$defs": {"O": SECRET | {"$dynamicAnchor": "o"}}},
         fields(options={"$ref": "urn:o"}, n=INTEGER) | {"$defs": {"O": SECRET | {"$id": "urn:o"}}},
         fields(options={"$ref": "#/components/O"}, n=INTEGER) | {"components": {"O": SECRET}},
-        fields(options={"$ref": "#/$defs/O"}, n=INTEGER) | {"$defs": {"O": {"anyOf": [SECRET, {"items": {"$ref": "#/$defs/O"}}]}}},
+        fields(options={"$ref": "#/$defs/O"}, n=INTEGER)
+        | {"$defs": {"O": {"anyOf": [SECRET, {"items": {"$ref": "#/$defs/O"}}]}}},
         fields(n=INTEGER) | {"additionalProperties": SECRET},
-        fields(options={"dependentRequired": {"a": ["force"], "force": ["a"]}, "dependentSchemas": {"a": SECRET}}, n=INTEGER),
+        fields(
+            options={"dependentRequired": {"a": ["force"], "force": ["a"]}, "dependentSchemas": {"a": SECRET}},
+            n=INTEGER,
+        ),
         fields(options={"not": {"required": ["force"]}, "propertyNames": {"enum": ["force", "a"]}}, n=INTEGER),
         fields(options={"enum": [{"force": True}]}, n=INTEGER),
     ],

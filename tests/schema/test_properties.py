@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from hosts.drivers import LangChain, OpenAIAgents, PydanticAI
-from hosts.endpoint import QUIET, REPLIES, Endpoint, declared, objects
+from hosts.endpoint import OFFLINE_ENV, REPLIES, Endpoint, declared, objects
 from schema.generate import garble, random_arguments, random_schema
 from schema.rig import echo
 from skillrack import Policy, Registry, hosts, tool
@@ -132,7 +132,7 @@ async def test_a_provider_gets_valid_schemas_without_hidden_fields(provider, see
 
 @pytest.mark.parametrize("framework", [LangChain, OpenAIAgents, PydanticAI])
 async def test_a_framework_runs_generated_tools_under_the_same_restrictions(framework, monkeypatch):
-    for name, value in QUIET.items():
+    for name, value in OFFLINE_ENV.items():
         monkeypatch.setenv(name, value)
     schemas, rng = generate(0)
     calls = []
