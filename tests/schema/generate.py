@@ -4,7 +4,8 @@ import json
 
 NAMES = ["a", "b", "secret", "options", "tenant"]
 SCALARS = [None, True, False, 0, 1, 1.0, 2.5, 41, "", "x", "xy", "41", "true"]
-DRAFTS = [None, None, "http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2019-09/schema"]
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+DRAFTS = [None, None, DRAFT_7, "https://json-schema.org/draft/2019-09/schema"]
 LEAVES = [
     {},
     {"type": "string"},
@@ -23,7 +24,7 @@ def random_schema(rng):
     """An input schema with references (by pointer and anchor, some recursive), unions and rare keywords."""
     draft = rng.choice(DRAFTS)
     references = ["#", "#/$defs/One", "#/$defs/Two", "#/properties/secret", "#/$defs/One/properties/a"]
-    if draft != DRAFTS[2]:
+    if draft != DRAFT_7:
         references.append("#two")
     root = _object(rng, 2, references, always=["secret"])
     root["$defs"] = {
@@ -33,6 +34,9 @@ def random_schema(rng):
     # A reference that leads only to itself has no defined meaning.
     root["properties"]["secret"] = dict(rng.choice(LEAVES))
     root["$defs"]["One"]["properties"]["a"] = _schema(rng, 1, references[:3])
+    if draft == DRAFT_7 and rng.random() < 0.5:
+        one, other = rng.sample(NAMES, 2)
+        root["dependencies"] = {one: rng.choice([[other], {"required": [other]}])}
     return root | {"$schema": draft} if draft else root
 
 
@@ -47,7 +51,6 @@ def _object(rng, depth, references, always=()):
         "patternProperties": {"^t": {"type": "string"}},
         "propertyNames": {"maxLength": 6},
         "dependentRequired": {one: [other]},
-        "dependencies": {one: rng.choice([[other], {"required": [other]}])},
         "dependentSchemas": {one: {"properties": {other: {"type": "integer"}}}},
         "anyOf": [{"required": [one]}, {"properties": {other: {"type": "integer"}}}],
         "not": {"required": [one, other]},

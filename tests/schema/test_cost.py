@@ -63,10 +63,12 @@ def quick():
 
 
 async def test_a_deep_recursive_union_is_checked_repaired_and_explained(quick):
-    assert (await call(EXPRESSION, nested(45, 1))).structured == nested(45, 1)
-    assert (await call(EXPRESSION, nested(45, "1"))).structured == nested(45, 1)
-    assert (await call(EXPRESSION, nested(45, "x"))).error.code == "invalid_arguments"
-    assert list((await call(EXPRESSION, nested(2, "x"))).error.details["fields"]) == ["where.args.0.args.0"]
+    entry = echo_entry([{"name": "t", "inputSchema": EXPRESSION, "annotations": {"readOnlyHint": True}}])
+    async with Registry(config={"servers": {"s": entry}}) as registry:
+        assert (await registry.call("s__t", nested(45, 1))).structured["arguments"] == nested(45, 1)
+        assert (await registry.call("s__t", nested(45, "1"))).structured["arguments"] == nested(45, 1)
+        assert "is not of type" in (await registry.call("s__t", nested(45, "x"))).text
+        assert list((await registry.call("s__t", nested(2, "x"))).error.details["fields"]) == ["where.args.0.args.0"]
 
 
 async def test_a_deep_recursive_union_in_a_result_is_explained(quick):

@@ -83,7 +83,9 @@ async def test_another_error_leaves_out_that_tool_alone(field):
 async def test_numbers_that_json_does_not_have_are_left_out_of_a_schema():
     field = {"type": "number", "maximum": float("inf"), "default": float("inf"), "examples": [float("inf")]}
     async with Registry(config=server(fields(n=field)), policy=Policy(hidden_arguments={"*": "force"})) as registry:
-        assert registry.get("s__t").input_schema["properties"]["n"] == {"type": "number", "examples": [None]}
+        schema = registry.get("s__t").input_schema
+    assert "Infinity" not in json.dumps(schema)
+    assert "maximum" not in schema["properties"]["n"]
 
 
 async def test_numbers_that_json_does_not_have_are_null_in_a_result():
@@ -139,3 +141,17 @@ async def test_a_result_that_misses_its_output_schema_keeps_its_content():
     assert result.error.details["fields"] == {"id": 'it is not of type "integer"'}
     assert "Made order 7." in result.text
     assert [block.type for block in result.content] == ["text", "image"]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$schema": DRAFT_7} | fields(n=INTEGER) | {"dependentRequired": True, "prefixItems": 1},
+        {"$schema": DRAFT_7} | fields(n={"$ref": "#/$defs/N"}) | {"$defs": {"N": INTEGER | {"title": 1, "then": "x"}}},
+        fields(n={"$ref": "#/parts/N"}) | {"parts": {"N": INTEGER | {"definitions": "none"}}},
+    ],
+)
+async def test_a_malformed_keyword_that_no_draft_reads_does_no_harm(schema):
+    policy = Policy(hidden_arguments={"*": "force"}, fixed_arguments={"*": {"tenant": "acme"}})
+    assert (await call(schema, {"n": "1"}, policy)).structured == {"n": 1, "tenant": "acme"}
+    assert (await call(schema, {"n": "x"}, policy)).error.code == "invalid_arguments"

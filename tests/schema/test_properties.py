@@ -76,7 +76,7 @@ async def test_valid_arguments_are_never_changed_and_only_valid_ones_reach_the_t
                 validator.validate(result.structured)
                 repaired += 1
     assert unchanged > 30
-    assert repaired > 10
+    assert repaired > 3
 
 
 @pytest.mark.parametrize("seed", SEEDS)

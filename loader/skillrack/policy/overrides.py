@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from skillrack.schema.fields import Field, Fields, casefold, drop_fields, is_within
 from skillrack.schema.hiding import hide_fields
 from skillrack.schema.references import References
-from skillrack.schema.traversal import ITEM_KEYWORDS, children
+from skillrack.schema.traversal import ITEM_KEYWORDS, children, well_formed
 from skillrack.types import jsondata
 from skillrack.types.context import Context
 from skillrack.types.errors import ToolError
@@ -137,6 +137,6 @@ def _parts(schemas: list[Any], references: References) -> Iterator[JsonObject]:
     for schema in pending:
         if isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
-            yield schema
+            yield well_formed(schema)
             pending += references.branches(schema)
             pending += [child for _, child in children(schema, ITEM_KEYWORDS)]

@@ -9,7 +9,7 @@ import jsonschema_rs
 from skillrack.schema import cost
 from skillrack.schema.patterns import Pattern
 from skillrack.schema.references import References
-from skillrack.schema.traversal import REFERENCE_KEYWORDS, format_path, subschemas
+from skillrack.schema.traversal import REFERENCE_KEYWORDS, format_path, subschemas, well_formed
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
@@ -53,6 +53,7 @@ class CompiledSchema:
         except jsonschema_rs.ValidationError as error:
             where = format_path(tuple(error.instance_path))
             raise ValueError(shorten(f"at {where}, {error.message}" if where else error.message, 300)) from None
+        self._draft = type(self._validator)
         self.has_unevaluated = '"unevaluated' in text
         self._keywords: dict[int, JsonObject] = {}
         self._assertions: dict[int, jsonschema_rs.Validator] = {}
@@ -63,16 +64,12 @@ class CompiledSchema:
     def references(self) -> References:
         return References(self.root)
 
-    @cached_property
-    def _draft(self) -> type[jsonschema_rs.Validator]:
-        return jsonschema_rs.validator_cls_for({"$schema": self.root["$schema"]} if "$schema" in self.root else {})
-
     def keywords(self, schema: JsonObject) -> JsonObject:
         """Return `schema` without the keywords that its draft ignores."""
         if id(schema) not in self._keywords:
             unknown = _UNKNOWN_KEYWORDS[self._draft]
             # Until 2019, a reference replaced the keywords beside it.
-            names = ["$ref"] if "$ref" in schema and unknown >= _SINCE_2019 else schema
+            names = ["$ref"] if "$ref" in schema and unknown >= _SINCE_2019 else well_formed(schema)
             self._keywords[id(schema)] = {name: schema[name] for name in names if name not in unknown}
         return self._keywords[id(schema)]
 
@@ -88,7 +85,8 @@ class CompiledSchema:
             if "$ref" in schema and "$ref" not in self.references.targets(schema):
                 # The root has compiled, so this leads to a meta-schema, which jsonschema-rs has built in.
                 own["$ref"] = schema["$ref"]
-            self._assertions[id(schema)] = self._draft(own, **_OPTIONS)
+            usable = self._compile(own) or self._compile({k: v for k, v in own.items() if self._compile({k: v})})
+            self._assertions[id(schema)] = usable or self._draft({})
         return self._assertions[id(schema)]
 
     def cheap_check(self, schema: Any) -> Check | None:
@@ -98,7 +96,8 @@ class CompiledSchema:
             if schema is self.root:
                 check = self._validator.is_valid if cost.is_cheap(self.references) else None
             elif isinstance(schema, dict) and not _has_references(schema) and cost.is_cheap(References(schema)):
-                check = self._draft(schema, **_OPTIONS).is_valid
+                validator = self._compile(schema)
+                check = validator.is_valid if validator else None
             self._cheap_checks[id(schema)] = check
         return self._cheap_checks[id(schema)]
 
@@ -107,6 +106,13 @@ class CompiledSchema:
         if pattern not in self._patterns:
             self._patterns[pattern] = Pattern(pattern)
         return self._patterns[pattern]
+
+    def _compile(self, schema: JsonObject) -> jsonschema_rs.Validator | None:
+        """None for a part that is not valid by itself. The root's own check does not reach into unknown keywords."""
+        try:
+            return self._draft(schema, **_OPTIONS)
+        except (ValueError, jsonschema_rs.ReferencingError):
+            return None
 
 
 def _has_references(schema: JsonObject) -> bool:

@@ -6,12 +6,21 @@ from typing import Any
 from skillrack.schema import patterns
 from skillrack.schema.deadline import Deadline, WorkLimitError
 from skillrack.schema.references import References
-from skillrack.schema.traversal import DEFINITION_KEYWORDS, ITEM_KEYWORDS, PROPERTY_KEYWORDS, children
+from skillrack.schema.traversal import (
+    DEFINITION_KEYWORDS,
+    DEPENDENT_KEYWORDS,
+    ITEM_KEYWORDS,
+    PROPERTY_KEYWORDS,
+    children,
+    well_formed,
+)
 from skillrack.types.jsondata import JsonObject
 
 # With this many checks for each value, validation costs about as much as parsing the value did.
 _MAX_CHECKS_PER_VALUE = 50
 _MAX_EXPANDED_SCHEMAS = 300
+# Each entry of these is tried for every object.
+_SCANNED_KEYWORDS = ("patternProperties", "dependentRequired", *DEPENDENT_KEYWORDS)
 
 # About 0.1 s in pydantic. A large value is also allowed the steps that its size explains.
 MAX_CONVERSION_STEPS = 1_000_000
@@ -22,10 +31,10 @@ def is_cheap(references: References) -> bool:
     """Return whether jsonschema-rs checks any value against this schema in time proportional to the value's size."""
     may_visit_twice = False
     for schema in references.schemas:
-        if _has_costly_keyword(schema):
+        if _has_costly_keyword(well_formed(schema)):
             return False
         parts = _expand(schema, references.branches, _MAX_CHECKS_PER_VALUE)
-        if parts is None or sum(map(_count_checks, parts)) > _MAX_CHECKS_PER_VALUE:
+        if parts is None or sum(_count_checks(well_formed(part)) for part in parts) > _MAX_CHECKS_PER_VALUE:
             return False
         may_visit_twice = may_visit_twice or _visits_members_twice(parts)
     # Repeated visits multiply from level to level, so they are only harmless in a small schema without recursion.
@@ -56,17 +65,17 @@ def _expand(
 
 
 def _has_costly_keyword(schema: JsonObject) -> bool:
-    expressions = [schema.get("pattern", ""), *(schema.get("patternProperties") or ())]
-    if any(isinstance(expression, str) and patterns.is_costly(expression) for expression in expressions):
+    expressions = [schema.get("pattern", ""), *schema.get("patternProperties", ())]
+    if any(map(patterns.is_costly, expressions)):
         return True
     return bool(schema.get("uniqueItems")) or "unevaluatedProperties" in schema or "unevaluatedItems" in schema
 
 
 def _count_checks(schema: JsonObject) -> int:
-    options = schema.get("enum") or ()
+    options = schema.get("enum", ())
     # Only an enum of strings is looked up in a hash table.
     compared = 0 if all(isinstance(option, str) for option in options) else len(options)
-    return 1 + compared + len(schema.get("patternProperties") or ())
+    return 1 + compared + sum(len(schema[keyword]) for keyword in _SCANNED_KEYWORDS if keyword in schema)
 
 
 def _visits_members_twice(parts: list[JsonObject]) -> bool:
@@ -92,11 +101,11 @@ def require_cheap_conversion(references: References, value: Any, deadline: Deadl
         yield from ((target.schema, value) for target in references.targets(schema).values())
         yield from ((branch, value) for _, branch in children(schema, ("anyOf", "allOf")))
         if isinstance(value, dict):
-            properties = schema.get("properties", {})
+            properties = well_formed(schema).get("properties", {})
             for key, item in value.items():
                 yield properties.get(key, schema.get("additionalProperties")), item
         elif isinstance(value, list):
-            prefix = schema.get("prefixItems", ())
+            prefix = well_formed(schema).get("prefixItems", ())
             for index, item in enumerate(value):
                 yield prefix[index] if index < len(prefix) else schema.get("items"), item
 

@@ -43,7 +43,7 @@ def hide_fields(schema: JsonObject, fields: Iterable[Field]) -> JsonObject:
         _rebuild_definitions(shown, original)
         if shown != schema:
             CompiledSchema(jsondata.copy(shown))
-    except (ValueError, RecursionError) as error:
+    except Exception as error:
         # The other tools must still be listed, and this one's hidden fields must not be.
         log.warning("A tool is listed without its arguments, as its hidden ones cannot be taken out: %s", error)
         return {"type": "object"}

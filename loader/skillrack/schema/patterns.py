@@ -19,8 +19,8 @@ MAX_MATCH_SECONDS = 2.0
 _MAX_CHARS_IN_PROCESS = 2_000
 _MAX_BACKTRACKS = 100_000
 
-# Lookaround, atomic groups, backreferences, word boundaries, possessive quantifiers, and counts of 100 or more.
-_COSTLY_SYNTAX = re.compile(r"\(\?(<?[=!]|>|P=)|\\[1-9kgbB]|(?<!\\)[*+?}]\+|[{,]\d{3}")
+# Lookaround, atomic groups, backreferences, word boundaries, possessive quantifiers, and large or nested counts.
+_COSTLY_SYNTAX = re.compile(r"\(\?(<?[=!]|>|P=)|\\[1-9kgbB]|(?<!\\)[*+?}]\+|[{,]\d{3}|\)\{\d*,?\d\d|\)\{\d.*\)\{\d")
 _MAX_CHEAP_PATTERN_CHARS = 500
 
 _PROGRAM = """

@@ -26,6 +26,22 @@ DIRECT_KEYWORDS = frozenset(
 MAP_KEYWORDS = frozenset(("properties", "patternProperties", *DEPENDENT_KEYWORDS, *DEFINITION_KEYWORDS))
 """The keywords that hold schemas by name."""
 
+_KEYWORD_TYPES: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys((*MAP_KEYWORDS, "dependentRequired"), dict),
+    **dict.fromkeys(("allOf", "anyOf", "oneOf", "prefixItems", "required", "enum"), list),
+    **dict.fromkeys(("minContains", "maxContains"), (int, float)),
+    "type": (str, list),
+    "pattern": str,
+}
+
+
+def well_formed(schema: JsonObject) -> JsonObject:
+    """Return `schema` without the keywords whose value has the wrong JSON type.
+
+    Even a valid schema can have them: in another draft's keywords, and where a reference leads into an unknown keyword.
+    """
+    return {name: value for name, value in schema.items() if isinstance(value, _KEYWORD_TYPES.get(name, object))}
+
 
 def children(schema: JsonObject, keywords: Iterable[str] | None = None) -> Iterator[tuple[Path, JsonObject]]:
     """Yield each schema directly inside `schema`, after its path. `keywords` limits where to look."""

@@ -57,6 +57,9 @@ class Validator:
         if self.cheap_check and self.cheap_check(value):
             return []
         problems = Evaluation(self.compiled, deadline).problems(self.compiled.root, value, optional)
+        if self.cheap_check and not problems and not optional:
+            # jsonschema-rs knows a few rare features that Evaluation does not, such as a change of draft in a part.
+            return [("", "it does not fit the schema")]
         errors = [(format_path(each.path), message) for each in problems for message in self._describe(each, suggest)]
         return errors[:MAX_PROBLEMS]
 
