@@ -148,3 +148,9 @@ async def test_a_long_check_leaves_the_loop_and_ends_at_the_limit():
         await asyncio.sleep(0)
         assert not slow.done()
         assert "limit of 5 s" in (await slow).text
+
+
+async def test_a_pattern_that_needs_thousands_of_backtracks_decides_in_both_directions():
+    pattern = {"type": "string", "pattern": "^((?!stop)(?!halt).)*$"}
+    assert not (await call(fields(text=pattern), {"text": "a" * 1500})).is_error
+    assert (await call(fields(text={"not": pattern}), {"text": "a" * 1500})).is_error

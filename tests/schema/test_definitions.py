@@ -56,6 +56,7 @@ def shown(schema, policy=None):
         # Stored digests depend on these, so nothing else in them is tidied.
         ({"minimum": 0, "exclusiveMinimum": True, "required": []}, {"exclusiveMinimum": 0, "required": []}),
         ({"pattern": r"^[\w-.]+$", "nullable": True}, {"nullable": True}),
+        ({"exclusiveMinimum": False, "$defs": {"Unused": {"pattern": "("}}}, {"$defs": {"Unused": {"pattern": "("}}}),
     ],
 )
 def test_a_harmless_error_is_repaired(written, repaired):

@@ -142,7 +142,7 @@ async def test_a_framework_runs_generated_tools_under_the_same_restrictions(fram
             sent = [(name, garble(rng, random_arguments(rng, schema))) for name, schema in schemas.items()]
             host.script += [sent, "Done."]
             await host.start()
-    assert set(host.offered[0]) >= schemas.keys()
+    assert set(host.listed[0]) >= schemas.keys()
     assert calls
     for name, received in calls:
         assert_restricted(name, received)

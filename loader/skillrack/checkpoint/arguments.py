@@ -69,10 +69,10 @@ async def finalize_arguments(
     validator = policy.entry.input_validator
     overrides = policy.overrides
     # Setting a nested field replaces a parent that was sent as text, so then the repairs have to come first.
-    if validator.cheap_check and not (overrides and overrides.fixes_nested_field):
+    if not (overrides and overrides.fixes_nested_field):
         if overrides:
             overrides.apply(arguments, fixed_values)
-        if validator.cheap_check(arguments):
+        if validator.is_plainly_valid(arguments):
             return arguments
     try:
         return await run_with_deadline(partial(_repair_and_validate, policy, arguments, fixed_values), threads.run)

@@ -22,7 +22,7 @@ async def check_output(entry: Entry, result: Result, threads: ThreadPool) -> Res
         data = jsondata.sanitize(data)
         result = replace_result(result, structured=data)
     validator = entry.output_validator
-    if validator is None or (validator.cheap_check and validator.cheap_check(data)):
+    if validator is None or validator.is_plainly_valid(data):
         return result
     fields = await _find_errors(validator, data, threads)
     if not fields:

@@ -18,6 +18,8 @@ Check = Callable[[Any], bool]
 
 # With a mask, no message repeats the value, which may be a secret.
 _OPTIONS: dict[str, Any] = {"offline": True, "validate_formats": False, "mask": "it"}
+# Enough for an ordinary pattern on a short text, and over in microseconds.
+_QUICK_BACKTRACKS = 1_000
 
 # The keywords that take little time and involve no other schema.
 _ASSERTIONS = frozenset(
@@ -100,6 +102,13 @@ class CompiledSchema:
                 check = validator.is_valid if validator else None
             self._cheap_checks[id(schema)] = check
         return self._cheap_checks[id(schema)]
+
+    def short_value_check(self) -> Check | None:
+        """Return a function that is quick on short values, and only true of valid ones, if the root allows that."""
+        if not cost.is_cheap_for_short_values(self.references):
+            return None
+        options = jsonschema_rs.FancyRegexOptions(backtrack_limit=_QUICK_BACKTRACKS)
+        return jsonschema_rs.validator_for(self.root, pattern_options=options, **_OPTIONS).is_valid
 
     def pattern(self, pattern: str) -> Pattern:
         """Return the compiled form of a regular expression in this schema."""

@@ -21,6 +21,9 @@ _MAX_CHECKS_PER_VALUE = 50
 _MAX_EXPANDED_SCHEMAS = 300
 # Each entry of these is tried for every object.
 _SCANNED_KEYWORDS = ("patternProperties", "dependentRequired", *DEPENDENT_KEYWORDS)
+_NON_MONOTONIC_KEYWORDS = frozenset(
+    ("not", "if", "oneOf", "maxContains", "patternProperties", "unevaluatedProperties", "unevaluatedItems")
+)
 
 # About 0.1 s in pydantic. A large value is also allowed the steps that its size explains.
 MAX_CONVERSION_STEPS = 1_000_000
@@ -29,10 +32,21 @@ _CONVERSION_STEPS_PER_CHECK = 20
 
 def is_cheap(references: References) -> bool:
     """Return whether jsonschema-rs checks any value against this schema in time proportional to the value's size."""
+    return not any(_has_costly_keyword(well_formed(each)) for each in references.schemas) and _is_simple(references)
+
+
+def is_cheap_for_short_values(references: References) -> bool:
+    """Return whether jsonschema-rs can quickly confirm that a short value is valid, if it gives up early on patterns.
+
+    Giving up counts as a mismatch, so the schema must have no keyword under which a mismatch makes a value valid.
+    """
+    return all(_NON_MONOTONIC_KEYWORDS.isdisjoint(each) for each in references.schemas) and _is_simple(references)
+
+
+def _is_simple(references: References) -> bool:
+    """Return whether the number of checks for each part of a value stays small."""
     may_visit_twice = False
     for schema in references.schemas:
-        if _has_costly_keyword(well_formed(schema)):
-            return False
         parts = _expand(schema, references.branches, _MAX_CHECKS_PER_VALUE)
         if parts is None or sum(_count_checks(well_formed(part)) for part in parts) > _MAX_CHECKS_PER_VALUE:
             return False

@@ -10,7 +10,7 @@ from typing import Any
 from skillrack.schema.compiled import CompiledSchema
 from skillrack.schema.patterns import Pattern
 from skillrack.schema.references import References
-from skillrack.schema.traversal import DIRECT_KEYWORDS, MAP_KEYWORDS, resolve_ref
+from skillrack.schema.traversal import DIRECT_KEYWORDS, MAP_KEYWORDS, resolve_ref, subschemas
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
 
@@ -49,16 +49,19 @@ def repair_schema(schema: JsonObject) -> JsonObject:
         return schema
     repaired: JsonObject = jsondata.copy(schema)
     repaired.pop("$schema", None)
-    # The second stage also changes some valid keywords, so it only runs where the first is not enough.
-    for part in References(repaired).schemas:
+    # The first stage is all that version 0.1.0 repaired. The second changes more, so it only runs if it has to.
+    for part in subschemas(repaired):
         _repair_exclusive_bounds(part)
-        _repair_patterns(part)
+        if _is_python_pattern(part.get("pattern")) and not _is_readable(part["pattern"]):
+            del part["pattern"]
     with suppress(ValueError):
         CompiledSchema(repaired)
         return repaired
     parts = References(repaired).schemas
     # A schema comes before its properties, whose `required: true` it has to see.
     for part in parts:
+        _repair_exclusive_bounds(part)
+        _repair_patterns(part)
         _repair_empty_keywords(part)
         _repair_required(part)
         _repair_tuple(part)
@@ -97,6 +100,15 @@ def _repair_patterns(schema: JsonObject) -> None:
             del schema["patternProperties"][pattern]
             # The properties that the pattern matched must not become additional ones.
             schema.pop("additionalProperties", None)
+
+
+def _is_python_pattern(pattern: Any) -> bool:
+    try:
+        # Unlike most dialects, Python refuses a hyphen after a class, as in [\w-.].
+        re.compile(re.sub(r"(\\[wds])-", r"\1\\-", pattern))
+    except (re.error, TypeError, RecursionError, OverflowError):
+        return False
+    return True
 
 
 def _is_readable(pattern: str) -> bool:

@@ -17,6 +17,8 @@ from skillrack.types.text import did_you_mean, shorten
 
 __all__ = ["BRANCH_KEYWORDS", "Validator", "format_path", "repair_schema", "resolve_ref", "subschemas"]
 
+_MAX_SHORT_CHARS = 2_000
+
 
 class Validator:
     """A compiled schema.
@@ -32,6 +34,14 @@ class Validator:
     def cheap_check(self) -> Check | None:
         """A function that says whether a value is valid, if this schema is one for which that never takes long."""
         return self.compiled.cheap_check(self.compiled.root)
+
+    @cached_property
+    def is_plainly_valid(self) -> Check:
+        """A function that never takes long, and is only true of valid values. If it is false, ask `errors`."""
+        if self.cheap_check:
+            return self.cheap_check
+        check = self.compiled.short_value_check()
+        return lambda value: check is not None and len(jsondata.compact(value)) <= _MAX_SHORT_CHARS and check(value)
 
     def is_valid(self, value: Any) -> bool:
         """Return whether `value` fits, and False if finding out would pass a limit. It may block until then."""
