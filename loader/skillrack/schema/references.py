@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from urllib.parse import urldefrag, urljoin
+from urllib.parse import urljoin
 
 from skillrack.schema.traversal import (
     BRANCH_KEYWORDS,
@@ -110,4 +110,8 @@ class References:
 def _join(base: str, reference: str) -> tuple[str, str]:
     """Return the absolute URI and the fragment. `urljoin` alone would drop a base such as `urn:name`."""
     uri, _, fragment = reference.partition("#")
-    return urldefrag(urljoin(base, uri)).url if uri else base, fragment
+    try:
+        return urljoin(base, uri) if uri else base, fragment
+    except ValueError:
+        # A malformed id is harmless until a reference uses it, and then the schema does not compile.
+        return uri, fragment
