@@ -20,6 +20,7 @@ _POLL_SECONDS = 0.05
 _SETUP_POLL_SECONDS = 0.001
 # The kernel memory that an empty file in a tmpfs takes.
 _INODE_BYTES = 1024
+_FIELD_PREFIXES = (b"Pid", b"PPid", b"Threads", b"VmSize", b"VmSwap", b"Rss", b"Pss", b"SwapPss")
 _NS_GET_USERNS = 0xB701
 _MS_NOSUID_NODEV_REMOUNT = 2 | 4 | 32
 
@@ -103,10 +104,10 @@ def _resize_tmpfs(pid: int, folder: int, size: int) -> None:
 
 
 def _read_fields(path: str) -> dict[bytes, int]:
-    """The numbers in a /proc file of `Name: value` lines. Empty if the process has ended."""
+    """The numbers that are needed from a /proc file of `Name: value` lines. Empty if the process has ended."""
     with suppress(OSError), open(path, "rb") as file:
-        rows = (line.split() for line in file)
-        return {row[0].rstrip(b":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+        rows = (line.split() for line in file if line.startswith(_FIELD_PREFIXES))
+        return {row[0].rstrip(b":"): int(row[1]) for row in rows}
     return {}
 
 
