@@ -48,7 +48,7 @@ def on_terminal(command: str, folder: Path) -> str:
         with suppress(OSError):  # Raised when the terminal is closed.
             while chunk := os.read(parent_fd, 65536):
                 printed += chunk
-                if printed.endswith(b"[a]lways: "):
+                if re.search(rb"Run it\?.*: \Z", printed):
                     os.write(parent_fd, b"n\n")
     os.close(parent_fd)
     # The spinner erases its line when it is done.

@@ -80,6 +80,15 @@ def test_links_to_files_that_a_skill_lacks(run, tmp_path):
     assert 'links to "img/g.png", "h.md", which' in diagnostic["message"]
 
 
+def test_invisible_text_is_found_in_the_skill_and_its_files_and_shifts_no_line(run, tmp_path):
+    tag = "\U000e0041"
+    path = write_skill(tmp_path / "skills", "hidden", f"One{tag}.\n\nTwo {{{{ url }}}}.\n\nThree.")
+    path.with_name("notes.md").write_text(f"Plain{tag}", encoding="utf-8")
+    done = run("doctor", "--strict", "--json", status=1)
+    assert [Path(each["source"]).name for each in found(done, "skill_invisible_text")] == ["SKILL.md", "notes.md"]
+    assert [each["line"] for each in found(done, "skill_unknown_name")] == [7]
+
+
 def test_warnings_fail_only_under_strict_and_each_is_shown_once(run, tmp_path):
     write_skill(tmp_path / "skills", "same")
     write_skill(tmp_path / "skills", "same", folder="deeper/same")

@@ -12,6 +12,7 @@ from skillrack.cli.doctor.skill_file import SkillFile
 from skillrack.cli.options import Setup
 from skillrack.config.load import Origin, join, load
 from skillrack.registry import Registry
+from skillrack.sources.skills import invisible
 from skillrack.types.diagnostic import Diagnostic, Severity
 from skillrack.types.errors import ConfigError
 from skillrack.types.events import ServerStatus
@@ -77,6 +78,10 @@ async def _wait_for_slow_servers(registry: Registry) -> None:
 
 
 def _check_skills(registry: Registry) -> Iterator[Diagnostic]:
+    for entry in scope_of(registry).snapshot.ordered:
+        if list_files := entry.binding.list_files:
+            # SKILL.md is checked when it is loaded.
+            yield from invisible.check_files(path for name, path in list_files().items() if name != "SKILL.md")
     for skills in lookup.skills_by_root(registry).values():
         for skill in skills:
             if file := SkillFile.read(skill):

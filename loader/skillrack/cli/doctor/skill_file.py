@@ -9,13 +9,14 @@ from skillrack.runtime.files import read_bounded
 from skillrack.sources.skills.skill import Skill
 from skillrack.types import limits
 from skillrack.types.diagnostic import Diagnostic, Severity
+from skillrack.types.invisible import remove_tag_characters
 
 
 @dataclass(frozen=True)
 class SkillFile:
     skill: Skill
     text: str
-    """With its byte order mark, if it has one."""
+    """With its byte order mark, if it has one, and like `skill.text` without tag characters."""
 
     @classmethod
     def read(cls, skill: Skill) -> Self | None:
@@ -24,7 +25,7 @@ class SkillFile:
             raw, _ = read_bounded(skill.path, limits.SKILL_BYTES)
         except OSError:
             return None
-        return cls(skill, re.sub(r"\r\n?", "\n", raw.decode(errors="replace")))
+        return cls(skill, re.sub(r"\r\n?", "\n", remove_tag_characters(raw.decode(errors="replace"))))
 
     @cached_property
     def head(self) -> str:
