@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
+from skillrack.protocol.jsonrpc import replace_infinity
 from skillrack.types import jsondata
 from skillrack.types.call import Question
 from skillrack.types.jsondata import JsonObject
@@ -24,7 +25,7 @@ def supported_modes(capabilities: Any) -> tuple[str, ...]:
 
 def parse_question(server: str, params: JsonObject) -> Question:
     """Read the params of an elicitation that `server` sent."""
-    schema = params.get("requestedSchema")
+    schema = replace_infinity(params.get("requestedSchema"))
     url = params.get("url")
     return Question(
         server,

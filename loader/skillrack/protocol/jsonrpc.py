@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import re
+from contextlib import suppress
 from typing import Any, TypeGuard
 
 from pydantic import BaseModel
@@ -164,9 +165,6 @@ def parse_server_messages(data: bytes | bytearray) -> list[JsonObject]:
     """
     try:
         parsed = from_json(data, allow_inf_nan=False, cache_strings="keys")
-        # That parser reads 1e999 as infinity. Encoding the result is the fastest way to find one.
-        if b"Infinity" in to_json(parsed):
-            parsed = from_json(to_json(parsed, inf_nan_mode="null"))
     except ValueError:
         try:
             parsed = lenient_decoder.decode(repair_unicode(data))
@@ -178,6 +176,18 @@ def parse_server_messages(data: bytes | bytearray) -> list[JsonObject]:
     if type(parsed) is dict:
         return [parsed] if "jsonrpc" in parsed else []
     return [each for each in parsed if type(each) is dict and "jsonrpc" in each] if type(parsed) is list else []
+
+
+def replace_infinity(value: Any) -> Any:
+    """Return data from `parse_server_messages` with null for each number that overflowed, such as 1e999.
+
+    It is a separate step so that a result which holds only text does not pay for it.
+    """
+    # Data that is too deep to encode came from `lenient_decoder`, which has done this already.
+    with suppress(ValueError):
+        if b"Infinity" in to_json(value):
+            return from_json(to_json(value, inf_nan_mode="null"))
+    return value
 
 
 def describe_limit(error: RecursionError | ValueError) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 from skillrack.protocol import jsonrpc
 from skillrack.protocol.errors import RpcError
 from skillrack.protocol.jsonrpc import RequestId
-from skillrack.runtime.threads import resolve_future
 from skillrack.types.jsondata import JsonObject
 
 CANCELLED = "notifications/cancelled"
@@ -74,10 +73,12 @@ class PendingRequests:
 
     def complete(self, id: Any, outcome: Any) -> bool:
         """Give a request its result, or an exception. Return False for a late, repeated or unknown id."""
-        future = self._futures.pop(normalize_id(id) or 0, None)
-        if future is not None:
-            resolve_future(future, outcome)
-        return future is not None
+        future = self._futures.pop(id if type(id) is int else normalize_id(id) or 0, None)
+        if future is None:
+            return False
+        if not future.done():
+            future.set_result(outcome)
+        return True
 
     def resolve(self, response: JsonObject) -> bool:
         """Complete the request that `response` answers. Return False if there is none."""
@@ -118,6 +119,7 @@ def progress_params(token: RequestId, progress: float, total: float | None, mess
 
 def parse_progress(params: JsonObject) -> Progress | None:
     """Read the params of a progress notification. Return None if they have no progress."""
+    params = jsonrpc.replace_infinity(params)
     progress = params.get("progress")
     total = params.get("total")
     message = params.get("message")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from skillrack.protocol.jsonrpc import replace_infinity
 from skillrack.types import jsondata
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
@@ -30,6 +31,7 @@ def parse_block(raw: Any) -> "ContentBlock | str":
         return text
     if jsondata.too_deep(raw):
         raise ToolError("invalid_output", f"The server's response {jsondata.TOO_DEEP}.")
+    raw = replace_infinity(raw)
     if isinstance(raw, dict):
         for candidate in _readings(raw):
             with suppress(ValueError):

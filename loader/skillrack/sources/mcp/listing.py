@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
+from skillrack.protocol.jsonrpc import replace_infinity
 from skillrack.sources.mcp.session import Session
 from skillrack.types import limits
 from skillrack.types.diagnostic import DiagnosticError
@@ -67,7 +68,7 @@ async def fetch(session: Session, method: str, key: str) -> Listing:
             if (error.code == METHOD_NOT_FOUND and cursor is None) or cursor == "":
                 break
             raise
-        items = page.get(key)
+        items = replace_infinity(page.get(key))
         if not isinstance(items, list):
             message = f'its response to {method} has no list of "{key}".'
             raise DiagnosticError("server_bad_listing", message, REPORT_TO_AUTHOR)

@@ -93,7 +93,8 @@ class RecentCallers:
 
     def add(self, invocation: Invocation) -> None:
         """Record a call that has ended."""
-        if self._latest is not None and not _same_user(invocation, self._latest):
+        latest = self._latest
+        if latest is not None and latest.view is not invocation.view and not _same_user(invocation, latest):
             self._others_until = self._latest_until
         self._latest = invocation
         self._latest_until = time.monotonic() + RECENT_SECONDS
@@ -129,8 +130,6 @@ class RecentCallers:
 
 
 def _same_user(one: Invocation, other: Invocation) -> bool:
-    if one.view is other.view:
-        return True
     if one.context.user_id is None:
         return one.same_caller(other)
     return one.context.user_id == other.context.user_id and one.context.tenant == other.context.tenant

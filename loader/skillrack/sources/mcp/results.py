@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
+from skillrack.protocol.jsonrpc import replace_infinity
 from skillrack.sources.mcp.content import parse_block
 from skillrack.types import jsondata
 from skillrack.types.errors import ToolError
@@ -25,12 +26,12 @@ def from_response(response: JsonObject, credentials: Masker) -> Result:
     content = response.get("content")
     if type(content) is not list:
         content = _as_list(content)
-    structured = response.get("structuredContent")
-    meta = response.get("_meta")
-    if type(meta) is not dict or jsondata.too_deep(meta):
-        meta = None
-    usage = meta.get("usage") if meta else None
-    result = Result(map(parse_block, content), structured, usage=usage if type(usage) is dict else None, meta=meta)
+    if (structured := response.get("structuredContent")) is not None:
+        structured = replace_infinity(structured)
+    if (meta := response.get("_meta")) is not None:
+        meta = replace_infinity(meta) if type(meta) is dict and not jsondata.too_deep(meta) else None
+    usage = meta["usage"] if meta and type(meta.get("usage")) is dict else None
+    result = Result([parse_block(block) for block in content], structured, usage=usage, meta=meta)
     if not response.get("isError"):
         return result
     if jsondata.too_deep(structured):
@@ -43,7 +44,7 @@ def from_response(response: JsonObject, credentials: Masker) -> Result:
 def from_error(error: RpcError) -> ToolError:
     """Convert a JSON-RPC error in response to a call."""
     code = "invalid_arguments" if error.code == INVALID_PARAMS else "execution"
-    data = None if jsondata.too_deep(error.data) else error.data
+    data = None if jsondata.too_deep(error.data) else replace_infinity(error.data)
     return ToolError(code, error.message, _details(data, error.message) or {"code": error.code})
 
 

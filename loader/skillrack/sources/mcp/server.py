@@ -241,7 +241,7 @@ class Server:
         for attempt in range(_MAX_ATTEMPTS):
             if attempt:
                 await self._wait_until_ready()
-            supervisor = self._require_supervisor()
+            supervisor = self._supervisor or self._require_supervisor()
             if supervisor.spec.entry.user_headers:
                 supervisor = self._users.supervisor_for(supervisor.spec, invocation.context)
             try:

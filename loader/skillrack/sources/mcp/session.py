@@ -46,6 +46,7 @@ class Session:
     ) -> None:
         self.protocol_version: str | None = None
         self.pid: int | None = None
+        self.uses_param_headers = False
         self._spec = spec
         self._on_tools_changed = on_tools_changed
         self._ask = ask
@@ -62,10 +63,6 @@ class Session:
     @property
     def closed(self) -> asyncio.Future[str]:
         return self.transport.closed
-
-    @property
-    def uses_param_headers(self) -> bool:
-        return self.info.modern and self._spec.entry.url is not None
 
     @property
     def hears_of_changes(self) -> bool:
@@ -88,6 +85,7 @@ class Session:
         """Use a transport whose handshake has been made."""
         self.transport = transport
         self.info = info
+        self.uses_param_headers = info.modern and self._spec.entry.url is not None
         self.protocol_version = info.protocol_version
         self._envelope = ENVELOPE if info.modern else {}
         if not self._subscribe or not info.announces_changes("tools"):
@@ -127,7 +125,9 @@ class Session:
             RpcError, ToolError, ConnectionLostError: As `Transport.request` does.
         """
         token = next(self._progress_tokens)
-        params["_meta"] = {"progressToken": token, **self._envelope, **(trace.current() or {})}
+        params["_meta"] = {"progressToken": token, **self._envelope}
+        if trace_context := trace.current():
+            params["_meta"] |= trace_context
         self._calls[token] = call
         try:
             try:

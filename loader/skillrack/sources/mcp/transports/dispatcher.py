@@ -38,7 +38,11 @@ class Dispatcher:
         """Handle one message. `related` is as in `MessageHandler.handle_request`."""
         method = message.get("method")
         if method is None:
-            self._receive_response(message)
+            outcome = message.get("result")
+            if type(outcome) is not dict or "error" in message:
+                outcome = _outcome(message)
+            if outcome is not None and not self.pending.complete(message.get("id"), outcome):
+                self._count_unknown_id()
             return
         if not isinstance(method, str) or self._closed:
             return
@@ -64,14 +68,6 @@ class Dispatcher:
         for task in self._handling.values():
             task.cancel()
 
-    def _receive_response(self, message: JsonObject) -> None:
-        if type(message.get("result")) is dict or message.get("error") is not None:
-            if not self.pending.resolve(message):
-                self._count_unknown_id()
-        elif "result" in message or "error" in message:
-            error = ToolError("invalid_output", "The server's result is not a JSON object.")
-            self.pending.complete(message.get("id"), error)
-
     def _count_unknown_id(self) -> None:
         self._unknown_ids += 1
         if self._unknown_ids % MAX_UNKNOWN_IDS == 0:
@@ -92,3 +88,15 @@ class Dispatcher:
         except RpcError as error:
             response = jsonrpc.error_response(id, error)
         self._send(response)
+
+
+def _outcome(response: JsonObject) -> JsonObject | Exception | None:
+    """None for a message that is not a response at all."""
+    if response.get("error") is not None:
+        return RpcError.from_json(response["error"])
+    result = response.get("result")
+    if type(result) is dict:
+        return result
+    if "result" in response or "error" in response:
+        return ToolError("invalid_output", "The server's result is not a JSON object.")
+    return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from skillrack.protocol import jsonrpc, requests
+from skillrack.protocol import jsonrpc
 from skillrack.protocol.requests import NOT_CANCELLABLE, cancellation
 from skillrack.runtime.process import ChildProcess
 from skillrack.sources.mcp.connection import ConnectionLostError, MessageHandler, NotSentError, unreadable_response
@@ -50,20 +50,25 @@ class StdioTransport(ChildProcess):
         if self._ending or self.stdin.is_closing():
             raise NotSentError(await asyncio.shield(self.closed))
         id, future = self._pending.add()
-        sent = False
         try:
             body = b'{"jsonrpc":"2.0","params":' + to_json(params)
             self._queue.put(id, body, b',"id":%d,"method":"%b"}\n' % (id, method.encode()))
-            # A write to a dead server fails immediately.
-            if self.stdin.is_closing():
-                self._pending.discard(id)
-                raise NotSentError(await asyncio.shield(self.closed))
-            sent = True
-            result: JsonObject = requests.unwrap(await future)
-            return result
-        finally:
-            if self._pending.discard(id) and sent and not self._queue.withdraw(id) and method not in NOT_CANCELLABLE:
+        except BaseException:
+            self._pending.discard(id)
+            raise
+        # A write to a dead server fails immediately.
+        if self.stdin.is_closing():
+            self._pending.discard(id)
+            raise NotSentError(await asyncio.shield(self.closed))
+        try:
+            outcome: JsonObject | Exception = await future
+        except asyncio.CancelledError:
+            if self._pending.discard(id) and not self._queue.withdraw(id) and method not in NOT_CANCELLABLE:
                 self._send_message(cancellation(id))
+            raise
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     async def notify(self, method: str, params: JsonObject) -> None:
         self._send_message(jsonrpc.notification(method, params))
