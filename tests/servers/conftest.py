@@ -32,7 +32,7 @@ def gate(tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_stray_errors(caplog):
-    """A fault in a background task is only ever logged."""
+    """An error in a background task is only ever logged."""
     yield
     stray = [
         record for record in caplog.get_records("call") if record.name == "asyncio" and record.levelname == "ERROR"

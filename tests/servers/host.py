@@ -7,7 +7,8 @@ import sys
 
 from skillrack import Registry
 
-config, style = json.loads(sys.argv[1]), sys.argv[2]
+config = json.loads(sys.argv[1])
+style = sys.argv[2]
 
 
 def say(*words):

@@ -15,7 +15,7 @@ BROWSER = f"{sys.executable} {HERE / 'browser.py'} %s"
 
 
 def registry_of(servers=None, /, **options):
-    """Under the tier `full`. One entry is the server "s"."""
+    """A registry under the tier `full`. A single entry becomes the server "s"."""
     servers = {"s": servers} if not isinstance(servers, dict) or {"command", "url"} & servers.keys() else servers
     return Registry(config={"servers": servers}, **{"policy": Policy(tier="full")} | options)
 
@@ -60,13 +60,17 @@ class Unruly:
     def got(self, method):
         return [line for line in self.seen("method") if line["method"] == method]
 
+    def params(self, method):
+        """What the step `record_params` saw."""
+        return [line["params"] for line in self.seen("params") if line["of"] == method]
+
     def tags(self):
         return [line.get("tag") for line in self.got("tools/call")]
 
     def pids(self):
         return [line["pid"] for line in self.seen("started")]
 
-    def family(self):
+    def all_pids(self):
         return self.pids() + [line["child"] for line in self.seen("child")]
 
 

@@ -25,7 +25,7 @@ def endless(server):
     return do(["hold" if server.script.get("reply") == "events" else "silence"])
 
 
-def was_told(server):
+def saw_cancellation(server):
     [call] = server.got("tools/call")
     if server.script.get("reply") == "events" and server.script["era"] == "new":
         return call["id"] in [line["let_go"] for line in server.seen("let_go")]
@@ -35,8 +35,9 @@ def was_told(server):
 async def test_after_a_timeout_the_server_is_told_and_stays_usable(server):
     async with registry_of(server.entry()) as registry:
         result = await registry.call("s__write", endless(server), timeout=1)
-        assert (result.error.code, "outcome is unknown" in result.text) == ("timeout", True)
-        await eventually(lambda: was_told(server))
+        assert result.error.code == "timeout"
+        assert "outcome is unknown" in result.text
+        await eventually(lambda: saw_cancellation(server))
         assert not (await registry.call("s__write")).is_error
         assert len(server.got("initialize" if server.script["era"] == "old" else "server/discover")) == 1
 
@@ -44,7 +45,7 @@ async def test_after_a_timeout_the_server_is_told_and_stays_usable(server):
 async def test_after_a_cancelled_task_the_server_is_told_and_stays_usable(server):
     async with registry_of(server.entry()) as registry:
         await call_and_cancel(registry, "s__write", endless(server), server.tags)
-        await eventually(lambda: was_told(server))
+        await eventually(lambda: saw_cancellation(server))
         assert not (await registry.call("s__write")).is_error
 
 
@@ -105,8 +106,9 @@ async def test_a_question_never_goes_to_another_user(server, gate):
 
 
 @pytest.mark.parametrize("transport", ["stdio", "sse"])
-async def test_the_question_of_a_call_that_was_given_up_goes_to_nobody_else(unruly, remote, gate, transport):
-    server, asked = unruly() if transport == "stdio" else remote(reply="sse"), []
+async def test_the_question_of_a_call_that_was_cancelled_goes_to_nobody_else(unruly, remote, gate, transport):
+    server = unruly() if transport == "stdio" else remote(reply="sse")
+    asked = []
     async with registry_of(server.entry(), elicit=asked.append) as registry:
         one, other = (registry.view(context=Context(user_id=name)) for name in "ab")
         await call_and_cancel(one, "s__write", do(["wait", gate], ["ask", "Pay a's bill?"]), server.tags)
@@ -119,7 +121,7 @@ async def test_the_question_of_a_call_that_was_given_up_goes_to_nobody_else(unru
     assert asked == []
 
 
-async def test_a_call_that_was_given_up_holds_back_questions_only_for_a_while(unruly, monkeypatch):
+async def test_a_call_that_was_cancelled_blocks_questions_only_for_a_while(unruly, monkeypatch):
     monkeypatch.setattr("skillrack.sources.mcp.questions.RECENT_SECONDS", 0)
     server = unruly()
     async with registry_of(server.entry(), elicit=lambda _: {}) as registry:
@@ -161,7 +163,9 @@ async def test_a_servers_errors_arrive_as_data(server):
 async def test_a_result_may_hold_structured_data_only(server):
     async with registry_of(server.entry()) as registry:
         result = await registry.call("s__read", do(["answer", {"structuredContent": {"a": 1}}]))
-    assert (result.structured, result.text, result.content) == ({"a": 1}, '{"a": 1}', ())
+    assert result.structured == {"a": 1}
+    assert result.text == '{"a": 1}'
+    assert result.content == ()
 
 
 def test_sync_calls_from_many_threads_get_their_own_answers(server):

@@ -16,17 +16,17 @@ import pytest
 from servers.rig import HERE, do, registry_of
 from support import DEADLINE, eventually, eventually_sync, is_running
 
-HARD_TO_END = [["child"], ["stubborn"]]
+HARD_TO_KILL = [["child"], ["stubborn"]]
 
 
-def holdings():
+def open_resources():
     gc.collect()
     me = psutil.Process()
     return {*threading.enumerate(), *me.children(recursive=True), *os.listdir("/dev/fd")}
 
 
 def nothing_is_left(before, *servers):
-    return not (holdings() - before) and not any(is_running(pid) for each in servers for pid in each.family())
+    return not (open_resources() - before) and not any(is_running(pid) for each in servers for pid in each.all_pids())
 
 
 @contextmanager
@@ -41,20 +41,22 @@ def host(server, style):
 
 
 async def test_closing_ends_servers_of_every_kind(unruly, remote):
-    servers = [unruly(), unruly(era="new"), unruly(start=HARD_TO_END), unruly(start=[["child"], ["exit", 1]])]
+    servers = [unruly(), unruly(era="new"), unruly(start=HARD_TO_KILL), unruly(start=[["child"], ["exit", 1]])]
     entries = {f"s{n}": each.entry() for n, each in enumerate([*servers, remote(), remote(reply="sse")])}
-    before, tasks = holdings(), asyncio.all_tasks()
+    before = open_resources()
+    tasks = asyncio.all_tasks()
     async with registry_of(entries) as registry:
         assert len(registry.tools()) == 10
     assert not any(is_running(pid) for each in servers for pid in each.pids())
     try:
         await eventually(lambda: nothing_is_left(before, *servers) and asyncio.all_tasks() <= tasks)
     finally:
-        print("Left:", holdings() - before, asyncio.all_tasks() - tasks)
+        print("Left:", open_resources() - before, asyncio.all_tasks() - tasks)
 
 
 def test_closing_from_sync_code_leaves_nothing(unruly):
-    server, before = unruly(start=[["child"]]), holdings()
+    server = unruly(start=[["child"]])
+    before = open_resources()
     with registry_of(server.entry()) as registry:
         assert not registry.call_sync("s__read").is_error
     eventually_sync(lambda: nothing_is_left(before, server))
@@ -71,7 +73,8 @@ async def test_closing_from_other_tasks_ends_a_running_call(unruly, gate):
 
 
 async def test_an_opening_that_is_cancelled_at_any_moment_leaves_nothing(unruly):
-    server, before = unruly(start=[["child"]]), holdings()
+    server = unruly(start=[["child"]])
+    before = open_resources()
     for turns in range(40):
         registry = registry_of(server.entry())
         opening = asyncio.create_task(registry.open())
@@ -102,29 +105,30 @@ async def test_closing_ends_a_call_that_waits_for_a_start(unruly, gate):
     ("style", "end"), [("sync", signal.SIGINT), ("async", signal.SIGINT), ("async", signal.SIGKILL)]
 )
 def test_a_host_that_is_interrupted_or_killed_leaves_no_process(unruly, style, end, moment):
-    server = unruly(start=HARD_TO_END, on={"initialize": [["silence"]] * (moment == "starting")})
+    server = unruly(start=HARD_TO_KILL, on={"initialize": [["silence"]] * (moment == "starting")})
     with host(server, style) as process:
         eventually_sync(lambda: server.got("initialize"))
         if moment == "open":
             assert process.stdout.readline() == "open\n"
-        family = psutil.Process(process.pid).children(recursive=True)
+        descendants = psutil.Process(process.pid).children(recursive=True)
         # To the whole group, as a terminal sends it.
         os.killpg(process.pid, end)
         assert process.wait(DEADLINE) == -end
-        eventually_sync(lambda: not any(is_running(each.pid) for each in family))
-    assert len(family) >= len(server.family()) == 2
+        eventually_sync(lambda: not any(is_running(each.pid) for each in descendants))
+    assert len(descendants) >= len(server.all_pids()) == 2
 
 
 def test_a_host_that_never_closes_the_registry_exits_and_leaves_no_process(unruly):
-    server = unruly(start=HARD_TO_END)
+    server = unruly(start=HARD_TO_KILL)
     with host(server, "forgetful") as process:
-        assert (process.wait(DEADLINE), process.stderr.read()) == (0, "")
-    assert len(server.family()) == 2
-    eventually_sync(lambda: not any(map(is_running, server.family())))
+        assert process.wait(DEADLINE) == 0
+        assert process.stderr.read() == ""
+    assert len(server.all_pids()) == 2
+    eventually_sync(lambda: not any(map(is_running, server.all_pids())))
 
 
 def test_a_forked_child_neither_stops_the_servers_nor_keeps_them_alive(unruly):
-    server = unruly(start=HARD_TO_END)
+    server = unruly(start=HARD_TO_KILL)
     with host(server, "sync") as process:
 
         def fork(order):
@@ -135,5 +139,5 @@ def test_a_forked_child_neither_stops_the_servers_nor_keeps_them_alive(unruly):
         assert [fork("leave")] == server.pids()
         child = fork("stay")
         process.kill()
-        eventually_sync(lambda: not any(map(is_running, server.family())))
+        eventually_sync(lambda: not any(map(is_running, server.all_pids())))
         assert is_running(child)

@@ -31,9 +31,9 @@ async def test_a_write_that_may_have_run_is_never_sent_again(unruly):
 async def test_a_read_is_sent_once_more(unruly, gate):
     server = unruly()
     async with registry_of(server.entry()) as registry:
-        assert not (await registry.call("s__read", do(["once", gate, ["exit", 1]], tag="mends"))).is_error
+        assert not (await registry.call("s__read", do(["once", gate, ["exit", 1]], tag="recovers"))).is_error
         assert (await registry.call("s__read", do(["exit", 1], tag="kills"))).error.code == "transport"
-    assert server.tags() == ["mends", "mends", "kills", "kills"]
+    assert server.tags() == ["recovers", "recovers", "kills", "kills"]
 
 
 async def test_a_write_that_was_answered_with_a_question_is_not_sent_again(unruly):
@@ -84,7 +84,7 @@ async def test_a_write_to_a_server_that_is_dead_already_goes_to_the_next_one(unr
     assert server.tags() == [1]
 
 
-async def test_a_crash_loop_backs_off_then_rests_until_it_is_called(unruly, tmp_path, monkeypatch):
+async def test_a_crash_loop_backs_off_then_waits_until_it_is_called(unruly, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "_BACKOFF", (0.0, 0.01, 0.02))
     (healthy := tmp_path / "healthy").touch()
     server = unruly(start=[["unless", str(healthy), ["stderr", "out of memory"], ["exit", 9]]])
@@ -105,7 +105,8 @@ async def test_a_crash_loop_backs_off_then_rests_until_it_is_called(unruly, tmp_
 
         healthy.touch()
         assert not (await registry.call("s__write")).is_error
-        assert (state(registry), codes(registry)) == ("ready", [])
+        assert state(registry) == "ready"
+        assert codes(registry) == []
 
 
 async def test_a_read_is_not_sent_again_to_a_server_that_came_back_calling_it_a_write(unruly, gate):
@@ -125,8 +126,9 @@ async def test_one_servers_crash_leaves_anothers_running_call_alone(unruly, gate
         assert not (await call).is_error
 
 
-def test_a_short_soak_keeps_every_promise():
+def test_a_short_soak_finds_no_violation():
     argv = [sys.executable, REPO / "benchmarks" / "soak.py", "--calls", "2000", "--servers", "4"]
     done = subprocess.run(argv, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert done.returncode == 0, done.stdout
+    assert done.stderr == "", done.stdout
     assert "writes run twice: 0" in done.stdout

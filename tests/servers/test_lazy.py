@@ -28,7 +28,9 @@ async def test_twenty_first_calls_at_once_start_one_process(unruly):
     server = unruly()
     await warm(server.entry())
     async with registry_of(server.entry(), lazy=True) as registry:
-        assert (names(registry), state(registry), len(server.pids())) == (BOTH, "idle", 1)
+        assert names(registry) == BOTH
+        assert state(registry) == "idle"
+        assert len(server.pids()) == 1
         results = await asyncio.gather(*(registry.call("s__write") for _ in range(20)))
     assert [{result.structured["pid"] for result in results}] == [{pid} for pid in server.pids()[1:]]
 
@@ -37,7 +39,8 @@ async def test_a_remote_server_is_not_contacted_until_it_is_called(remote):
     server = remote()
     await warm(server.entry())
     async with registry_of(server.entry(), lazy=True) as registry:
-        assert (names(registry), len(server.got("initialize"))) == (BOTH, 1)
+        assert names(registry) == BOTH
+        assert len(server.got("initialize")) == 1
         assert not (await registry.call("s__write")).is_error
 
 
@@ -47,7 +50,7 @@ async def test_the_cache_is_private_and_holds_no_secret(unruly):
     assert "hunter2" not in f"{file}{file.read_text()}"
 
 
-SPOILERS = {
+DAMAGE = {
     "missing": Path.unlink,
     "cut short": lambda file: file.write_text(file.read_text()[:40]),
     "altered": lambda file: file.write_text(file.read_text().replace("write", "wrote")),
@@ -56,19 +59,22 @@ SPOILERS = {
 }
 
 
-@pytest.mark.parametrize("how", SPOILERS)
+@pytest.mark.parametrize("how", DAMAGE)
 async def test_a_damaged_or_old_entry_is_a_miss(unruly, how):
     server = unruly()
-    SPOILERS[how](await warm(server.entry()))
+    DAMAGE[how](await warm(server.entry()))
     async with registry_of(server.entry(), lazy=True) as registry:
-        assert (names(registry), state(registry), codes(registry)) == (BOTH, "ready", [])
+        assert names(registry) == BOTH
+        assert state(registry) == "ready"
+        assert codes(registry) == []
 
 
 async def test_a_changed_entry_is_a_miss_but_a_changed_filter_is_not(unruly):
     server = unruly()
     await warm(server.entry())
     async with registry_of(server.entry(tool_filter={"deny": ["write"]}), lazy=True) as registry:
-        assert (names(registry), state(registry)) == (["s__read"], "idle")
+        assert names(registry) == ["s__read"]
+        assert state(registry) == "idle"
     async with registry_of(server.entry(env={"A": "b"}), lazy=True) as registry:
         assert state(registry) == "ready"
 
@@ -76,7 +82,8 @@ async def test_a_changed_entry_is_a_miss_but_a_changed_filter_is_not(unruly):
 async def test_a_cache_that_cannot_be_written_costs_nothing_else(unruly):
     Path(os.environ["XDG_CACHE_HOME"]).write_text("a file where the folder should be")
     async with registry_of(unruly().entry(), lazy=True) as registry:
-        assert (names(registry), codes(registry)) == (BOTH, [])
+        assert names(registry) == BOTH
+        assert codes(registry) == []
 
 
 async def test_a_call_is_decided_on_the_live_definition_and_not_the_cached_one(unruly, gate):
@@ -87,7 +94,8 @@ async def test_a_call_is_decided_on_the_live_definition_and_not_the_cached_one(u
     async with registry_of(server.entry(), lazy=True, policy=Policy()) as registry:
         assert registry.get("s__read").read_only
         assert (await registry.call("s__read")).error.code == "approval_required"
-        assert (names(registry), server.tags()) == (["s__read"], [])
+        assert names(registry) == ["s__read"]
+        assert server.tags() == []
 
 
 async def test_a_call_that_times_out_while_its_server_starts_is_never_sent(unruly, gate):
@@ -99,17 +107,23 @@ async def test_a_call_that_times_out_while_its_server_starts_is_never_sent(unrul
         assert (await registry.call("s__write", {"tag": "expired"}, timeout=0.1)).error.code == "timeout"
         Path(gate).touch()
         await registry.call("s__write", {"tag": "next"})
-    assert (server.tags(), len(server.pids())) == (["next"], 2)
+    assert server.tags() == ["next"]
+    assert len(server.pids()) == 2
 
 
 async def test_without_auto_start_a_server_waits_for_start_server_and_later_for_a_call(unruly):
     server = unruly()
     async with registry_of(server.entry(auto_start=False)) as registry:
-        assert (names(registry), codes(registry), server.pids()) == ([], ["server_not_started"], [])
+        assert names(registry) == []
+        assert codes(registry) == ["server_not_started"]
+        assert server.pids() == []
         assert (await registry.start_server("s")).state == "ready"
-        assert (names(registry), codes(registry)) == (BOTH, [])
+        assert names(registry) == BOTH
+        assert codes(registry) == []
     async with registry_of(server.entry(auto_start=False)) as registry:
-        assert (names(registry), codes(registry), len(server.pids())) == (BOTH, [], 1)
+        assert names(registry) == BOTH
+        assert codes(registry) == []
+        assert len(server.pids()) == 1
         assert not (await registry.call("s__write")).is_error
 
 
@@ -118,7 +132,9 @@ async def test_an_idle_server_stops_but_never_under_a_call(unruly):
     async with registry_of(server.entry(idle_timeout_seconds=0.05)) as registry:
         assert not (await registry.call("s__write", do(["work", 0.3]))).is_error
         await eventually(lambda: state(registry) == "idle")
-        assert (names(registry), codes(registry), any(map(is_running, server.pids()))) == (BOTH, [], False)
+        assert names(registry) == BOTH
+        assert codes(registry) == []
+        assert not any(map(is_running, server.pids()))
         assert not (await registry.call("s__write")).is_error
 
 
@@ -140,9 +156,12 @@ async def test_stopping_lets_running_calls_end_and_takes_no_new_ones(unruly, gat
         stopping = asyncio.create_task(registry.stop_server("s"))
         await eventually(lambda: state(registry) == "stopped")
         refused = await registry.call("s__read")
-        assert (refused.error.code, "start_server" in refused.text, names(registry)) == ("unavailable", True, BOTH)
+        assert refused.error.code == "unavailable"
+        assert "start_server" in refused.text
+        assert names(registry) == BOTH
         Path(gate).touch()
-        assert ((await running).is_error, (await stopping).state) == (False, "stopped")
+        assert not (await running).is_error
+        assert (await stopping).state == "stopped"
         assert not is_running(server.pids()[0])
 
         await registry.reload()
@@ -154,16 +173,17 @@ async def test_stopping_lets_running_calls_end_and_takes_no_new_ones(unruly, gat
 
 
 async def test_starts_stops_edits_and_calls_in_any_order_leave_one_process_at_most(unruly, tmp_path):
-    server, chance = unruly(), random.Random(4)
+    server = unruly()
+    rng = random.Random(4)
 
     async def edit():
-        entry = chance.choice([None, server.entry(), server.entry(env={"A": "b"}), server.entry(auto_start=False)])
+        entry = rng.choice([None, server.entry(), server.entry(env={"A": "b"}), server.entry(auto_start=False)])
         write_config(tmp_path, {"servers": {"s": entry} if entry else {}})
         await registry.reload()
 
     async def act(tag):
-        action = chance.choice([edit, *(partial(each, "s") for each in (registry.start_server, registry.stop_server))])
-        for _ in range(chance.randrange(20)):
+        action = rng.choice([edit, *(partial(each, "s") for each in (registry.start_server, registry.stop_server))])
+        for _ in range(rng.randrange(20)):
             await asyncio.sleep(0)
         with suppress(ValueError):
             await asyncio.gather(action(), registry.call("s__write", {"tag": tag}))
@@ -176,12 +196,14 @@ async def test_starts_stops_edits_and_calls_in_any_order_leave_one_process_at_mo
         write_config(tmp_path, {"servers": {}})
         await registry.reload()
         await eventually(lambda: not any(map(is_running, server.pids())))
-        assert (names(registry), codes(registry)) == ([], [])
+        assert names(registry) == []
+        assert codes(registry) == []
     assert len(set(server.tags())) == len(server.tags()) > 0
 
 
 async def test_an_edited_server_restarts_after_its_running_call_and_the_others_never(unruly, tmp_path, gate):
-    edited, other = unruly(), unruly()
+    edited = unruly()
+    other = unruly()
     path = write_config(tmp_path, {"servers": {"s": edited.entry(), "other": other.entry()}})
     async with Registry(config=path, policy=Policy(tier="full"), watch=False) as registry:
         running = asyncio.create_task(registry.call("s__write", do(["wait", gate])))

@@ -16,7 +16,8 @@ async def test_the_notes_example(tmp_path):
         await registry.call("s__write_note", {"name": "todo", "text": "Milk"})
         assert (await registry.call("s__read_note", {"name": "todo"})).text == "Milk"
         assert (await registry.call("s__read_note", {"name": "nope"})).error.code == "execution"
-        assert (registry.get("s__delete_note").destructive, codes(registry)) == (True, [])
+        assert registry.get("s__delete_note").destructive
+        assert codes(registry) == []
 
 
 async def test_servers_on_the_first_sdk(tmp_path):
@@ -35,7 +36,8 @@ async def test_the_filesystem_server(tmp_path):
         path = str(tmp_path / "note.txt")
         assert not (await registry.call("s__write_file", {"path": path, "content": "héllo"})).is_error
         assert (await registry.call("s__read_text_file", {"path": path})).structured == {"content": "héllo"}
-        assert (registry.get("s__read_text_file").read_only, codes(registry)) == (True, [])
+        assert registry.get("s__read_text_file").read_only
+        assert codes(registry) == []
 
 
 def free_port():
@@ -53,7 +55,8 @@ def everything(transport, port):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    argv, env = [node_tool("mcp-server-everything"), transport], os.environ | {"PORT": str(port)}
+    argv = [node_tool("mcp-server-everything"), transport]
+    env = os.environ | {"PORT": str(port)}
     with subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             eventually_sync(listens)
@@ -81,6 +84,22 @@ async def test_the_everything_server(transport):
             await eventually(lambda: "s__trigger-elicitation-request" in names(registry))
             assert "Ada" in (await registry.call("s__trigger-elicitation-request")).text
             assert codes(registry) == []
+
+
+@pytest.mark.parametrize("transport", ["stdio", "streamableHttp"])
+async def test_the_everything_servers_task_runs_and_asks_its_question(transport):
+    reports = []
+    with everything(transport, free_port()) as entry:
+        async with registry_of(entry, elicit=lambda question: {"interpretation": "snake"}) as registry:
+            await eventually(lambda: "s__simulate-research-query" in names(registry))
+            result = await registry.call(
+                "s__simulate-research-query",
+                {"topic": "python", "ambiguous": True},
+                on_progress=lambda *each: reports.append(each),
+            )
+    assert not result.is_error
+    assert "python (snake)" in result.text
+    assert len(reports) > 1
 
 
 @pytest.mark.parametrize("transport", ["streamableHttp", "sse"])

@@ -65,7 +65,8 @@ async def test_a_client_that_the_host_has_closed_is_not_opened_again():
         registry = await registry_of(client).open()
     result = await registry.call("s__add", {"a": 1, "b": 1})
     await registry.aclose()
-    assert (result.error.code, "the host has closed its client" in result.text) == ("unavailable", True)
+    assert result.error.code == "unavailable"
+    assert "the host has closed its client" in result.text
 
 
 async def test_a_client_that_is_not_entered_is_restarted_and_closed(tmp_path):

@@ -63,13 +63,14 @@ async def test_a_slow_server_joins_later_with_an_event(unruly, gate, monkeypatch
     async with registry_of(unruly(start=[["wait", gate]]).entry()) as registry:
         events = []
         registry.subscribe(events.append)
-        assert (names(registry), state(registry)) == ([], "starting")
+        assert names(registry) == []
+        assert state(registry) == "starting"
         Path(gate).touch()
         await eventually(lambda: CatalogChanged(added=("s__read", "s__write")) in events)
         assert not (await registry.call("s__read")).is_error
 
 
-async def test_servers_start_side_by_side(unruly, gate):
+async def test_servers_start_in_parallel(unruly, gate):
     servers = [unruly(start=[["wait", gate]]) for _ in range(3)]
     registry = registry_of({f"s{n}": server.entry() for n, server in enumerate(servers)})
     opening = asyncio.create_task(registry.open())
@@ -80,19 +81,21 @@ async def test_servers_start_side_by_side(unruly, gate):
     await registry.aclose()
 
 
-async def test_a_server_that_is_mended_joins_and_its_diagnostic_goes(unruly, gate):
+async def test_a_server_that_is_fixed_joins_and_its_diagnostic_is_cleared(unruly, gate):
     async with registry_of(unruly(start=[["unless", gate, ["exit", 1]]]).entry()) as registry:
         assert codes(registry) == ["server_start_failed"]
         Path(gate).touch()
         await eventually(lambda: state(registry) == "ready")
-        assert (codes(registry), len(registry.tools())) == ([], 2)
+        assert codes(registry) == []
+        assert len(registry.tools()) == 2
 
 
 @pytest.mark.parametrize("reaction", [["exit", 1], ["silence"], ["error", -32602, "What?"], ["answer", {}]], ids=str)
 async def test_an_old_server_works_however_it_takes_a_discovery_request(unruly, reaction):
     async with registry_of(unruly(on={"server/discover": [reaction]}).entry()) as registry:
         assert not (await registry.call("s__write")).is_error
-        assert (registry.servers()["s"].protocol_version, codes(registry)) == ("2025-06-18", [])
+        assert registry.servers()["s"].protocol_version == "2025-06-18"
+        assert codes(registry) == []
 
 
 async def test_a_server_that_died_of_discovery_is_not_asked_again(unruly):
@@ -103,7 +106,7 @@ async def test_a_server_that_died_of_discovery_is_not_asked_again(unruly):
     assert len(server.got("server/discover")) == 1
 
 
-async def test_a_new_server_that_is_slow_to_answer_discovery_is_still_spoken_to_as_new(unruly, gate):
+async def test_a_new_server_that_is_slow_to_answer_discovery_is_still_used_as_a_new_one(unruly, gate):
     server = unruly(era="new", on={"server/discover": [["once", gate, ["silence"]]]})
     async with registry_of(server.entry()) as registry:
         assert registry.servers()["s"].protocol_version == "2026-07-28"
@@ -116,16 +119,20 @@ async def test_a_server_that_exits_once_it_has_listed_holds_up_no_call(unruly):
         assert (await registry.call("s__write")).error.code in ("unavailable", "transport")
 
 
-async def test_a_server_without_tools_is_no_fault(unruly):
+async def test_a_server_without_tools_is_not_an_error(unruly):
     async with registry_of(unruly(on={"tools/list": [["error", -32601, "No"]]}).entry()) as registry:
-        assert (state(registry), names(registry), codes(registry)) == ("ready", [], [])
+        assert state(registry) == "ready"
+        assert names(registry) == []
+        assert codes(registry) == []
 
 
 async def test_a_server_gets_its_own_environment_and_none_of_the_hosts_keys(unruly, monkeypatch):
     monkeypatch.setenv("HOST_API_KEY", "not-for-servers")
     async with registry_of(unruly().entry(env={"OWN": "value"})) as registry:
         seen = (await registry.call("s__read", do(["environment"]))).structured["environment"]
-    assert (seen["OWN"], seen["PATH"], "HOST_API_KEY" in seen) == ("value", os.environ["PATH"], False)
+    assert seen["OWN"] == "value"
+    assert seen["PATH"] == os.environ["PATH"]
+    assert "HOST_API_KEY" not in seen
 
 
 async def test_secrets_are_masked_in_stderr_errors_events_and_logs(unruly, caplog):
@@ -134,11 +141,13 @@ async def test_secrets_are_masked_in_stderr_errors_events_and_logs(unruly, caplo
         "s": unruly().entry(env=env),
         "bad": unruly(start=[["stderr", "bad {API_TOKEN}"], ["exit", 1]]).entry(env=env),
     }
-    registry, events = registry_of(servers), []
+    registry = registry_of(servers)
+    events = []
     registry.subscribe(events.append)
     async with registry:
         result = await registry.call("s__read", do(["error", 1, "no hunter2-hunter2", {"key": "hunter2-hunter2"}]))
-        assert (result.text, result.error.details) == ("no ***", {"key": "***"})
+        assert result.text == "no ***"
+        assert result.error.details == {"key": "***"}
         assert "| bad ***" in registry.servers()["bad"].error
         assert "hunter2" not in f"{registry.diagnostics()}{events}{caplog.text}"
 
@@ -146,3 +155,46 @@ async def test_secrets_are_masked_in_stderr_errors_events_and_logs(unruly, caplo
 def test_the_protocol_versions_are_the_sdks():
     assert versions.MODERN_VERSION == version.LATEST_MODERN_VERSION
     assert tuple(version.HANDSHAKE_PROTOCOL_VERSIONS) == versions.HANDSHAKE_VERSIONS
+
+
+BOTH_ERAS = {"initialize": [["answer", {"protocolVersion": "2025-11-25"}]]}
+
+
+async def test_a_server_of_both_eras_that_is_slow_to_start_is_used_as_a_new_one(unruly):
+    server = unruly(era="new", start=[["sleep", 1.5]], on=BOTH_ERAS)
+    async with registry_of(server.entry()) as registry:
+        assert registry.servers()["s"].protocol_version == "2026-07-28"
+    assert len(server.pids()) == 1
+
+
+async def test_a_server_of_both_eras_that_answers_the_probe_late_is_used_as_a_new_one(unruly):
+    server = unruly(era="new", on=BOTH_ERAS | {"server/discover": [["sleep", 1.3]]})
+    async with registry_of(server.entry()) as registry:
+        assert registry.servers()["s"].protocol_version == "2026-07-28"
+
+
+@pytest.mark.parametrize(
+    "reaction",
+    [
+        ["error", -32022, "Unsupported", {"supported": ["2099-01-01"]}],
+        ["answer", {"supportedVersions": ["2099-01-01"]}],
+    ],
+    ids=lambda step: step[0],
+)
+async def test_a_server_with_no_version_in_common_is_not_sent_initialize(unruly, reaction):
+    server = unruly(on={"server/discover": [reaction]})
+    async with registry_of(server.entry()) as registry:
+        assert "2099-01-01" in registry.servers()["s"].error
+    assert server.got("initialize") == []
+
+
+async def test_a_version_error_that_names_an_older_version_leads_to_initialize(unruly):
+    server = unruly(on={"server/discover": [["error", -32022, "Unsupported", {"supported": ["2025-06-18"]}]]})
+    async with registry_of(server.entry()) as registry:
+        assert state(registry) == "ready"
+
+
+async def test_a_401_for_the_probe_is_reported_when_initialize_fails_too(remote):
+    server = remote(era="new", on={"server/discover": [["status", 401]], "initialize": [["status", 400]]})
+    async with registry_of(server.entry()) as registry:
+        assert codes(registry) == ["server_login_required"]

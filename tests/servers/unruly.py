@@ -5,6 +5,8 @@ Its argument is a script in JSON:
     journal   a file that gets a line for each start, and for each message that arrives
     era       "old" (the handshake; the default) or "new" (discovery, and changes only for those who listen)
     tools     definitions, in place of `read` and `write`; `page` is how many go on a page
+    capabilities  what it declares, in place of tools that announce their changes
+    ttl       the `ttlMs` of its list
     start     steps to take before anything is read
     on        steps to take on a request, by its method
 
@@ -12,6 +14,7 @@ A call takes the steps in its argument `do`. A step is a method of `Request` and
 steps the usual answer is sent, which for a call holds its argument `tag` and the process id.
 """
 
+import collections
 import itertools
 import json
 import os
@@ -31,6 +34,7 @@ tools = SCRIPT.get("tools", DEFAULT_TOOLS)
 listeners = []
 questions = {}
 numbers = itertools.count(1)
+turns = collections.Counter()
 writing = threading.Lock()
 
 
@@ -48,7 +52,9 @@ def to_stdout(data):
 
 class Request:
     def __init__(self, message, emit):
-        self.id, self.method, self.params = message.get("id"), message.get("method"), message.get("params") or {}
+        self.id = message.get("id")
+        self.method = message.get("method")
+        self.params = message.get("params") or {}
         self.arguments = self.params.get("arguments", {})
         self.emit = emit
         self.answered = False
@@ -64,7 +70,7 @@ class Request:
             self.usual()
 
     def usual(self):
-        capabilities = {"tools": {"listChanged": True}}
+        capabilities = SCRIPT.get("capabilities", {"tools": {"listChanged": True}})
         if self.method == "server/discover" and IS_NEW:
             self.answer({"supportedVersions": ["2026-07-28"], "capabilities": capabilities})
         elif self.method == "initialize" and not IS_NEW:
@@ -76,7 +82,8 @@ class Request:
             first = int(self.params.get("cursor", 0))
             end = first + SCRIPT.get("page", len(tools))
             page = [{"inputSchema": {"type": "object"}} | t if isinstance(t, dict) else t for t in tools[first:end]]
-            self.answer({"tools": page} | ({"nextCursor": str(end)} if end < len(tools) else {}))
+            ttl = {"ttlMs": SCRIPT["ttl"]} if "ttl" in SCRIPT else {}
+            self.answer({"tools": page} | ttl | ({"nextCursor": str(end)} if end < len(tools) else {}))
         elif self.method == "tools/call":
             seen = {"tag": self.arguments.get("tag"), "pid": os.getpid(), **self.extra}
             self.answer({"content": [], "structuredContent": seen})
@@ -133,8 +140,8 @@ class Request:
             self.progress(next(numbers))
             time.sleep(0.02)
 
-    def ask(self, text, method="elicitation/create"):
-        question = {"method": method, "params": {"message": text, "requestedSchema": FORM}}
+    def ask(self, text, method="elicitation/create", more=None):
+        question = {"method": method, "params": {"message": text, "requestedSchema": FORM, **(more or {})}}
         if not IS_NEW:
             inbox = questions[id := f"q{next(numbers)}"] = queue.SimpleQueue()
             self.send({"id": id, **question})
@@ -143,6 +150,22 @@ class Request:
             self.extra["answer"] = self.params["inputResponses"]["q"]
         else:
             self.answer({"resultType": "input_required", "inputRequests": {"q": question}, "requestState": "asked"})
+
+    def cancel_own_request(self):
+        self.answered = True
+        self.notify("notifications/cancelled", {"requestId": self.id})
+
+    def print_with_id(self, text):
+        to_stdout(text.replace("ID", json.dumps(self.id)).encode())
+
+    def echo_request(self):
+        self.send({"id": self.id, "method": self.method, "params": self.params})
+
+    def guess_ids(self, count):
+        to_stdout(b"".join(b'{"jsonrpc":"2.0","id":%d,"result":{}}\n' % -n for n in range(count)))
+
+    def record_params(self):
+        record(params=self.params, of=self.method)
 
     def set_tools(self, new, announce=True):
         global tools
@@ -172,6 +195,14 @@ class Request:
         if not os.path.exists(path):
             open(path, "x").close()
             self.take(steps)
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+
+    def in_turn(self, *steps):
+        """The first step for the first request of this method, and so on. The last one repeats."""
+        turns[self.method] += 1
+        self.take([steps[min(turns[self.method], len(steps)) - 1]])
 
     def close(self, fd):
         self.answered = True
@@ -205,7 +236,7 @@ def serve_stdio():
         if receive(message := json.loads(line)):
             request = Request(message, to_stdout)
             # "blocking" is a server with one thread, which reads nothing while it works.
-            if request.method != "tools/call" or request.arguments.get("blocking"):
+            if request.method not in ("tools/call", "tasks/result") or request.arguments.get("blocking"):
                 request.run()
             else:
                 threading.Thread(target=request.run, daemon=True).start()
