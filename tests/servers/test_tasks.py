@@ -1,7 +1,6 @@
 """Calls that a server runs as tasks: under the extension (new) and under 2025-11-25 (old)."""
 
 import pytest
-from mcp import Client
 
 from servers.rig import do, registry_of
 from skillrack import Context
@@ -111,14 +110,6 @@ async def test_a_task_is_not_started_again_after_its_server_died(unruly, era):
     async with registry_of(server.entry()) as registry:
         assert (await registry.call("s__job")).error.code == "transport"
     assert len(server.tags()) == 1
-
-
-async def test_an_old_task_runs_through_a_hosts_own_client(remote):
-    greeting = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "s", "version": "1"}}
-    options = script("old", task("completed"))
-    options["on"]["initialize"] = [["answer", greeting]]
-    async with registry_of(Client(remote(**options).url)) as registry:
-        assert (await registry.call("s__job")).text == "done"
 
 
 async def test_an_unknown_result_type_is_an_error(unruly):

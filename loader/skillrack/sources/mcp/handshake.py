@@ -69,8 +69,10 @@ class Handshake:
         probe = asyncio.ensure_future(self._discover())
         try:
             # The time that a server takes to start does not count.
-            while self._has_read_input and not probe.done() and not self._has_read_input():
+            while self._has_read_input:
                 await asyncio.wait([probe], timeout=_INPUT_POLL_SECONDS)
+                if probe.done() or self._has_read_input():
+                    break
             await asyncio.wait([probe], timeout=probe_seconds)
             if probe.done():
                 return probe.result() or await self._initialize_or_discover()

@@ -253,7 +253,8 @@ class Server:
                     if not tool.read_only:
                         call.protected_until = time.monotonic() + current.binding.timeout
                     params: dict[str, Any] = {"name": tool.original_name, "arguments": invocation.arguments}
-                    if current.requires_task and not session.info.modern:
+                    # The SDK, and so a host's own client, rejects the response that starts such a task.
+                    if current.requires_task and not session.info.modern and self.spec.client is None:
                         params["task"] = {}
                     result = results.from_response(await session.call("tools/call", params, call), masker)
                 supervisor.has_answered = True

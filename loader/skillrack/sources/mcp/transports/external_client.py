@@ -172,7 +172,7 @@ class _ClientTransport:
             return _to_json(await self.client.list_tools(cursor=params.get("cursor"), cache_mode="refresh"))
         # The client writes its own envelope and progress token.
         meta: Any = trace.extract(params.get("_meta"))
-        if method == "tools/call" and "task" not in params:
+        if method == "tools/call":
             result = await self.client.call_tool(
                 params["name"], params["arguments"], None, on_progress, meta=meta or None
             )

@@ -4,6 +4,8 @@ The SDK's stdio client costs several times the CPU a call, and importing it dela
 """
 
 import asyncio
+import os
+import stat
 import sys
 from contextlib import suppress
 from typing import Any
@@ -75,12 +77,17 @@ class StdioTransport(ChildProcess):
 
     def has_read_input(self) -> bool:
         """Whether the server has read all that was written to its stdin. True where the system cannot tell."""
-        if sys.platform != "linux" or (pipe := self.stdin.get_extra_info("pipe")) is None or self.stdin.is_closing():
+        if sys.platform != "linux" or self.stdin.is_closing():
             return True
         import fcntl
         import termios
 
-        return not any(fcntl.ioctl(pipe.fileno(), termios.FIONREAD, bytes(4)))
+        fd = (self.stdin.get_extra_info("pipe") or self.stdin.get_extra_info("socket")).fileno()
+        # Python 3.11 and uvloop give the child a socket for its stdin.
+        count_unread = termios.TIOCOUTQ if stat.S_ISSOCK(os.fstat(fd).st_mode) else termios.FIONREAD
+        with suppress(OSError):
+            return not any(fcntl.ioctl(fd, count_unread, bytes(4)))
+        return True
 
     def stderr_tail(self) -> str:
         # Masked before it is cut into lines. The first line may start in the middle of a secret, so it is dropped.
