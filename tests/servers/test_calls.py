@@ -28,7 +28,7 @@ def endless(server):
 def saw_cancellation(server):
     [call] = server.got("tools/call")
     if server.script.get("reply") == "events" and server.script["era"] == "new":
-        return call["id"] in [line["let_go"] for line in server.seen("let_go")]
+        return call["id"] in [line["disconnected"] for line in server.seen("disconnected")]
     return [line["id"] for line in server.got("notifications/cancelled")] == [call["id"]]
 
 

@@ -35,7 +35,9 @@ async def test_noise_on_stdout_costs_no_call(unruly, noise):
         assert (await registry.call("s__write", do(["stdout", noise], tag=1))).structured["tag"] == 1
 
 
-@pytest.mark.parametrize("step", [["stderr", "x" * 9999 + "\n"], ["stderr", "x" * 10000], ["stdout", "x" * 10000]])
+@pytest.mark.parametrize(
+    "step", [["stderr", "x" * 9999 + "\n"], ["stderr", "x" * 10000], ["stdout", "x" * 10000], ["stdout", " " * 10000]]
+)
 async def test_a_flood_takes_bounded_memory(unruly, step):
     async with registry_of(unruly().entry()) as registry:
         await registry.call("s__write")

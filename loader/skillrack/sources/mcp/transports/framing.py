@@ -14,7 +14,7 @@ from skillrack.sources.mcp.connection import TOO_LARGE
 from skillrack.types import limits
 from skillrack.types.jsondata import JsonObject
 
-_JSON_LINE = re.compile(rb"\s*\[?\s*\{")
+_JSON_LINE = re.compile(rb"\s*+\[?\s*+\{")
 _MESSAGE_START = r'\{\s{0,8}"(?:jsonrpc|id|result|error|method|params)"'
 _MESSAGE_START_IN_BYTES = re.compile(_MESSAGE_START.encode())
 _MESSAGE_START_IN_TEXT = re.compile(_MESSAGE_START)
