@@ -31,12 +31,12 @@ def codes_in_source():
                 }
                 if called in DIAGNOSTICS:
                     diagnostics |= words
-                elif called == "ToolError":
+                elif called == "ToolError" or (called == "__init__" and words & {"approval_required"}):
                     errors |= words
     return diagnostics, errors
 
 
-def test_the_page_has_every_code_once_with_a_cause_and_a_cure():
+def test_the_page_has_every_code_once_with_a_cause_and_a_fix():
     parts = (REPO / "docs/diagnostics.md").read_text(encoding="utf-8").split("\n## Errors of a call\n")
     for part, codes in zip(parts, codes_in_source(), strict=True):
         assert sorted(re.findall(r"^\| `(\w+)` \| \S.* \| \S.* \|$", part, re.MULTILINE)) == sorted(codes)
