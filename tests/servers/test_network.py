@@ -1,12 +1,15 @@
 """Certificates and proxies for servers at a URL."""
 
 import subprocess
+import tracemalloc
 
+import psutil
 import pytest
 
 from servers.proxy_variables import use_proxy
 from servers.rig import registry_of
-from support import system_tool
+from skillrack import Context
+from support import eventually, system_tool
 
 ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 
@@ -53,6 +56,36 @@ async def test_a_certificate_for_another_name_is_refused(https_url):
 async def test_a_missing_certificate_file_is_named(https_url, monkeypatch, tmp_path):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
     assert "SSL_CERT_FILE" in await start_error({"url": https_url})
+
+
+async def test_a_user_with_an_event_stream_over_tls_costs_under_100_kb(remote, pem, monkeypatch):
+    """This fails if asyncio changes the internals that `tls_buffer` relies on."""
+
+    async def call_as(user):
+        result = await registry.view(context=Context(user_id=user)).call("s__write", {"tag": "x" * 40_000})
+        assert len(result.structured["tag"]) == 40_000
+
+    monkeypatch.setenv("SSL_CERT_FILE", pem)
+    url = remote(pem=pem, reply="sse").url.replace("http:", "https:")
+    entry = {"url": url, "transport": "sse", "user_headers": {"X-User": "${context:user_id}"}}
+    async with registry_of(entry) as registry:
+        await call_as("first")
+        tracemalloc.start()
+        try:
+            for number in range(30):
+                await call_as(str(number))
+            allocated, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert allocated / 30 < 100_000
+
+
+async def test_closing_does_not_leave_a_tls_socket_to_a_server_that_is_not_reading(remote, pem, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", pem)
+    server = remote(pem=pem)
+    async with registry_of({"url": server.url.replace("http:", "https:")}):
+        await eventually(lambda: server.seen("stream"))
+    assert [each for each in psutil.Process().net_connections() if each.raddr[1:] == (server.script["port"],)] == []
 
 
 async def test_https_is_tunnelled_and_the_proxy_gets_only_its_own_credentials(https_url, remote, monkeypatch):

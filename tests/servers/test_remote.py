@@ -271,6 +271,12 @@ async def test_an_old_server_works_however_it_takes_a_discovery_request(remote, 
         assert not (await registry.call("s__write")).is_error
 
 
+async def test_a_rejected_token_is_reported_although_the_fallback_fails_in_another_way(remote):
+    server = remote(era="new", on={"server/discover": [["status", 401]]})
+    async with registry_of(server.entry(headers={"Authorization": "Bearer expired"})) as registry:
+        assert "did not accept the Authorization header" in registry.servers()["s"].error
+
+
 async def test_a_change_before_an_old_servers_stream_is_open_is_caught_up_on(remote, gate):
     server = remote(stream_after=gate)
     async with registry_of(server.entry()) as registry:

@@ -103,7 +103,7 @@ class Handshake:
             if error.details.get("status") == HTTPStatus.TOO_MANY_REQUESTS or "retry_after" in error.details:
                 raise
             # Some older servers refuse only this method, so `initialize` is still worth a try.
-            if isinstance(error, LoginRequiredError) or error.code == "denied":
+            if _is_access_error(error):
                 self._access_error = error
             return None
         except ConnectionLostError as error:
@@ -135,6 +135,13 @@ class Handshake:
         if not isinstance(version, str):
             raise DiagnosticError("server_start_failed", "its response to initialize names no protocol version.")
         return ServerInfo(version, result.get("capabilities"), modern=False)
+
+
+def _is_access_error(error: ToolError) -> bool:
+    if isinstance(error, LoginRequiredError) or error.code == "denied":
+        return True
+    # A failed OAuth flow has a reason, and no status.
+    return error.details.get("status") == HTTPStatus.UNAUTHORIZED or "reason" in error.details
 
 
 def _require_handshake_version(supported: Any) -> None:

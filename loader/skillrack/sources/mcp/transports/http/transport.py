@@ -21,6 +21,7 @@ from skillrack.sources.mcp.connection import (
     request_too_large,
 )
 from skillrack.sources.mcp.transports.dispatcher import Dispatcher
+from skillrack.sources.mcp.transports.http import tls_buffer
 from skillrack.sources.mcp.transports.http.endpoint import Endpoint
 from skillrack.sources.mcp.transports.http.events import Event, EventParser
 from skillrack.sources.mcp.transports.http.limiter import RequestLimiter
@@ -160,7 +161,13 @@ class HttpTransport(ABC):
     async def _open_stream(self, headers: dict[str, str]) -> ClientResponse | Refusal:
         headers = headers | {"accept": EVENT_STREAM, "cache-control": "no-store"}
         response = await self._send("GET", self._endpoint.url, headers)
-        return response if isinstance(response, Refusal) or is_event_stream(response) else await Refusal.read(response)
+        if isinstance(response, Refusal):
+            return response
+        if not is_event_stream(response):
+            return await Refusal.read(response)
+        if response.connection and response.connection.transport:
+            tls_buffer.shrink(response.connection.transport)
+        return response
 
     def _refused(self, refusal: Refusal, *, has_session: bool) -> Exception:
         """Return the error for a refused POST, and disconnect if the session is gone."""
@@ -192,16 +199,24 @@ async def read_events(response: ClientResponse, parser: EventParser, handle: Cal
         ConnectionLostError: The connection broke.
         ValueError: A message is past a limit. The text completes the sentence "The response ...".
     """
+
+    # A function of its own, so that an idle stream does not keep its last event in memory.
+    async def read_chunk() -> None:
+        chunk = await response.content.readany()
+        for event in parser.feed(chunk):
+            handle(event)
+        # A compressed stream can supply chunk after chunk without ever waiting for the socket.
+        if len(chunk) > _YIELD_AFTER_BYTES:
+            await asyncio.sleep(0)
+
     parser.restart()
     try:
         while not response.content.at_eof():
-            chunk = await response.content.readany()
-            for event in parser.feed(chunk):
-                handle(event)
-            # A compressed stream can supply chunk after chunk without ever waiting for the socket.
-            if len(chunk) > _YIELD_AFTER_BYTES:
-                await asyncio.sleep(0)
+            await read_chunk()
     except NETWORK_ERRORS as error:
         raise connection_broke(error) from None
     finally:
+        # The stream has not ended. A graceful TLS close would keep the socket until the server answers it.
+        if response.connection and response.connection.transport:
+            response.connection.transport.abort()
         response.release()
