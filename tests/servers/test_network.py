@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from servers.proxy_variables import use_proxy
-from servers.rig import registry_of
+from servers.rig import do, registry_of
 from skillrack import Context
 from support import eventually, system_tool
 
@@ -62,8 +62,8 @@ async def test_a_user_with_an_event_stream_over_tls_costs_under_100_kb(remote, p
     """This fails if asyncio changes the internals that `tls_buffer` relies on."""
 
     async def call_as(user):
-        result = await registry.view(context=Context(user_id=user)).call("s__write", {"tag": "x" * 40_000})
-        assert len(result.structured["tag"]) == 40_000
+        result = await registry.view(context=Context(user_id=user)).call("s__write", do(["large", 1]))
+        assert len(result.text) == 1 << 20
 
     monkeypatch.setenv("SSL_CERT_FILE", pem)
     url = remote(pem=pem, reply="sse").url.replace("http:", "https:")

@@ -6,7 +6,7 @@ import typer
 
 from skillrack.cli import output
 from skillrack.cli.options import CONFIG, Configs, Setup
-from skillrack.cli.status import Failure, Misuse
+from skillrack.cli.status import CommandError, UsageError
 from skillrack.runtime.threads import ThreadPool
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ToolError
@@ -46,9 +46,9 @@ async def command(
         else:
             await oauth.login(" ".join(scope or ()).split())
     except DiagnosticError as problem:
-        raise Misuse(spec.masker.text(f'server "{server}": {problem.message}'), problem.hint) from None
+        raise UsageError(spec.masker.text(f'server "{server}": {problem.message}'), problem.hint) from None
     except ToolError as error:
-        raise Failure(spec.masker.text(f'server "{server}": {error.message}'), error.hint) from None
+        raise CommandError(spec.masker.text(f'server "{server}": {error.message}'), error.hint) from None
     output.say(f'Logged {"out of" if forget else "in to"} server "{server}".')
 
 
@@ -56,13 +56,13 @@ def _find(id: str, files: list[str]) -> "ServerSpec":
     from skillrack.config.load import Origin, join, load
 
     if not files:
-        raise Misuse(f"There is no {CONFIG} here.", "Name the config with --config.")
+        raise UsageError(f"There is no {CONFIG} here.", "Name the config with --config.")
     servers = join([load(Origin.of(file)) for file in files]).servers
     if id not in servers:
         remote = ", ".join(each.id for each in servers.values() if each.entry.url) or "none"
-        raise Misuse(f'There is no server "{id}".', did_you_mean(id, servers) or f"Remote servers: {remote}.")
+        raise UsageError(f'There is no server "{id}".', did_you_mean(id, servers) or f"Remote servers: {remote}.")
     if not (spec := servers[id]).usable:
-        raise Misuse(f'server "{id}": {spec.problem or "it is disabled."}', f"Fix its entry in {spec.source}.")
+        raise UsageError(f'server "{id}": {spec.problem or "it is disabled."}', f"Fix its entry in {spec.source}.")
     if spec.entry.url is None:
-        raise Misuse(f'server "{id}" is not a remote server.', 'Give a local server its keys in "env".')
+        raise UsageError(f'server "{id}" is not a remote server.', 'Give a local server its keys in "env".')
     return spec
