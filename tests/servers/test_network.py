@@ -74,6 +74,8 @@ async def test_a_user_with_an_event_stream_over_tls_costs_under_100_kb(remote, p
         try:
             for number in range(30):
                 await call_as(str(number))
+            # The last response is still being released.
+            await registry.view(context=Context(user_id="first")).call("s__read")
             allocated, _ = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()

@@ -195,6 +195,15 @@ async def test_retry_after_is_read_within_bounds(remote, value, seconds):
     assert result.error.details.get("retry_after") == seconds
 
 
+async def test_retry_after_for_the_notification_stream_delays_that_stream_and_no_call(remote):
+    server = remote(stream_retry_after=2)
+    async with registry_of(server.entry()) as registry:
+        await eventually(lambda: len(server.seen("stream_refused")) == 2)
+        assert not (await registry.call("s__write")).is_error
+    first, second, *_ = (line["stream_refused"] for line in server.seen("stream_refused"))
+    assert second - first > 1.5
+
+
 async def test_retry_after_may_be_a_date(remote):
     async with registry_of(remote().entry()) as registry:
         date = formatdate(time.time() + 600, usegmt=True)

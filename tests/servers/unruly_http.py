@@ -5,6 +5,7 @@ post_to   the origin that the older transport names for messages
 port      where to listen; any free port if left out
 forgotten the status for an unknown session (404)
 stream_after  a file that must exist before the stream for announcements opens
+stream_retry_after  refuse that stream with 429 and this Retry-After
 pem       a file with a key and its certificate, for TLS
 tokens    the bearer tokens that may call tools
 oauth     be an authorization server too, and want its tokens for every request: see authority.py
@@ -21,6 +22,7 @@ import socket
 import ssl
 import struct
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -152,6 +154,10 @@ class Handler(Authority, BaseHTTPRequestHandler):
             return
         if last_id := self.headers["Last-Event-ID"]:
             self.event(resumable[last_id].get()) if last_id in resumable else self.respond(404)
+            return
+        if "stream_retry_after" in SCRIPT:
+            self.respond(429, headers={"Retry-After": SCRIPT["stream_retry_after"]})
+            record(stream_refused=time.monotonic())
             return
         if REPLY == "sse":
             stream = sessions[id := os.urandom(8).hex()] = queue.SimpleQueue()

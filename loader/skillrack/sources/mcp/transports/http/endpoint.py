@@ -77,7 +77,8 @@ class Endpoint:
         refusal = await Refusal.read(response)
         if refusal.status == 401:
             raise self._credentials.unauthorized()
-        if refusal.retry_after:
+        # A server may limit only its streams, and that must not stop the calls.
+        if refusal.retry_after and method == "POST":
             self._throttled_by = refusal
             self._throttled_until = max(self._throttled_until, time.monotonic() + refusal.retry_after)
         return refusal

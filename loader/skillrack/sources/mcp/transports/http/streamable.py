@@ -144,7 +144,9 @@ class StreamableHttpTransport(HttpTransport):
                     return
                 elif response.is_unknown_session:
                     self._disconnect(SESSION_EXPIRED)
-                elif response.retry_after is None:
+                elif response.retry_after:
+                    backoff = response.retry_after
+                else:
                     # The server may no longer have the events after that id. Opening the stream lists the tools again.
                     parser.last_id = None
             except SEND_ERRORS:
@@ -162,7 +164,6 @@ class StreamableHttpTransport(HttpTransport):
             self._handler.stream_closed()
 
     async def _get_stream(self, parser: EventParser) -> ClientResponse | Refusal:
-        self._endpoint.check_retry_after()
         headers = self._headers("", {})
         if parser.last_id:
             headers["last-event-id"] = parser.last_id
