@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from skillrack.policy.compiled import PolicyStack
+from skillrack.results import reader
 from skillrack.runtime.loop import LoopRunner, run_on
 from skillrack.runtime.watcher.watcher import Watcher
 from skillrack.sandbox.sandbox import Sandbox
@@ -218,7 +219,7 @@ class Registry(View):
         try:
             if self._store_url is not None:
                 state.store = await runner.threads.run(connect_store, self._store_url, runner.threads)
-            state.catalog.update(compact.bindings())
+            state.catalog.update([*compact.bindings(), reader.binding(state.store)])
             # The servers come first, so that they start while the rest loads.
             for create_sources in (self._server_sources, self._local_sources):
                 # In a thread, because importing a source would stall the host's loop.

@@ -22,7 +22,8 @@ from skillrack import hosts
 
 
 class OverHttp:
-    def __init__(self, view, endpoint):
+    def __init__(self, view, endpoint, options=()):
+        self.options = dict(options)
         self.view = view
         self.endpoint = endpoint
         self.script = endpoint.script
@@ -53,7 +54,9 @@ class OpenAIAgents(OverHttp):
 
     def agent(self):
         model = agents.OpenAIResponsesModel("scripted", self.client)
-        return agents.Agent(name="agent", model=model, mcp_servers=[hosts.openai_agents.server(self.view)])
+        return agents.Agent(
+            name="agent", model=model, mcp_servers=[hosts.openai_agents.server(self.view, **self.options)]
+        )
 
     async def start(self):
         return self.ended(await agents.Runner.run(self.agent(), "Go.", run_config=self.config))
@@ -84,7 +87,7 @@ class PydanticAI(OverHttp):
 
     def agent(self):
         model = OpenAIChatModel("scripted", provider=OpenAIProvider(openai_client=self.client))
-        toolsets = [hosts.pydantic_ai.toolset(self.view)]
+        toolsets = [hosts.pydantic_ai.toolset(self.view, **self.options)]
         return pydantic_ai.Agent(model, toolsets=toolsets, output_type=[str, pydantic_ai.DeferredToolRequests])
 
     async def start(self):
@@ -132,6 +135,7 @@ class LangChain:
     view: object
     endpoint: object = None
     own_tools: tuple = ()
+    options: dict = field(default_factory=dict)
     script: list = field(default_factory=list)
     listed: list = field(default_factory=list)
     response_metadata: dict = field(default_factory=dict)
@@ -140,7 +144,7 @@ class LangChain:
     config: dict = field(default_factory=lambda: {"configurable": {"thread_id": "1"}})
 
     def agent(self):
-        middleware = [hosts.langchain.middleware(self.view)]
+        middleware = [hosts.langchain.middleware(self.view, **self.options)]
         return create_agent(
             self.model_class(driver=self), self.own_tools, middleware=middleware, checkpointer=self.saver
         )

@@ -142,9 +142,9 @@ async def test_long_output_is_cut_but_never_a_skill(provider, tmp_path):
     async with Registry(skills=tmp_path, tools=[returning("x" * 150_000)], watch=False) as registry:
         calls = [("give", {}), ("long", {}), ("call_tool", {"name": "long"})]
         cut, *skills = await texts(provider, registry.view(compact=True), *calls)
-        assert cut.startswith("x" * 100_000 + "\n[Cut off: 100,000 of 150,000")
+        assert "The result has 150,000 characters" in cut
         assert skills == ["y" * 150_000] * 2
-        assert (await texts(provider, registry, calls[0], max_chars=3))[0].startswith("xxx\n[Cut off")
+        assert (await texts(provider, registry, calls[0], max_chars=3))[0].startswith("x\n[Cut from")
         assert await texts(provider, registry, calls[0], max_chars=None) == ["x" * 150_000]
 
 

@@ -129,3 +129,13 @@ async def test_an_always_that_0_1_saved_holds_for_its_user(endpoint, name, user)
         host.script += [[(name, {"path": "second"})], "Done."]
         assert await host.resume() == []
     assert ("second" if user is USER else "is not valid") in host.read[1]
+
+
+@pytest.mark.parametrize(("answer", "read"), [(True, "Deleted."), (False, "not approved"), (None, "needs approval")])
+async def test_without_pausing_the_views_approver_decides(framework, endpoint, delete, runs, answer, read):
+    async with Registry(tools=[delete], approve=None if answer is None else lambda _: answer) as registry:
+        host = framework(registry, endpoint, options={"pause": False})
+        host.script += [DELETE, "Done."]
+        assert await host.start() == []
+    assert read in host.read[0]
+    assert len(runs) == bool(answer)

@@ -48,9 +48,12 @@ def make_tool(name, schema=None):
 
 
 def listed_schemas(provider, view):
+    """Without the built-in that every listing has."""
     tools = getattr(hosts, provider).tools(view)
     assert rejections(provider, tools) == []
-    return dict(declared(provider, tools))
+    schemas = dict(declared(provider, tools))
+    del schemas["read_result"]
+    return schemas
 
 
 def answer(provider, view, name, arguments):
@@ -224,8 +227,8 @@ def test_names_that_gemini_refuses_reach_their_own_tools():
 
 @pytest.mark.parametrize(("provider", "cap"), [("openai_chat", 128), ("gemini", 512)])
 def test_past_the_tool_limit_the_adapter_turns_compact(provider, cap, caplog):
-    with Registry(tools=[make_tool(f"t{n}") for n in range(cap)]) as registry:
-        assert len(listed_schemas(provider, registry)) == cap
+    with Registry(tools=[make_tool(f"t{n}") for n in range(cap - 1)]) as registry:
+        assert len(listed_schemas(provider, registry)) == cap - 1
         registry.add(make_tool("zebra"))
         for view in (registry, registry):
             assert list(listed_schemas(provider, view)) == ["call_tool", "search_tools"]

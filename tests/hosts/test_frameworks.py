@@ -62,7 +62,7 @@ def through_call_tool(name, arguments):
 async def test_a_call_runs_and_the_model_reads_its_result(host):
     host.script += [[("add", {"a": 20, "b": 22})], "Done."]
     assert await host.start() == []
-    assert host.listed[0] == ["add", "delete"]
+    assert host.listed[0] == ["add", "delete", "read_result"]
     assert "42" in host.read[0]
 
 
@@ -91,7 +91,7 @@ async def test_long_output_is_cut_and_images_go_through(host, registry):
     registry.add(tool(lambda: ["x" * 200_000, PICTURE], name="dump", read_only=True))
     host.script += [[("dump", {})], "Done."]
     await host.start()
-    assert "[Cut off: 100,000 of 200,000" in host.read[0]
+    assert "The result has 200,000 characters" in host.read[0]
     assert PICTURE.data in host.sent
 
 
@@ -157,7 +157,7 @@ async def test_a_compact_view_pauses_by_the_inner_tool(host, registry, deleted):
     calls = [("search_tools", {"query": "delete"}), through_call_tool("add", {"a": 1, "b": 2})]
     host.script += [calls, [through_call_tool(*delete("a"))], "Done."]
     assert len(await host.start()) == 1
-    assert host.listed[0] == ["call_tool", "search_tools"]
+    assert host.listed[0] == ["call_tool", "read_result", "search_tools"]
     assert "Delete a file." in host.read[0]
     assert deleted == []
     await host.resume(True)
@@ -310,7 +310,7 @@ async def test_a_langchain_agent_keeps_its_own_tools(registry, deleted):
     own = langchain_tool("delete", description="The agent's own.")(lambda path: f"Kept {path}.")
     host = LangChain(registry, own_tools=[own], script=[[delete("a"), ("ad", {})], "Done."])
     assert await host.start() == []
-    assert sorted(host.listed[0]) == ["add", "delete"]
+    assert sorted(host.listed[0]) == ["add", "delete", "read_result"]
     assert json.loads(host.read[0]) == "Kept a."
     assert "Did you mean add?" in host.read[1]
     assert deleted == []

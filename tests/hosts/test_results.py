@@ -126,8 +126,9 @@ async def test_base64_inside_a_text_file_stays(provider):
 
 async def test_the_filesystem_server_sends_each_file_once(tmp_path):
     data = png(padding=bytes(100_000))
-    for name in ("shot.png", "sound.wav", "archive.bin"):
+    for name in ("shot.png", "archive.bin"):
         (tmp_path / name).write_bytes(base64.b64decode(data))
+    (tmp_path / "sound.wav").write_bytes(b"RIFF\0\0\0\0WAVE" + bytes(100_000))
     (tmp_path / "note.txt").write_text("Hello.\n")
     entry = {"command": node_tool("mcp-server-filesystem"), "args": [str(tmp_path)]}
     async with Registry(config={"servers": {"files": entry}}) as registry:
@@ -220,7 +221,7 @@ async def test_pydantic_ai_leaves_an_open_object_open(endpoint):
         host = PydanticAI(registry, endpoint)
         host.script += ["Done."]
         await host.start()
-    (sent,) = endpoint.requests[0]["tools"]
+    _, sent = endpoint.requests[0]["tools"]
     assert not sent["function"].get("strict")
     assert '"additionalProperties": false' not in json.dumps(sent)
 

@@ -23,11 +23,11 @@ from langchain_core.tools import BaseTool
 from langgraph.types import Command, interrupt
 
 from skillrack.hosts import langchain_messages
+from skillrack.hosts.calls import MAX_CHARS
+from skillrack.hosts.framework import FrameworkView
 from skillrack.hosts.langgraph_errors import is_unknown_tool_error
 from skillrack.hosts.openai_chat import declaration
-from skillrack.hosts.output import MAX_CHARS, Output, error_output
-from skillrack.hosts.provider import run_call
-from skillrack.hosts.rules import ANY_PROVIDER
+from skillrack.hosts.output import Output, error_output
 from skillrack.policy.approval import DO_NOT_RETRY
 from skillrack.types.jsondata import JsonObject
 from skillrack.view import View, run_sync
@@ -45,18 +45,19 @@ class _State(AgentState[Any]):
     skillrack_pending: NotRequired[Annotated[Pending, PrivateStateAttr]]
 
 
-def middleware(view: View, *, max_chars: int | None = MAX_CHARS) -> AgentMiddleware[Any, Any, Any]:
+def middleware(view: View, *, max_chars: int | None = MAX_CHARS, pause: bool = True) -> AgentMiddleware[Any, Any, Any]:
     """Wrap a view as agent middleware, which adds the view's current tools to each model call.
 
     Args:
         view: An open registry, or a view of one.
-        max_chars: The most characters of one result that the model gets; None for no limit.
+        max_chars: A longer result is stored, and the model gets a preview; None for no limit.
+        pause: False to leave a call that needs approval to the view's approver, instead of pausing the run.
 
     Returns:
         Middleware for `create_agent(middleware=[...])`. Calls that need approval interrupt the graph, which needs a
         checkpointer. The interrupt shows the arguments that will run.
     """
-    return Skillrack(view, max_chars)
+    return Skillrack(FrameworkView(view, max_chars, pause=pause))
 
 
 class Skillrack(AgentMiddleware[_State, Any, Any]):
@@ -64,15 +65,14 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
 
     state_schema = _State
 
-    def __init__(self, view: View, max_chars: int | None) -> None:
-        self._view = view
-        self._max_chars = max_chars
+    def __init__(self, tools: FrameworkView) -> None:
+        self._tools = tools
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ExtendedModelResponse[Any]:
         response = handler(self._with_tools(request))
-        return run_sync(self._view, self._record_pending(request, response), _ASYNC_ALTERNATIVE)
+        return run_sync(self._tools.view, self._record_pending(request, response), _ASYNC_ALTERNATIVE)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -95,7 +95,7 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Reply]) -> Reply:
         if self._handles(request) or _is_unknown(reply := handler(request), request):
-            return run_sync(self._view, self._run(request), _ASYNC_ALTERNATIVE)
+            return run_sync(self._tools.view, self._run(request), _ASYNC_ALTERNATIVE)
         return reply
 
     async def awrap_tool_call(
@@ -118,11 +118,11 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
     def _has_only_invalid_calls(self, reply: AIMessage | HumanMessage | None) -> bool:
         if not isinstance(reply, AIMessage) or reply.tool_calls:
             return False
-        return any(call["id"] and self._view.get(call["name"] or "") for call in reply.invalid_tool_calls)
+        return any(call["id"] and self._tools.has(call["name"] or "") for call in reply.invalid_tool_calls)
 
     def _with_tools(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         taken = _agent_tool_names(request)
-        added = [declaration(each) for each in ANY_PROVIDER.definitions(self._view) if each.name not in taken]
+        added = [declaration(each) for each in self._tools.definitions(taken) if each.name not in taken]
         messages = langchain_messages.for_model(request.model, request.messages, taken)
         return request.override(tools=[*request.tools, *added], messages=messages)
 
@@ -134,7 +134,7 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
         for call in (call for each in response.result if isinstance(each, AIMessage) for call in each.tool_calls):
             if call["name"] in taken or langchain_messages.reason_not_to_run(response.result, call["id"]):
                 continue
-            if approval := await self._view.check(call["name"], call["args"]):
+            if approval := await self._tools.approval_to_pause_for(call["name"], call["args"]):
                 # Without the fixed values, because the state is saved and traced.
                 arguments = approval.visible_arguments
                 action = {"name": approval.tool.name, "args": arguments, "description": approval.reason}
@@ -143,7 +143,7 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
 
     def _handles(self, request: ToolCallRequest) -> bool:
         """An unknown name is passed on, as it may be a tool that other middleware adds."""
-        return request.tool is None and bool(self._view.get(request.tool_call["name"]) or _pending(request))
+        return request.tool is None and bool(self._tools.has(request.tool_call["name"]) or _pending(request))
 
     async def _run(self, request: ToolCallRequest) -> ToolMessage:
         return langchain_messages.tool_message(request.tool_call, await self._output(request))
@@ -156,8 +156,7 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
         if pending and not pending.get("approved"):
             hint = pending.get("message") or DO_NOT_RETRY
             return error_output(f"{pending['action']['name']} was not run: it was not approved.\n{hint}")
-        approved = pending.get("digest")
-        return await run_call(self._view, call["name"], call["args"], ANY_PROVIDER.media, self._max_chars, approved)
+        return await self._tools.run(call["name"], call["args"], pending.get("digest"))
 
 
 def _agent_tool_names(request: ModelRequest[Any]) -> set[str]:

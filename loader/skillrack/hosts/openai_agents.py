@@ -11,10 +11,11 @@ from agents import RunContextWrapper, ToolApprovalItem, UserError
 from agents.mcp import MCPServer, MCPToolMetaContext
 from agents.tool_context import ToolContext
 
+from skillrack.hosts.calls import MAX_CHARS
+from skillrack.hosts.framework import FrameworkView
 from skillrack.hosts.openai_agents_hook import ServerWithApprovalHook
-from skillrack.hosts.output import MAX_CHARS, Media, error_output, image_label
-from skillrack.hosts.provider import read, run_call
-from skillrack.hosts.rules import ANY_PROVIDER
+from skillrack.hosts.output import Media, error_output, image_label
+from skillrack.hosts.provider import read
 from skillrack.hosts.stop_reasons import reason_not_to_run
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest
@@ -31,26 +32,26 @@ _INVALID_DIGEST = "invalid"
 _UNUSED_CALL_ID = "skillrack:unused"
 
 
-def server(view: View, *, name: str = "skillrack", max_chars: int | None = MAX_CHARS) -> MCPServer:
+def server(view: View, *, name: str = "skillrack", max_chars: int | None = MAX_CHARS, pause: bool = True) -> MCPServer:
     """Wrap a view as an in-process MCP server. It follows reloads, and a call that needs approval pauses the run.
 
     Args:
         view: An open registry, or a view of one.
         name: The server's name in the SDK.
-        max_chars: The most characters of one result that the model gets; None for no limit.
+        max_chars: A longer result is stored, and the model gets a preview; None for no limit.
+        pause: False to leave a call that needs approval to the view's approver, instead of pausing the run.
 
     Returns:
         A server for `Agent(mcp_servers=[...])`. It needs no `connect()`.
     """
-    return _Server(view, name, max_chars)
+    return _Server(FrameworkView(view, max_chars, pause=pause), name)
 
 
 class _Server(ServerWithApprovalHook):
-    def __init__(self, view: View, name: str, max_chars: int | None) -> None:
+    def __init__(self, tools: FrameworkView, name: str) -> None:
         super().__init__(tool_meta_resolver=self._call_meta)
-        self._view = view
+        self._tools = tools
         self._name = name
-        self._max_chars = max_chars
 
     @property
     def name(self) -> str:
@@ -63,9 +64,12 @@ class _Server(ServerWithApprovalHook):
         """The host closes the registry."""
 
     async def list_tools(self, run_context: Any = None, agent: Any = None) -> list[mcp_types.Tool]:
+        agent_tools = {tool.name for tool in read(agent, "tools") or ()}
+        adapters = [each for each in read(agent, "mcp_servers") or () if isinstance(each, _Server)]
+        position = adapters.index(self) if self in adapters else 0
         return [
             mcp_types.Tool(name=name, title=tool.title, description=description, input_schema=schema)
-            for tool, name, description, schema in ANY_PROVIDER.definitions(self._view)
+            for tool, name, description, schema in self._tools.definitions(agent_tools, position)
         ]
 
     async def call_tool(
@@ -74,8 +78,7 @@ class _Server(ServerWithApprovalHook):
         if not_run := read(meta, _NOT_RUN):
             output = error_output(not_run)
         else:
-            approved = read(meta, _APPROVED)
-            output = await run_call(self._view, tool_name, arguments, ANY_PROVIDER.media, self._max_chars, approved)
+            output = await self._tools.run(tool_name, arguments, read(meta, _APPROVED))
         # The SDK does not pass `is_error` on to the model.
         parts = output.with_error_prefix().parts
         if not output.text:
@@ -92,7 +95,7 @@ class _Server(ServerWithApprovalHook):
     async def needs_approval(
         self, agent: Any, tool_name: str, run: RunContextWrapper[Any], arguments: JsonObject, call_id: str
     ) -> bool:
-        request = await self._view.check(tool_name, arguments)
+        request = await self._tools.approval_to_pause_for(tool_name, arguments)
         paused_key = f"skillrack:{call_id}"
         # Only the first time, or a change during the pause would be recorded as if the person had seen it.
         if request and not _is_recorded(run, paused_key):
@@ -108,7 +111,7 @@ class _Server(ServerWithApprovalHook):
             return {_NOT_RUN: not_run}
         if run.is_tool_approved(run.tool_name, run.tool_call_id) is not True:
             return None
-        request = await self._view.check(call.tool_name, call.arguments)
+        request = await self._tools.approval_to_pause_for(call.tool_name, call.arguments)
         if request is None:
             return None
         # Only `always_approve` covers a call that was never made. It does not count for call_tool, which runs any tool.

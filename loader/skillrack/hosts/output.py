@@ -1,4 +1,4 @@
-"""A result as a model gets it: text of bounded length, and the media that its provider accepts."""
+"""A result as a model gets it: text, and the media that its provider accepts."""
 
 from __future__ import annotations
 
@@ -12,12 +12,10 @@ from skillrack.types.media import detect_media_type, image_size
 from skillrack.types.result import Result, block_text, media_blocks, raw_content
 from skillrack.types.structured import additional_text, media_labels, replace_media_data
 from skillrack.types.text import replace_surrogates
-from skillrack.types.tool import Tool
 
 if TYPE_CHECKING:
     from mcp_types import ContentBlock
 
-MAX_CHARS = 100_000
 # Some providers reject an empty result.
 _NO_OUTPUT = "(no output)"
 
@@ -78,11 +76,8 @@ def image_label(mime_type: str) -> str:
     return f"[image: {mime_type}]"
 
 
-def render(result: Result, tool: Tool | None, accepted: MediaLimits, max_chars: int | None) -> Output:
+def render(result: Result, accepted: MediaLimits) -> Output:
     parts = _join_texts(_error_parts(result) if result.is_error else _success_parts(result, accepted), result)
-    # A model would follow half of a skill's instructions as if they were complete.
-    if max_chars is not None and (result.is_error or tool is None or tool.kind != "skill"):
-        parts = _truncate(parts, max(max_chars, 0))
     return Output(parts or [_NO_OUTPUT], result.is_error)
 
 
@@ -134,19 +129,3 @@ def _join_texts(parts: list[str | Media], result: Result) -> list[str | Media]:
         elif (text := "\n".join(map(str, group))) and not text.isspace():
             joined.append(replace_surrogates(replace_media_data(text, labels)))
     return joined
-
-
-def _truncate(parts: list[str | Media], max_chars: int) -> list[str | Media]:
-    total = sum(len(part) for part in parts if isinstance(part, str))
-    if total <= max_chars:
-        return parts
-    notice = f"\n[Cut off: {max_chars:,} of {total:,} characters are shown. Ask for less to see the rest.]"
-    remaining = max_chars
-    kept: list[str | Media] = []
-    for part in parts:
-        if isinstance(part, Media):
-            kept.append(part)
-        elif remaining >= 0:
-            kept.append(part if len(part) <= remaining else part[:remaining] + notice)
-            remaining -= len(part)
-    return kept

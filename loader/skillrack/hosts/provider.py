@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from skillrack.checkpoint.arguments import Arguments
-from skillrack.hosts.output import MAX_CHARS, NO_MEDIA, MediaLimits, Output, error_output, render
+from skillrack.hosts.calls import MAX_CHARS, result_reader, run_call
+from skillrack.hosts.output import NO_MEDIA, Output, error_output
 from skillrack.hosts.rules import Definition, ProviderRules
 from skillrack.view import View, run_sync, target_tool
 
@@ -44,12 +45,12 @@ class Provider:
 
         Returns:
             A new list for the request's `tools`, which you may change. Schemas that the provider would reject are
-            repaired, and a tool that cannot be repaired is left out with a warning.
+            repaired, and a tool that cannot be repaired is left out with a warning. It includes `read_result`.
 
         Raises:
             RuntimeError: The registry was never opened.
         """
-        return self.declare(self.rules.definitions(view))
+        return self.declare(self.rules.definitions(view, result_reader(view)))
 
     async def run(self, view: View, reply: Any, *, max_chars: int | None = MAX_CHARS) -> list[Payload]:
         """Run the tool calls of a model's reply.
@@ -60,7 +61,7 @@ class Provider:
         Args:
             view: The registry or view whose tools the model was given.
             reply: The provider's complete reply, as the SDK's object or as a dict.
-            max_chars: The most characters of one result that the model gets; None for no limit.
+            max_chars: A longer result is stored, and the model gets a preview; None for no limit.
 
         Returns:
             The messages to append to the conversation, which answer every call, also one that failed or did not run.
@@ -89,7 +90,7 @@ class Provider:
         Args:
             view: The registry or view whose tools the model was given.
             reply: The provider's complete reply, as the SDK's object or as a dict.
-            max_chars: The most characters of one result that the model gets; None for no limit.
+            max_chars: A longer result is stored, and the model gets a preview; None for no limit.
 
         Returns:
             The messages to append to the conversation. Empty if the reply has no calls.
@@ -106,6 +107,9 @@ class Provider:
 
     def _batches(self, view: View, calls: list[ToolCall]) -> Iterable[list[ToolCall]]:
         """Group the calls that may run concurrently."""
+        if len(calls) == 1:
+            yield calls
+            return
         reads: list[ToolCall] = []
         for call in calls:
             tool = target_tool(*self.rules.route(view, call.name), call.arguments)
@@ -121,13 +125,6 @@ class Provider:
 
     def _messages(self, calls: list[ToolCall], outputs: list[Output]) -> list[Payload]:
         return self.write_messages(list(zip(calls, outputs, strict=True))) if calls else []
-
-
-async def run_call(
-    view: View, name: str, arguments: Arguments, media: MediaLimits, max_chars: int | None, approved: str | None = None
-) -> Output:
-    tool = target_tool(view, name, arguments)
-    return render(await view.call(name, arguments, approved=approved), tool, media, max_chars)
 
 
 def read(holder: Any, *names: str) -> Any:

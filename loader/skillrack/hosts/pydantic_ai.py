@@ -6,17 +6,19 @@ the call. That is saved with the history, so it reaches whichever worker resumes
 
 from base64 import b64decode
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from pydantic_ai import ApprovalRequired, BinaryContent, RunContext, ToolDefinition, ToolFailed
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolAnnotations
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
 
 from skillrack.checkpoint.arguments import parse_arguments
-from skillrack.hosts.output import MAX_CHARS
-from skillrack.hosts.provider import read, run_call
-from skillrack.hosts.rules import ANY_PROVIDER, Definition
+from skillrack.hosts.calls import MAX_CHARS
+from skillrack.hosts.framework import FrameworkView
+from skillrack.hosts.provider import read
+from skillrack.hosts.rules import Definition
 from skillrack.hosts.stop_reasons import reason_not_to_run
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest
@@ -31,19 +33,22 @@ _DIGESTS = "skillrack_asked"
 _CALL_HASHES = "skillrack_calls"
 
 
-def toolset(view: View, *, id: str = "skillrack", max_chars: int | None = MAX_CHARS) -> AbstractToolset[Any]:
+def toolset(
+    view: View, *, id: str = "skillrack", max_chars: int | None = MAX_CHARS, pause: bool = True
+) -> AbstractToolset[Any]:
     """Wrap a view as a toolset. It follows reloads, and a call that needs approval is deferred.
 
     Args:
         view: An open registry, or a view of one.
         id: The toolset's id in Pydantic AI.
-        max_chars: The most characters of one result that the model gets; None for no limit.
+        max_chars: A longer result is stored, and the model gets a preview; None for no limit.
+        pause: False to leave a call that needs approval to the view's approver, instead of pausing the run.
 
     Returns:
         A toolset for `Agent(toolsets=[...])`. The metadata of a deferred call has the `tool`, the `arguments` that
         will run, the `reason` and the `digest`.
     """
-    return _Toolset(view, id, max_chars)
+    return _Toolset(FrameworkView(view, max_chars, pause=pause), id)
 
 
 class _ArgumentParser:
@@ -59,29 +64,30 @@ class _ArgumentParser:
 
 
 class _Toolset(AbstractToolset[Any]):
-    def __init__(self, view: View, id: str, max_chars: int | None) -> None:
-        self._view = view
+    def __init__(self, tools: FrameworkView, id: str) -> None:
+        self._tools = tools
         self._id = id
-        self._max_chars = max_chars
 
     @property
     def id(self) -> str:
         return self._id
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        positions = _toolset_positions(ctx.run_id) if ctx.run_id else {}
+        position = positions.setdefault(id(self._tools), len(positions))
         return {
             each.name: ToolsetTool(
                 toolset=self, tool_def=_definition(each), max_retries=ctx.max_retries, args_validator=_ArgumentParser()
             )
-            for each in ANY_PROVIDER.definitions(self._view)
+            for each in self._tools.definitions(_agent_tool_names(ctx), position)
         }
 
     async def call_tool(self, name: str, tool_args: JsonObject, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:
         if not_run := _reason_not_to_run(ctx):
             raise ToolFailed(not_run)
-        request = await self._view.check(name, tool_args)
+        request = await self._tools.approval_to_pause_for(name, tool_args)
         approved = _approved_digest(ctx, request, tool_args) if request else None
-        output = await run_call(self._view, name, tool_args, ANY_PROVIDER.media, self._max_chars, approved)
+        output = await self._tools.run(name, tool_args, approved)
         if output.is_error:
             # Not ModelRetry, which ends the run at the second failure.
             raise ToolFailed(output.text)
@@ -91,6 +97,17 @@ class _Toolset(AbstractToolset[Any]):
             part if isinstance(part, str) else BinaryContent(b64decode(part.data), media_type=part.mime_type)
             for part in output.parts
         ]
+
+
+@lru_cache(maxsize=1024)
+def _toolset_positions(run_id: str) -> dict[int, int]:
+    """The order of a run's toolsets, by their `id()`. The agent does not know those that are given to one run."""
+    return {}
+
+
+def _agent_tool_names(ctx: RunContext[Any]) -> set[str]:
+    toolsets = ctx.agent.toolsets if ctx.agent else ()
+    return {name for each in toolsets if isinstance(each, FunctionToolset) for name in each.tools}
 
 
 def _definition(definition: Definition) -> ToolDefinition:

@@ -2,15 +2,18 @@
 
 import logging
 import marshal
+from bisect import insort
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from skillrack.hosts import repairs
 from skillrack.hosts.output import ANTHROPIC_IMAGES, NO_MEDIA, MediaLimits
 from skillrack.hosts.repairs import Repair
+from skillrack.results.reader import READ_RESULT
 from skillrack.schema.validator import Validator
 from skillrack.search import compact
 from skillrack.state import RegistryState
@@ -26,6 +29,8 @@ log = logging.getLogger("skillrack")
 _SPARE_NAMES = 1024
 # Views that hide different arguments list different schemas under one name.
 _MAX_SCHEMAS_PER_NAME = 16
+# The reader is among them because it reads a result of search_tools only in a view that has that tool.
+_COMPACT_NAMES = (compact.SEARCH_TOOLS.name, compact.CALL_TOOL.name, READ_RESULT.name)
 
 
 class Definition(NamedTuple):
@@ -96,11 +101,16 @@ class ProviderRules:
     """Gives the name to list a tool under, for a provider that rejects some names."""
     _caches: WeakKeyDictionary[RegistryState, _TranslationCache] = field(default_factory=WeakKeyDictionary, init=False)
 
-    def definitions(self, view: View) -> list[Definition]:
-        tools = view.tools()
-        if self.max_tools is not None and len(tools) > self.max_tools:
-            _warn_of_too_many_tools(self.label, self.max_tools, len(tools), tools[0].name)
-            tools = view.view(compact=()).tools()
+    def definitions(self, view: View, reader: Tool | None, reader_name: str | None = None) -> list[Definition]:
+        """The view's tools and `reader`, its `read_result`, which may be listed under another name."""
+        tools = list(view.tools())
+        count = len(tools) + (reader is not None)
+        if self.max_tools is not None and count > self.max_tools:
+            _warn_of_too_many_tools(self.label, self.max_tools, count, tools[0].name)
+            tools = list(view.view(compact=()).tools())
+        # Without other tools there can be no result to read.
+        if reader and tools:
+            insort(tools, replace(reader, name=reader_name or reader.name), key=attrgetter("name"))
         cache = self._caches.setdefault(scope_of(view).state, _TranslationCache())
         by_name = {}
         for tool, translation in zip(tools, cache.get_all(tools, self.translate), strict=True):
@@ -112,7 +122,7 @@ class ProviderRules:
 
     def route(self, view: View, name: str) -> tuple[View, str]:
         """Return the view and the name under which a model's call runs."""
-        if self.max_tools is not None and name in (compact.SEARCH_TOOLS.name, compact.CALL_TOOL.name):
+        if self.max_tools is not None and name in _COMPACT_NAMES:
             # Whatever the number of tools is now, it may have been past the limit when the model was asked.
             return view.view(compact=True), name
         if self.alias and (self.alias(name) != name or view.get(name) is None):
@@ -148,7 +158,7 @@ class ProviderRules:
 def _warn_of_too_many_tools(label: str, max_tools: int, count: int, first_name: str) -> None:
     """Cached, so that it logs once for each listing. `first_name` tells listings of equal length apart."""
     log.warning(
-        "%s takes %s tools and this view lists %s, so the model gets the compact view: search_tools and call_tool. "
+        "%s takes %s tools and this view needs %s, so the model gets the compact view: search_tools and call_tool. "
         "To choose what is listed beside them, pass view.view(compact=[patterns]).",
         label,
         max_tools,

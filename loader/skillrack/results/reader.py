@@ -34,20 +34,18 @@ async def _read(store: Store, invocation: Invocation) -> Result:
     arguments = invocation.arguments
     id = arguments["id"]
     result = await stored.load(store, invocation.context, id)
-    if result is None or not invocation.view.has(result.tool):
+    if result is None or not all(map(invocation.view.has, result.tools)):
         message = f"There is no result {shorten(id)!r}. It has expired, or the id is wrong."
         raise ToolError(
             "not_found", message, hint="A result is kept for up to an hour. Call the tool again if that is safe."
         )
     offset = int(arguments.get("offset", 0))
-    if offset >= len(result.text):
-        return Result(f"[The result ends at offset {len(result.text)}.]")
-    call = f"{invocation.view.name_of(READ_RESULT)}(id={jsondata.readable(id)}"
+    call = f"{result.reader_name}(id={jsondata.readable(id)}"
     if pattern := arguments.get("pattern"):
         return Result(await invocation.in_thread(_matching_lines, result, offset, pattern, call))
     end = offset + result.page_chars
     if end >= len(result.text):
-        return Result(result.text[offset:])
+        return Result(f"{result.text[offset:]}\n[End of the result, at offset {len(result.text)}.]")
     return Result(f"{result.text[offset:end]}\n[{len(result.text) - end:,} more characters: {call}, offset={end})]")
 
 

@@ -15,7 +15,10 @@ _FORMAT_VERSION = 1
 
 
 class StoredResult(NamedTuple):
-    tool: Identity
+    tools: list[Identity]
+    """Only a view that has all of them can read it."""
+    reader_name: str
+    """The name under which the model knows `read_result`."""
     page_chars: int
     """How much of it one call of `read_result` returns."""
     text: str
@@ -23,7 +26,8 @@ class StoredResult(NamedTuple):
 
 async def save(store: Store, context: Context, result: StoredResult) -> str | None:
     """Return its id, or None if it cannot be stored."""
-    value = f"{jsondata.compact([result.tool, result.page_chars])}\n{result.text}".encode(errors="replace")
+    header = jsondata.compact([result.tools, result.reader_name, result.page_chars])
+    value = f"{header}\n{result.text}".encode(errors="replace")
     if len(value) > MAX_STORED_BYTES:
         return None
     id = os.urandom(12).hex()
@@ -39,8 +43,8 @@ async def load(store: Store, context: Context, id: str) -> StoredResult | None:
     if value is None:
         return None
     header, _, text = value.decode().partition("\n")
-    tool, page_chars = json.loads(header)
-    return StoredResult(Identity(*tool), page_chars, text)
+    tools, reader_name, page_chars = json.loads(header)
+    return StoredResult([Identity(*tool) for tool in tools], reader_name, page_chars, text)
 
 
 def _key(id: str, context: Context) -> str:
