@@ -38,7 +38,7 @@ def not_found_error(registry: Registry, view: View, name: str) -> CommandError:
 def permitted_entries(view: View) -> list[Entry]:
     """The tools that the view's policy permits to some caller, with any role and as any invoker."""
     scope = scope_of(view)
-    permitted = filter(scope.policy.permits, scope.snapshot.ordered)
+    permitted = (entry for entry in scope.snapshot.ordered if entry.binding.listed and scope.policy.permits(entry))
     return [entry for entry in permitted if not entry.binding.is_meta_tool or view.get(entry.name)]
 
 
