@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from mcp_types import ImageContent
@@ -96,6 +97,13 @@ async def repeat(size: int, delay: float = 0, marker: str = "") -> Result:
     if marker:
         Path(marker).touch()
     return Result("x" * size)
+
+
+@tool(read_only=True)
+async def block_loop(seconds: float, delay: float) -> None:
+    """Keeps the gateway from writing."""
+    await asyncio.sleep(delay)
+    time.sleep(seconds)
 
 
 validations = []

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -137,6 +138,29 @@ def test_results_of_running_calls_are_dropped_once_a_client_has_stopped_reading(
     errors = [each["error"]["message"] for each in responses if "error" in each]
     assert len(errors) == 13
     assert "The request has run" in errors[0]
+
+
+def test_no_result_is_dropped_when_it_is_the_gateway_that_was_busy(piped):
+    large = line(1, "tools/call", name="repeat", arguments={"size": 65 * MIB, "delay": 0.01})
+    later = [
+        line(2, "tools/call", name="block_loop", arguments={"seconds": 1.2, "delay": 0.02}),
+        line(3, "tools/call", name="repeat", arguments={"size": MIB, "delay": 0.03}),
+    ]
+    piped.stdin.write(large + "".join(later))
+    responses = [json.loads(piped.stdout.readline()) for _ in range(3)]
+    assert [each["result"]["isError"] for each in responses] == [False] * 3
+
+
+def test_lines_may_arrive_in_any_pieces(piped):
+    generator = random.Random(1)
+    text = "".join(
+        line(id, "ping", padding="é" * generator.choice([0, 10, 50_000])) + generator.choice(["", "\r\n"])
+        for id in range(100)
+    )
+    data = memoryview(text.encode())
+    while data:
+        data = data[os.write(piped.stdin.fileno(), data[: generator.choice([1, 7, 1000, 70_000])]) :]
+    assert [json.loads(piped.stdout.readline())["id"] for _ in range(100)] == list(range(100))
 
 
 async def test_a_config_that_lists_the_gateway_itself_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from contextlib import asynccontextmanager
 
 import pytest
@@ -275,3 +276,39 @@ async def test_a_batch_is_refused_in_other_versions_and_past_its_limits(client):
     first, second = (await client.post("/mcp", json=[large, large | {"id": 2}])).json()
     assert first["result"]["isError"] is False
     assert "64 MiB" in second["error"]["message"]
+
+
+async def test_no_parameter_of_the_wrong_type_causes_an_internal_error(client):
+    valid = {
+        "initialize": {"protocolVersion": "2025-11-25", "capabilities": {}},
+        "tools/list": {"cursor": ""},
+        "tools/call": {"name": "add", "arguments": {"a": 1, "b": 2}, "requestState": "x", "inputResponses": rig.YES},
+        "prompts/get": {"name": "greet", "arguments": {"name": "Al"}},
+        "completion/complete": {
+            "ref": {"type": "ref/prompt", "name": "greet"},
+            "argument": {"name": "name", "value": ""},
+        },
+        "resources/read": {"uri": "skill://greet/SKILL.md"},
+        "skills/get": {"uri": "skill://greet/SKILL.md"},
+    }
+    odd = [None, True, 0, 1.5, "", "\ud800", "skill://%ff/\0", "paused.", [], [[]], {}, {"": {}}]
+    generator = random.Random(1)
+
+    def mutated(value):
+        if generator.random() < 0.15:
+            return generator.choice(odd)
+        return {key: mutated(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+    codes = set()
+    for method in generator.choices(list(valid), k=600):
+        request = rig.modern(method, meta={"progressToken": 1, "traceparent": "x"}, **valid[method])
+        headers = request["headers"]
+        if generator.random() < 0.5:
+            headers = {}
+            del request["json"]["params"]["_meta"]["io.modelcontextprotocol/protocolVersion"]
+        message = request["json"] | {"params": mutated(request["json"]["params"])}
+        response = await client.post("/mcp", content=json.dumps(message), headers=headers | JSON)
+        assert response.status_code < 500, message
+        codes.add(response.json().get("error", {}).get("code"))
+        assert -32603 not in codes, message
+    assert {None, -32602, -32020} <= codes

@@ -5,6 +5,7 @@ import json
 
 from serve import rig
 from servers.rig import Unruly, do, registry_of
+from skillrack import Context
 
 ASK_NAME = {"questions": [rig.NAME_FORM]}
 BOB = {"answer": {"action": "accept", "content": {"name": "Bob"}}}
@@ -35,6 +36,17 @@ async def test_a_retry_without_an_answer_gets_the_question_again(url):
     for responses in (None, {}, {"other": BOB["answer"]}, {"answer": 5}):
         assert await call(url, "up__ask", ASK_NAME, requestState=state, inputResponses=responses) == asked
     assert "Bob" in (await call(url, "up__ask", ASK_NAME, requestState=state, inputResponses=BOB))["content"][0]["text"]
+
+
+async def test_a_question_keeps_the_servers_key_and_may_be_answered_in_advance():
+    async with registry_of(rig.MODERN_UPSTREAM) as registry, rig.gateway(registry) as url:
+        asked = await call(url, "s__ask", {"keys": ["name", "color"]}, inputResponses={"name": BOB["answer"]})
+        assert list(asked["inputRequests"]) == ["color"]
+        declined = {"color": {"action": "decline"}}
+        done = await call(
+            url, "s__ask", {"keys": ["name", "color"]}, requestState=asked["requestState"], inputResponses=declined
+        )
+    assert done["structuredContent"] == {"name": BOB["answer"]} | declined
 
 
 async def test_a_paused_call_does_not_start_again_when_the_answer_names_no_capabilities(tmp_path):
@@ -74,4 +86,20 @@ async def test_an_older_servers_question_is_never_put_to_another_client(url, era
 async def test_a_page_to_visit_is_declined_for_a_client_that_shows_only_forms(url):
     page = {"mode": "url", "message": "Sign in.", "url": "https://example.com/in"}
     answer = await call(url, "up__ask", {"questions": [page]})
+    assert json.loads(answer["content"][0]["text"]) == [{"action": "decline"}]
+
+
+async def test_a_client_with_no_user_id_is_still_asked_after_its_earlier_calls(registry, era):
+    person = rig.Person(content={"name": "Ann"})
+    async with (
+        rig.gateway(registry, authenticate=lambda request: Context()) as url,
+        rig.over_http(url, era, elicitation_callback=person) as client,
+    ):
+        for _ in range(3):
+            assert "Ann" in (await client.call_tool("up__ask", ASK_NAME)).content[0].text
+
+
+async def test_an_older_servers_question_is_declined_after_another_users_call(url):
+    await call(url, "up__count", {}, token="ann")
+    answer = await call(url, "up__ask", ASK_NAME)
     assert json.loads(answer["content"][0]["text"]) == [{"action": "decline"}]

@@ -77,10 +77,13 @@ class Pipes:
         while self._unsent_bytes > MAX_BACKLOG_BYTES:
             await self.drain()
 
-    @property
     def is_full(self) -> bool:
         """Whether the client has stopped reading, and no more can be kept for it."""
-        return self._unsent_bytes > limits.UNSENT_BYTES and self._loop.time() - self._last_progress > _STALLED_SECONDS
+        if self._unsent_bytes <= limits.UNSENT_BYTES:
+            return False
+        # The delay may be ours, if the loop was busy.
+        self._write_unsent()
+        return self._loop.time() - self._last_progress > _STALLED_SECONDS
 
     def _update_reading(self) -> None:
         has_room = self._unsent_bytes <= MAX_BACKLOG_BYTES and len(self._early_input) <= _MAX_EARLY_BYTES
@@ -135,11 +138,11 @@ class Pipes:
             self._skipping_line = True
 
     def _write_unsent(self) -> None:
-        self._last_progress = self._loop.time()
         try:
             while self._unsent:
                 count = os.write(self._output, self._unsent[0])
                 self._unsent_bytes -= count
+                self._last_progress = self._loop.time()
                 if rest := self._unsent.popleft()[count:]:
                     self._unsent.appendleft(rest)
         except BlockingIOError:

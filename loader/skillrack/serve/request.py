@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from skillrack.protocol import jsonrpc, requests
@@ -23,14 +23,24 @@ CURRENT_ELICIT: ContextVar[Callable[[Question], Awaitable[Any]]] = ContextVar("s
 _TYPE_NAMES: dict[type, str] = {str: "a string", dict: "an object"}
 
 
+@dataclass(frozen=True)
+class _ElicitHook:
+    """Each session has its own, so that the checkpoint tells concurrent clients apart.
+
+    All are equal, so that it tells users apart only by the contexts that `authenticate` returns.
+    """
+
+    async def __call__(self, question: Question) -> Any:
+        return await CURRENT_ELICIT.get()(question)
+
+
 class ClientSession:
     """One client's running requests, and our requests that it has not answered yet."""
 
     def __init__(self) -> None:
         self.running: dict[RequestId, ClientRequest] = {}
         self.pending = requests.PendingRequests(requests.MAX_ID_BITS)
-        # One object for each client, because the checkpoint takes calls with the same `elicit` for one caller's.
-        self.elicit = partial(_elicit)
+        self.elicit = _ElicitHook()
 
     def receive(self, message: JsonObject) -> None:
         """Handle a notification or a response."""
@@ -40,10 +50,6 @@ class ClientSession:
             id = requests.cancelled_id(message.get("params"))
             if id is not None and id in self.running:
                 self.running[id].cancel()
-
-
-async def _elicit(question: Question) -> Any:
-    return await CURRENT_ELICIT.get()(question)
 
 
 def is_request(message: JsonObject) -> bool:

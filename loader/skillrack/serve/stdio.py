@@ -90,7 +90,7 @@ class StdioServer:
             self._client = ClientCapabilities.from_handshake(message["params"])
             self._notifier = self._notifier or asyncio.create_task(self._notify_of_changes())
         # Pausing the input does not stop the calls that are already running, whose results may be large.
-        if self._pipes.is_full and len(jsonrpc.encode_message(response)) > _MAX_KEPT_BYTES:
+        if self._pipes.is_full() and len(jsonrpc.encode_message(response)) > _MAX_KEPT_BYTES:
             return jsonrpc.error_response(message["id"], RpcError(INTERNAL_ERROR, _DROPPED))
         return response
 

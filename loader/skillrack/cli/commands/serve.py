@@ -12,7 +12,7 @@ import typer
 
 from skillrack.cli import output
 from skillrack.cli.options import Setup
-from skillrack.cli.status import Failure, Misuse
+from skillrack.cli.status import CommandError, UsageError
 from skillrack.runtime.threads import resolve_future
 from skillrack.view import View
 
@@ -52,7 +52,7 @@ async def command(
     if http is not None:
         await _serve_http(opening, http, allow_host or [], allow_origin or [])
     elif allow_host or allow_origin:
-        raise Misuse("--allow-host and --allow-origin have no meaning on stdio.", "Add --http PORT.")
+        raise UsageError("--allow-host and --allow-origin have no meaning on stdio.", "Add --http PORT.")
     else:
         await _serve_stdio(opening)
 
@@ -73,7 +73,7 @@ def _refuse_recursion(setup: Setup) -> None:
     for spec in join([load(Origin.of(file)) for file in setup.config_files]).servers.values():
         if led_here(spec):
             message = f'{spec.source}: the server "{spec.id}" is this gateway, which would start itself for ever.'
-            raise Misuse(message, "Give the gateway a config of its own with --config, without this entry.")
+            raise UsageError(message, "Give the gateway a config of its own with --config, without this entry.")
 
 
 async def _serve_stdio(opening: AbstractAsyncContextManager[View]) -> None:
@@ -120,7 +120,7 @@ async def _serve_http(
                     secret=secret,
                 )
             except ValueError as error:
-                raise Misuse(f"{_SECRET_VARIABLE}: {error}") from None
+                raise UsageError(f"{_SECRET_VARIABLE}: {error}") from None
             # uvicorn raises the signal again when it is done, which must not end us before our servers.
             stop = _stop_signal()
             listener.listen()
@@ -131,7 +131,7 @@ async def _serve_http(
 def _parse_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not (port.isdecimal() and len(port) <= 5 and int(port) < 2**16) or (":" in host and not host.startswith("[")):
-        raise Misuse(f"--http {address}: this is not an address.", "Write 8000, 0.0.0.0:8000 or [::1]:8000.")
+        raise UsageError(f"--http {address}: this is not an address.", "Write 8000, 0.0.0.0:8000 or [::1]:8000.")
     return host or "127.0.0.1", int(port)
 
 
@@ -143,7 +143,9 @@ def _bind(host: str, port: int) -> socket.socket:
         bound.bind((host.strip("[]"), port))
     except OSError as error:
         bound.close()
-        raise Failure(f"cannot listen on {host}:{port}: {error.strerror}.", "Choose another with --http.") from None
+        raise CommandError(
+            f"cannot listen on {host}:{port}: {error.strerror}.", "Choose another with --http."
+        ) from None
     return bound
 
 

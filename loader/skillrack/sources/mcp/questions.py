@@ -6,13 +6,14 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, cast
 
 from skillrack.protocol import elicitation
 from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
 from skillrack.sources.mcp.call import ServerCall
 from skillrack.types.binding import Invocation
-from skillrack.types.call import Question
+from skillrack.types.call import Elicit, Question
+from skillrack.types.context import Context
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
@@ -129,7 +130,17 @@ class RecentCallers:
             self._latest = None
 
 
+class _CallerSettings(Protocol):
+    """The parts of an invocation's view by which a host without user ids tells its users apart."""
+
+    elicit: Elicit | None
+    context: Context
+
+
 def _same_user(one: Invocation, other: Invocation) -> bool:
     if one.context.user_id is None:
-        return one.same_caller(other)
+        # Unlike `same_caller`, this takes equal hooks for the same: the gateway's clients each have their own.
+        first = cast(_CallerSettings, one.view)
+        second = cast(_CallerSettings, other.view)
+        return first.elicit == second.elicit and first.context == second.context
     return one.context.user_id == other.context.user_id and one.context.tenant == other.context.tenant
