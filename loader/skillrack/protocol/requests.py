@@ -58,7 +58,7 @@ class PendingRequests:
         id = next(self._ids)
         while id in self._futures:
             id = next(self._ids)
-        future = self._futures[id] = self._loop.create_future()
+        future = self._futures[id] = asyncio.Future(loop=self._loop)
         return id, future
 
     def discard(self, id: int) -> bool:

@@ -31,7 +31,7 @@ def from_response(response: JsonObject, credentials: Masker) -> Result:
     if (meta := response.get("_meta")) is not None:
         meta = replace_infinity(meta) if type(meta) is dict and not jsondata.too_deep(meta) else None
     usage = meta["usage"] if meta and type(meta.get("usage")) is dict else None
-    result = Result([parse_block(block) for block in content], structured, usage=usage, meta=meta)
+    result = Result(map(parse_block, content), structured, usage=usage, meta=meta)
     if not response.get("isError"):
         return result
     if jsondata.too_deep(structured):

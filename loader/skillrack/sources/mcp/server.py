@@ -247,7 +247,9 @@ class Server:
             try:
                 with supervisor:
                     session = supervisor.live() or await supervisor.acquire()
-                    current = self._current_definition(tool)
+                    current = self._tools.snapshot.tools.get(tool.original_name)
+                    if current is None or current.binding.tool is not tool:
+                        current = self._require_unchanged(current, tool)
                     masker = supervisor.credential_masker
                     call = ServerCall(invocation, masker, current.param_headers if session.uses_param_headers else None)
                     if not tool.read_only:
@@ -284,10 +286,9 @@ class Server:
             return mask_failure(result, supervisor.masker)
         raise self._not_sent("keeps stopping")
 
-    def _current_definition(self, decided: Tool) -> ServerTool:
+    def _require_unchanged(self, current: ServerTool | None, decided: Tool) -> ServerTool:
         """A call may run only under the definition that it was decided on. Marks for headers do not affect that."""
-        current = self._tools.snapshot.tools.get(decided.original_name)
-        if current and (current.binding.tool is decided or _unmarked(current.binding.tool) == _unmarked(decided)):
+        if current and _unmarked(current.binding.tool) == _unmarked(decided):
             return current
         raise self._not_sent("has just changed this tool", "Read its definition again, then retry.")
 

@@ -30,7 +30,7 @@ class ServerSource(Source):
         return {id: server.status() for id, server in self._servers.items()}
 
     def configure(self, wanted: Mapping[str, Sequence[ServerSpec]]) -> None:
-        """Each server runs the first of its specs, under the restrictions of all. Only changed ones restart."""
+        """Run the first of each server's specs, under the restrictions of all. Only changed servers restart."""
         before = self._servers
         now = {}
         for id, specs in wanted.items():
@@ -55,11 +55,13 @@ class ServerSource(Source):
             self._track(server.refresh())
 
     async def start(self, id: str) -> ServerStatus:
+        """Start a server, and return its status once it is ready or has failed. Raises ValueError for an unknown id."""
         server = self._get(id)
         await server.start()
         return server.status()
 
     async def stop(self, id: str) -> ServerStatus:
+        """Stop a server after its running calls, and return its status. Raises ValueError for an unknown id."""
         server = self._get(id)
         await server.stop(drain=True)
         return server.status()

@@ -86,7 +86,7 @@ class Supervisor:
     @property
     def credential_masker(self) -> Masker:
         """Masks only credentials. For successful results."""
-        if (secrets := tuple(self._connector.secrets)) != self._masked_secrets:
+        if self._connector.secrets and (secrets := tuple(self._connector.secrets)) != self._masked_secrets:
             self._masked_secrets = secrets
             self._credential_masker = self.spec.credential_masker.plus(secrets)
         return self._credential_masker

@@ -50,7 +50,8 @@ class Framer:
         self._too_large = False
 
     def feed(self, data: bytes) -> None:
-        *lines, rest = data.split(b"\n")
+        lines = data.split(b"\n")
+        rest = lines.pop()
         for line in lines:
             if self._buffer:
                 self._append(line)
