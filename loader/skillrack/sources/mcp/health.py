@@ -52,24 +52,29 @@ class HealthCheck:
             self._set("responsive")
 
     async def _run(self, earlier: list[ServerCall]) -> None:
-        countdown = asyncio.create_task(self._count_down(earlier))
+        """Only this task sets a bad state, so none can be set after `stop` has cancelled it."""
+        probe = asyncio.create_task(self._send_probe())
+        began = busy_at = time.monotonic()
         try:
-            with suppress(RpcError, ToolError, ConnectionLostError):
-                await self._probe()
+            while not probe.done():
+                now = time.monotonic()
+                if any(now < call.protected_until or call in self._running for call in earlier):
+                    busy_at = now
+                if now >= busy_at + PROBE_SECONDS:
+                    self._set("dead")
+                    return
+                if now >= began + PROBE_SECONDS:
+                    self._set("silent")
+                await asyncio.wait([probe], timeout=_POLL_SECONDS)
         finally:
-            countdown.cancel()
+            probe.cancel()
         self._check = None
         self._set("responsive")
 
-    async def _count_down(self, earlier: list[ServerCall]) -> None:
-        began = busy_at = time.monotonic()
-        while (now := time.monotonic()) < busy_at + PROBE_SECONDS:
-            if any(now < call.protected_until or call in self._running for call in earlier):
-                busy_at = now
-            if now >= began + PROBE_SECONDS:
-                self._set("silent")
-            await asyncio.sleep(_POLL_SECONDS)
-        self._set("dead")
+    async def _send_probe(self) -> None:
+        # An error is a response too, and a lost connection is the supervisor's to handle.
+        with suppress(RpcError, ToolError, ConnectionLostError):
+            await self._probe()
 
     def _set(self, state: Literal["responsive", "silent", "dead"]) -> None:
         if state != self.state:
