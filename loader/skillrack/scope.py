@@ -14,6 +14,7 @@ from skillrack.policy.patterns import matcher
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.search import compact
 from skillrack.state import RegistryState, TenantState
+from skillrack.store import invoked_skills
 from skillrack.types.binding import Invoker
 from skillrack.types.call import Approver, Elicit
 from skillrack.types.context import Context
@@ -79,6 +80,12 @@ class Scope:
     def has(self, identity: Identity, *, without_approval: bool = False) -> bool:
         found = self._find_identity(identity)
         return found is not None and not (without_approval and found.approval_reason)
+
+    def as_user(self) -> "Scope":
+        return replace(self, invoker="user")
+
+    async def was_invoked(self, identity: Identity) -> bool:
+        return self.as_user().has(identity) and await invoked_skills.is_recorded(self.state.store, self.context, identity)
 
     def callable_tools(self) -> tuple[Tool, ...]:
         """What a full view lists, even if this one is compact."""

@@ -7,6 +7,7 @@ from collections.abc import Coroutine, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
+from skillrack.checkpoint import slash_command
 from skillrack.checkpoint.arguments import Arguments
 from skillrack.checkpoint.pipeline import CallPipeline
 from skillrack.scope import Scope
@@ -96,10 +97,26 @@ class View:
             RuntimeError: As for `call`, and on the thread of the registry's own loop, which it would block.
         """
         calling = self.call(name, arguments, timeout=timeout, on_progress=on_progress, approved=approved)
-        try:
-            return run_sync(self, calling, "`await view.call(...)`")
-        except asyncio.CancelledError:
-            return Result(error=ToolError("unavailable", "The registry is closed."))
+        return _result_sync(self, calling, "`await view.call(...)`")
+
+    async def expand(self, command: str) -> Result:
+        """Run a slash command as the user: a skill, a plugin's command or a server's prompt, and no other tool.
+
+        Args:
+            command: The line that the user typed, such as `/pdf merge a b`. Its words fill the arguments in order, or
+                by `key=value`, and text with no place is appended.
+
+        Returns:
+            The result, whose text is the message for the model. An unknown command is `not_found`, with near names.
+
+        Raises:
+            RuntimeError: As for `call`.
+        """
+        return await slash_command.expand(self._scope, command)
+
+    def expand_sync(self, command: str) -> Result:
+        """Like `expand`, for code that is not async. It raises RuntimeError as `call_sync` does."""
+        return _result_sync(self, self.expand(command), "`await view.expand(...)`")
 
     async def check(self, name: str, arguments: Arguments = None) -> ApprovalRequest | None:
         """Find out whether a call would need approval. Middleware sees a dry run; no tool runs and nobody is asked.
@@ -164,6 +181,13 @@ class View:
             parent.tenant,
         )
         return View(scope)
+
+
+def _result_sync(view: View, calling: Coroutine[Any, Any, Result], async_alternative: str) -> Result:
+    try:
+        return run_sync(view, calling, async_alternative)
+    except asyncio.CancelledError:
+        return Result(error=ToolError("unavailable", "The registry is closed."))
 
 
 def _within_tenant(context: Context, parent: Scope) -> Context:

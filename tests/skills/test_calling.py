@@ -93,7 +93,7 @@ async def test_free_text_is_appended_only_where_the_body_has_no_slot_for_it(tmp_
     schema, result = await call(tmp_path, "Fix it.", "argument-hint: [issue]", {"arguments": "12"})
     assert schema["properties"]["arguments"]["description"] == "[issue]"
     assert result.text == "Fix it.\n\nARGUMENTS: 12"
-    assert (await call(tmp_path, "$ARGUMENTS[0]", "", {"arguments": "1"}))[1].text == "$ARGUMENTS[0]\n\nARGUMENTS: 1"
+    assert (await call(tmp_path, "$ARGUMENTS[0]", "", {"arguments": "1"}))[1].text == "1"
     assert (await call(tmp_path, "Fix it.", "argument-hint: [issue]"))[1].text == "Fix it."
     assert (await call(tmp_path, "Fix `$ARGUMENTS`.", "argument-hint: x", {"arguments": "12"}))[1].text == "Fix `12`."
     assert (await call(tmp_path, "Fix {{arguments}}.", "argument-hint: x", {"arguments": "12"}))[1].text == "Fix 12."

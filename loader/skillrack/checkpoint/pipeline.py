@@ -17,11 +17,13 @@ from skillrack.policy.approval import ApprovalRequiredError
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.scope import Scope
 from skillrack.search import compact
+from skillrack.store import invoked_skills
 from skillrack.store.base import CURRENT_STORE
 from skillrack.types.call import ApprovalRequest, Call, OnProgress
 from skillrack.types.errors import ToolError, unexpected_error
 from skillrack.types.events import CallFinished
 from skillrack.types.result import Decision, Result, mask_failure, replace_result
+from skillrack.types.tool import Kind
 
 _REFUSALS: dict[str, Decision] = {"denied": "denied", "approval_required": "approval_required"}
 
@@ -40,11 +42,12 @@ class CallPipeline:
         approved: str | None = None,
         dry_run: bool = False,
         unlisted: ToolPolicy | None = None,
+        kinds: tuple[Kind, ...] | None = None,
     ) -> None:
         self._state = scope.state
         self._state.require_loop()
         context = self._state.execution_ids.assign(scope.context)
-        self._request = CallRequest(scope, context, timeout, on_progress, approved, dry_run, unlisted)
+        self._request = CallRequest(scope, context, timeout, on_progress, approved, dry_run, unlisted, kinds)
         self.approval_request: ApprovalRequest | None = None
         """Set if the checkpoint stopped the call because it needs approval."""
         self.name = name if isinstance(name, str) else repr(name)
@@ -87,6 +90,9 @@ class CallPipeline:
                 # An error rather than an empty result, so that middleware which caches successes does not keep it.
                 raise ToolError("dry_run", f"{name} was not run: this was a dry run, which middleware must not cache.")
             result = await Execution(call).run()
+            entry = call.policy.entry
+            if "model" in entry.binding.hidden_from and entry.tool.kind == "skill" and not result.error:
+                await invoked_skills.record(self._state.store, self._request.context, entry.identity)
         except ToolError as error:
             result = Result(error=error)
             if decision is None:

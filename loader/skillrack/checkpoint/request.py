@@ -8,6 +8,7 @@ from skillrack.scope import Scope
 from skillrack.types.call import OnProgress
 from skillrack.types.context import Context
 from skillrack.types.errors import ToolError
+from skillrack.types.tool import Kind
 
 
 @dataclass(slots=True)
@@ -24,11 +25,14 @@ class CallRequest:
     dry_run: bool = False
     unlisted: ToolPolicy | None = None
     """A tool outside the catalog, which this one call finds under its name."""
+    kinds: tuple[Kind, ...] | None = None
+    """The only kinds of tool that this call finds, even if its name passes to another tool meanwhile."""
     parse_error: ToolError | None = None
     """Why the arguments could not be parsed. It is raised only once the tool is known to exist for this caller."""
 
     def find(self, name: str) -> ToolPolicy | None:
-        return self.unlisted if self.unlisted and self.unlisted.entry.name == name else self.scope.find(name)
+        found = self.unlisted if self.unlisted and self.unlisted.entry.name == name else self.scope.find(name)
+        return None if found and self.kinds and found.tool.kind not in self.kinds else found
 
 
 @dataclass(slots=True)

@@ -15,7 +15,8 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._values: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+        self._values: dict[int, OrderedDict[str, tuple[float, bytes]]] = {}
+        """By their lifetime in seconds, so that the values of each group expire in order."""
         self._size = 0
         self._redeemed: OrderedDict[str, float] = OrderedDict()
         self._windows: OrderedDict[str, deque[float]] = OrderedDict()
@@ -24,20 +25,22 @@ class MemoryStore(Store):
 
     async def put(self, key: str, value: bytes, seconds: int) -> None:
         with self._lock:
-            self._size += len(value) - len(self._values.pop(key, (0, b""))[1])
-            self._values[key] = time.monotonic() + seconds, value
+            self._size += len(value) - sum(len(values.pop(key, (0, b""))[1]) for values in self._values.values())
+            self._values.setdefault(seconds, OrderedDict())[key] = time.monotonic() + seconds, value
             self._evict()
 
     async def get(self, key: str) -> bytes | None:
         with self._lock:
             self._evict()
-            return self._values[key][1] if key in self._values else None
+            return next((values[key][1] for values in self._values.values() if key in values), None)
 
     def _evict(self) -> None:
         now = time.monotonic()
-        while self._values and (self._size > MAX_STORED_BYTES or next(iter(self._values.values()))[0] <= now):
-            _, (_, value) = self._values.popitem(last=False)
-            self._size -= len(value)
+        for seconds in sorted(self._values):
+            values = self._values[seconds]
+            while values and (self._size > MAX_STORED_BYTES or next(iter(values.values()))[0] <= now):
+                _, (_, value) = values.popitem(last=False)
+                self._size -= len(value)
 
     async def issue_nonce(self, seconds: int) -> str:
         # Not recorded, so that replicas without a shared store accept one another's, each of them once.

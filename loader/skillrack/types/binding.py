@@ -30,6 +30,12 @@ class ToolLookup(Protocol):
     def has(self, identity: Identity, *, without_approval: bool = False) -> bool:
         """Whether the tool exists for this caller and, with `without_approval`, would also run without approval."""
 
+    def as_user(self) -> "ToolLookup":
+        """The same caller's view for slash commands."""
+
+    async def was_invoked(self, identity: Identity) -> bool:
+        """Whether this user may invoke the user-only skill, and has done so in this thread within the last day."""
+
 
 class Invocation(Protocol):
     """One call that has passed the checkpoint. Its methods work from any thread or loop."""
@@ -76,6 +82,8 @@ class ToolBinding:
     roles: frozenset[str] = frozenset()
     """If there are any, the caller needs one of them."""
     hidden_from: frozenset[Invoker] = frozenset()
+    uses_command_text: bool = False
+    """A slash command gives it all of its text as free text, and not only what the named arguments leave over."""
     is_meta_tool: bool = False
     """It only gives access to other tools, so `allow` and `read_only` apply to those instead."""
     is_resource_reader: bool = False

@@ -9,21 +9,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skillrack.types import jsondata, limits
 from skillrack.types.errors import ToolError
+from skillrack.types.words import FREE_TEXT as FREE_TEXT
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
 
 FOLDER = "${CLAUDE_SKILL_DIR}"
-FREE_TEXT = "arguments"
-INDEXED_WORD = "$ARGUMENTS[n]"
-"""Never filled in, but it shows that the skill takes free text."""
+PLUGIN_ROOT = "${CLAUDE_PLUGIN_ROOT}"
 
 _UNDECLARED = re.compile(r"\{\{(?<![${\\]\{\{)([a-z][a-z0-9_]*)\}\}")
 _DECLARED = re.compile(r"(?<![$\\])\{\{ *+([\w-]++) *+\}\}|(?<!\\)\$([\w-]+)")
 _BASE_DIR = re.compile(r"\{\{baseDir\}\}|\$?\{baseDir\}")
 # If the body has this, ${baseDir} is a variable of a script in it.
 _BASE_DIR_ASSIGNMENT = re.compile(r"\bbaseDir ?=")
-_DOLLAR = re.compile(r"\$(?:\{CLAUDE_SKILL_DIR\}|(?<!\\\$)ARGUMENTS\b\[?)")
+_DOLLAR = re.compile(
+    r"\$(?:\{(?P<braced>CLAUDE_SKILL_DIR|CLAUDE_PLUGIN_(?:ROOT|DATA))\}|(?P<bare>CLAUDE_PLUGIN_(?:ROOT|DATA))\b"
+    r"|(?<!\\\$)ARGUMENTS\b(?:\[(?P<index>[0-9]{1,9})\]|(?!\[)))"
+)
 # In a Go or Handlebars template these close a block, and are not arguments.
 _BLOCK_WORDS = ("end", "else")
 _BLOCK = re.compile(r"\{\{-? ?(?:#|if |range |with |define |block )")
@@ -39,17 +41,36 @@ class Slot(NamedTuple):
 
 
 def common_slots(text: str) -> list[Slot]:
-    """Return the slots for the folder and the free text, which every kind of body can have."""
+    """Return the slots for folders, the free text and its words, which every kind of body can have."""
     slots = []
     # Searching for one character is many times faster than a pattern, and rules out many bodies.
     if "{" in text and "{baseDir}" in text:
         is_variable = _BASE_DIR_ASSIGNMENT.search(text)
         slots += [Slot(*m.span(), FOLDER) for m in _BASE_DIR.finditer(text) if not (is_variable and m[0][0] == "$")]
     if "$" in text:
-        slots += [
-            Slot(*m.span(), {"}": FOLDER, "[": INDEXED_WORD}.get(m[0][-1], FREE_TEXT)) for m in _DOLLAR.finditer(text)
-        ]
+        slots += [Slot(*match.span(), _dollar_name(match)) for match in _DOLLAR.finditer(text)]
     return slots
+
+
+def word_slot(index: int) -> str:
+    """Return the name of the slot for one word of the free text, counting from 0."""
+    return f"$ARGUMENTS[{index}]"
+
+
+def is_word_slot(name: str) -> bool:
+    """Whether `name` comes from `word_slot`."""
+    return name.startswith("$ARGUMENTS[")
+
+
+def variable_slot(variable: str) -> str:
+    """Return the name of the slot for a variable, such as CLAUDE_PLUGIN_ROOT."""
+    return f"${{{variable}}}"
+
+
+def _dollar_name(match: re.Match[str]) -> str:
+    if variable := match["braced"] or match["bare"]:
+        return variable_slot(variable)
+    return word_slot(int(match["index"])) if match["index"] else FREE_TEXT
 
 
 def declared_slots(text: str, names: Collection[str]) -> list[Slot]:

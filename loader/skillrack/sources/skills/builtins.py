@@ -7,7 +7,7 @@ from pathlib import Path
 from skillrack.runtime.files import read_bounded
 from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.skills import invisible
-from skillrack.sources.skills.bundled import Location, SkillLookup, locate
+from skillrack.sources.skills.bundled import SkillLookup, locate
 from skillrack.types import limits
 from skillrack.types.binding import CatalogWriter, Invocation, ToolBinding
 from skillrack.types.errors import ToolError
@@ -40,7 +40,8 @@ class FileReader:
             self._writer.report((self, self._reported.pop()))
 
     async def _run(self, invocation: Invocation) -> Result:
-        return await invocation.in_thread(lambda: self._read(_locate(self._skills, invocation).file))
+        location = await locate(self._skills, invocation)
+        return await invocation.in_thread(self._read, location.file)
 
     def _read(self, path: str) -> Result:
         try:
@@ -63,19 +64,15 @@ def script_runner(skills: SkillLookup, sandbox: Sandbox) -> ToolBinding:
     """Return `run_skill_script`, which runs a script of one of `skills` in `sandbox`."""
 
     async def run(invocation: Invocation) -> Result:
-        folder, script = await invocation.in_thread(_locate, skills, invocation)
+        access, script = await locate(skills, invocation)
         interpreter = _INTERPRETERS.get(Path(script).suffix)
         argv = [*([interpreter] if interpreter else []), script, *invocation.arguments.get("args", ())]
-        return (await sandbox.run(argv, readable=[folder])).as_result()
+        return (await sandbox.run(argv, readable=await invocation.in_thread(access.readable))).as_result()
 
     description = "Run a script that comes with a skill, in a sandbox whose workspace is the working folder."
     parameters = {**_FILE_PARAMETERS, "args": {"type": "array", "items": {"type": "string"}, "default": []}}
     tool = builtin_tool("run_skill_script", description, parameters, [*_FILE_PARAMETERS], destructiveHint=True)
     return ToolBinding(tool, run)
-
-
-def _locate(skills: SkillLookup, invocation: Invocation) -> Location:
-    return locate(skills, invocation.view, invocation.arguments["skill"], invocation.arguments["path"])
 
 
 def _image(raw: bytes, mime_type: str) -> Result:

@@ -1,12 +1,15 @@
 """Which of a skill's files a caller may reach: regular files inside a skill that it can see, and no dotfiles."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from skillrack.sources.skills import body
+from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.folder import is_inside
 from skillrack.sources.skills.skill import Skill
-from skillrack.types.binding import ToolLookup
+from skillrack.types.binding import Invocation, ToolLookup
 from skillrack.types.errors import ToolError
 from skillrack.types.names import Identity
 from skillrack.types.text import shorten, similar_names
@@ -27,11 +30,13 @@ class SkillLookup(Protocol):
 
     def files(self, skill: Skill, limit: int | None = None) -> list[str]: ...
 
+    def access(self, skill: Skill) -> Access: ...
+
 
 class Location(NamedTuple):
-    """The real paths of a skill's folder and of a file in it."""
+    """What a caller may read of a skill, and the real path of one file in it."""
 
-    folder: str
+    access: Access
     file: str
 
 
@@ -48,36 +53,56 @@ def resolve(folder: str, path: str) -> str | None:
     return None if any(part.startswith(".") for part in (*given_parts, *real_parts)) else real_path
 
 
-def locate(skills: SkillLookup, view: ToolLookup, name: str, path: str) -> Location:
-    """Find the file `path` of the skill `name` for a caller with `view`. Blocks.
+async def locate(skills: SkillLookup, invocation: Invocation) -> Location:
+    """Find the file that the arguments `skill` and `path` of a call name.
 
     Raises:
         ToolError: `not_found` if the caller has no such skill or file, `denied` if it may not read the file.
     """
-    tool = view.get(name)
+    view = invocation.view
+    name = invocation.arguments["skill"]
+    tool = view.get(name) or view.as_user().get(name)
     skill = skills.named(tool.original_name if tool and tool.kind == "skill" else name)
-    if skill is None or not _is_visible(skill, view):
+    if skill is None or not (view.has(_identity(skill)) or await view.was_invoked(_identity(skill))):
         raise ToolError("not_found", f"There is no skill {shorten(name)!r}.", hint="Use the name of a listed skill.")
-    folder = os.path.realpath(skill.folder)
+    return await invocation.in_thread(_locate_file, skills, view, skill, name, invocation.arguments["path"])
+
+
+def _locate_file(skills: SkillLookup, view: ToolLookup, skill: Skill, name: str, path: str) -> Location:
+    access = skills.access(skill)
+    if not view.has(_identity(skill)):
+        access = replace(access, excluded=(*access.excluded, os.path.realpath(skill.path)))
     path = path.removeprefix(skill.folder + os.sep)
-    file = resolve(folder, path)
+    file = _resolve_shared(access, skill.plugin.folder, path) if skill.plugin else resolve(access.folder, path)
     if file is None:
         raise ToolError("denied", f"{shorten(path)!r} is outside the skill {name}, or is a dotfile.", hint=_PATH_HINT)
+    if access.excludes(file):
+        raise ToolError("denied", f"{shorten(path)!r} is not one of the bundled files of {name}.", hint=_PATH_HINT)
     # A skill inside this one's folder is a separate skill, and may be hidden from the caller.
-    parents = Path(file).relative_to(folder).parents[:-1]
-    owners = [skill, *filter(None, (skills.at(os.path.join(skill.folder, parent)) for parent in parents))]
-    if not os.path.isfile(file) or not all(_is_visible(owner, view) for owner in owners):
+    parents = Path(file).relative_to(access.folder).parents[:-1] if is_inside(file, access.folder) else ()
+    nested = list(filter(None, (skills.at(os.path.join(skill.folder, parent)) for parent in parents)))
+    if not os.path.isfile(file) or not all(view.has(_identity(owner)) for owner in nested):
         similar = _similar_files(path, ["SKILL.md", *skills.files(skill, _MAX_FILES_COMPARED)])
         hint = f"Did you mean {' or '.join(map(repr, similar))}?" if similar else _PATH_HINT
         raise ToolError("not_found", f"The skill {name} has no file {shorten(path)!r}.", hint=hint)
-    for owner in owners:
-        if file == os.path.realpath(owner.path) and not _is_visible(owner, view, without_approval=True):
+    for owner in (skill, *nested):
+        if file == os.path.realpath(owner.path) and not view.has(_identity(owner), without_approval=True):
             raise ToolError("denied", "These instructions need approval.", hint="Call the skill itself.")
-    return Location(folder, file)
+    return Location(access, file)
 
 
-def _is_visible(skill: Skill, view: ToolLookup, *, without_approval: bool = False) -> bool:
-    return view.has(Identity("skill", "", skill.tool.original_name), without_approval=without_approval)
+def _resolve_shared(access: Access, plugin_folder: str, path: str) -> str | None:
+    """Like `resolve`, for a path that is relative to a skill's folder or else to its plugin's."""
+    for prefix in (plugin_folder + os.sep, f"{body.PLUGIN_ROOT}/"):
+        if path.startswith(prefix):
+            return resolve(access.root, path.removeprefix(prefix))
+    from_skill = resolve(access.folder, path) or resolve(access.root, os.path.join(access.folder, path))
+    from_plugin = resolve(access.root, path)
+    return next((file for file in (from_skill, from_plugin) if file and os.path.exists(file)), from_skill)
+
+
+def _identity(skill: Skill) -> Identity:
+    return Identity("skill", "", skill.tool.original_name)
 
 
 def _similar_files(path: str, files: list[str]) -> list[str]:

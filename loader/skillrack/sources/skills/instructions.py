@@ -12,40 +12,63 @@ from skillrack.types.errors import ToolError
 from skillrack.types.invisible import remove_tag_characters
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.result import Result
+from skillrack.types.words import FREE_TEXT, appended_text, join_words, split_words
 
 MAX_LISTED_FILES = 100
 
-# These replace the slots while Jinja renders. They are random, so no argument can contain them.
+# With a number after it, this replaces a slot while Jinja renders. It is random, so no argument can contain it.
 _MARKER = f"slot{os.urandom(12).hex()}"
-_FOLDER_MARKER = f"{_MARKER}0"
-_FREE_TEXT_MARKER = f"{_MARKER}1"
 
 
 async def fill(skill: Skill, arguments: JsonObject, renderer: Renderer) -> str:
     """Return the instructions of `skill` for `arguments`. Raises ToolError if rendering fails or is past a limit."""
     properties = skill.tool.input_schema["properties"]
     values = {name: schema["default"] for name, schema in properties.items() if "default" in schema} | arguments
+    words, unplaced = _words(skill, values.get(FREE_TEXT) or "")
+    variables = skill.plugin.variables if skill.plugin else {}
+    slot_values = values | words | {body.variable_slot(name): value for name, value in variables.items()}
+    slot_values[body.FOLDER] = skill.folder
     if skill.is_jinja:
-        text = await _render(skill, values, renderer)
+        text = await _render(skill, values, slot_values, renderer)
     else:
-        text = body.fill(skill.text, skill.slots, values | {body.FOLDER: skill.folder})
-    if skill.appends_free_text and values.get(body.FREE_TEXT):
-        text += f"\n\nARGUMENTS: {values[body.FREE_TEXT]}"
-    return text
+        text = body.fill(skill.text, skill.slots, slot_values)
+    return f"{text}\n\n{appended_text(unplaced)}" if skill.appends_free_text and unplaced else text
 
 
-def result(text: str, folder: str, files: Sequence[str]) -> Result:
-    """Return `text`, followed by the skill's `folder` and the first of its `files` if it has any."""
-    if not files:
-        return Result(text)
-    listing = "".join(f"\n- {path}" for path in files[:MAX_LISTED_FILES])
-    if len(files) > MAX_LISTED_FILES:
-        listing += f"\n(Only the first {MAX_LISTED_FILES} are listed.)"
-    return Result((text, f"\nThis skill's folder is {folder}. Read its files with read_skill_file:{listing}"))
+def result(text: str, skill: Skill, name: str, files: Sequence[str]) -> Result:
+    """Return `text`, followed by how to read the first of the skill's `files`. `name` is its name in the catalog."""
+    # A model is not shown a user-only skill, so it does not know the name.
+    reader = f'read_skill_file(skill="{name}")' if "model" in skill.hidden_from else "read_skill_file"
+    parts = [text]
+    if skill.plugin and _refers_to_plugin(skill):
+        parts.append(f"\nThis plugin's folder is {skill.plugin.folder}. Read its shared files with {reader}.")
+    if files:
+        listing = "".join(f"\n- {path}" for path in files[:MAX_LISTED_FILES])
+        if len(files) > MAX_LISTED_FILES:
+            listing += f"\n(Only the first {MAX_LISTED_FILES} are listed.)"
+        parts.append(f"\nThis skill's folder is {skill.folder}. Read its files with {reader}:{listing}")
+    return Result(parts)
 
 
-async def _render(skill: Skill, values: JsonObject, renderer: Renderer) -> str:
-    source = body.fill(skill.text, skill.slots, {body.FOLDER: _FOLDER_MARKER, body.FREE_TEXT: _FREE_TEXT_MARKER})
+def _refers_to_plugin(skill: Skill) -> bool:
+    return b"../" in skill.content or any(slot.name == body.PLUGIN_ROOT for slot in skill.slots)
+
+
+def _words(skill: Skill, free_text: object) -> tuple[dict[str, str], str]:
+    """Return the value of each `$ARGUMENTS[n]` in the body, and the free text without those words."""
+    names = {slot.name for slot in skill.slots if body.is_word_slot(slot.name)}
+    if not names:
+        return {}, str(free_text)
+    words = {body.word_slot(index): word for index, word in enumerate(split_words(str(free_text)))}
+    placed = {name: words.pop(name).text for name in names if name in words}
+    return placed, join_words(words.values())
+
+
+async def _render(skill: Skill, values: JsonObject, slot_values: JsonObject, renderer: Renderer) -> str:
+    template = skill.text
+    written = {slot.name: template[slot.start : slot.end] for slot in skill.slots}
+    markers = {name: f"{_MARKER}{number}n" for number, name in enumerate(written)}
+    source = body.fill(template, skill.slots, markers)
     absent = [name for name in skill.tool.input_schema["properties"] if name not in values]
     try:
         # A template can produce tag characters from escapes, with none in its source.
@@ -53,6 +76,6 @@ async def _render(skill: Skill, values: JsonObject, renderer: Renderer) -> str:
     except RenderError as error:
         message = f"The template of {skill.tool.name} could not be rendered: {error}."
         raise ToolError("execution", message, hint=f"Its author must fix {skill.path}.") from None
-    slots = [body.Slot(*match.span(), match[0]) for match in re.finditer(f"{_MARKER}[01]", text)]
-    slot_values = {_FOLDER_MARKER: skill.folder, _FREE_TEXT_MARKER: values.get(body.FREE_TEXT, "$ARGUMENTS")}
-    return body.fill(text, slots, slot_values, limits.RENDER_BYTES).strip()
+    slots = [body.Slot(*match.span(), match[0]) for match in re.finditer(rf"{_MARKER}\d+n", text)]
+    marker_values = {marker: slot_values.get(name, written[name]) for name, marker in markers.items()}
+    return body.fill(text, slots, marker_values, limits.RENDER_BYTES).strip()

@@ -7,10 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from skillrack.runtime.files import read_bounded
 from skillrack.runtime.watcher import stamps
 from skillrack.runtime.watcher.watcher import NEW_QUIET_SECONDS
-from skillrack.sources.skills import skill
-from skillrack.sources.skills.folder import SKILL_FILE, Folder
+from skillrack.sources.skills.folder import Folder
+from skillrack.sources.skills.layout import Layout
 from skillrack.sources.skills.skill import Skill
-from skillrack.sources.skills.tree import Tree
 from skillrack.types import limits
 from skillrack.types.binding import CatalogWriter
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError, Severity
@@ -24,23 +23,26 @@ class Root:
     """The `WatchTarget` for one skills folder.
 
     Args:
-        path: The folder, as an absolute path.
+        layout: The folder, and which of its files are skills.
         writer: Receives the diagnostics.
         lock: Shared by all roots of a source, and held while one of them changes.
         on_change: Called with the lock held after each read, also when only bundled files have changed.
     """
 
     def __init__(
-        self, path: str, writer: CatalogWriter, lock: threading.Lock, on_change: Callable[["Root", Changes], None]
+        self, layout: Layout, writer: CatalogWriter, lock: threading.Lock, on_change: Callable[["Root", Changes], None]
     ) -> None:
-        self.tree = Tree(path)
+        self.layout = layout
+        self.tree = layout.tree
         self.skills: dict[str, Skill] = {}
-        """By folder."""
+        """By the path of their file."""
+        self._files: dict[str, tuple[str, ...]] = {}
+        """By folder, the files that are skills, also those that could not be loaded."""
         self._writer = writer
         self._lock = lock
         self._on_change = on_change
         self._stamps: dict[str, stamps.Stamp] = {}
-        """The stamp of each folder's SKILL.md when it was last read."""
+        """The stamp of each of those files when it was last read."""
         self._reported: set[tuple[str, str]] = set()
 
     def folders(self) -> Mapping[str, Hashable]:
@@ -50,7 +52,7 @@ class Root:
 
     def is_content(self, name: str) -> bool:
         """See `WatchTarget.is_content`."""
-        return name.lower() == SKILL_FILE
+        return self.layout.is_content(name)
 
     def stale(self, among: Iterable[str] | None = None) -> list[str]:
         """See `WatchTarget.stale`."""
@@ -81,77 +83,96 @@ class Root:
             self._stamps.clear()
             self._update(dict.fromkeys(touched, 0), may_postpone=False)
 
+    def has(self, skill: Skill) -> bool:
+        """Whether this root has the skill, or a later version of it."""
+        own = self.skills.get(skill.path)
+        return own is not None and own.plugin == skill.plugin
+
+    def skill_at(self, folder: str) -> Skill | None:
+        """Return the skill whose SKILL.md is in `folder`."""
+        skills = (self.skills.get(path) for path in self._files.get(folder, ()))
+        return next((skill for skill in skills if skill and not skill.is_command), None)
+
     def bundled(self, folder: Folder, prefix: str = "") -> Iterator[str]:
         """Yield the relative paths of the files in a skill's `folder`, without those of skills nested in it."""
         yield from (prefix + name for name in folder.files)
         for name, child in folder.children.items():
-            if name[0] != "." and child.path not in self.skills:
+            if name[0] != "." and not self.skill_at(child.path):
                 if child.skill_file:
                     yield f"{prefix}{name}/{os.path.basename(child.skill_file)}"
                 yield from self.bundled(child, f"{prefix}{name}/")
 
     def _is_stale(self, folder: Folder) -> bool:
         self.tree.yielder.step()
-        if self.tree.is_stale(folder):
+        if self.tree.is_stale(folder) or self.layout.is_stale(folder):
             return True
-        return folder.skill_file is not None and stamps.current(folder.skill_file) != self._stamps.get(folder.path)
+        return any(stamps.current(path) != self._stamps.get(path) for path in self._files.get(folder.path, ()))
 
     def _update(self, touched: dict[str, float], *, may_postpone: bool) -> dict[str, float]:
         """Bring the skills of these folders up to date, and return the folders that were postponed."""
         changes: Changes = []
         postponed = {}
-        for path, quiet_seconds in touched.items():
+        outdated = dict.fromkeys(self.layout.update(), 0.0)
+        for path, quiet_seconds in (outdated | touched).items():
             self.tree.yielder.step()
             folder = self.tree.folders.get(path)
             self._report("folder", path, folder.problems if folder else ())
-            old = self.skills.get(path)
-            if folder and folder.skill_file:
-                if wait := self._update_skill(path, folder.skill_file, quiet_seconds, may_postpone):
-                    postponed[path] = wait
+            files = self.layout.skill_files(folder) if folder else ()
+            # What was parsed under another layout has no last good version.
+            kept = () if path in outdated else files
+            changes += [(old, None) for file in self._files.get(path, ()) if file not in kept and (old := self._remove(file))]
+            if files:
+                self._files[path] = files
             else:
-                self._stamps.pop(path, None)
-                self.skills.pop(path, None)
-                self._report("skill", path, ())
-            if (new := self.skills.get(path)) is not old:
-                changes.append((old, new))
+                self._files.pop(path, None)
+            for file in files:
+                old = self.skills.get(file)
+                if wait := self._update_skill(file, 0 if path in outdated else quiet_seconds, may_postpone):
+                    postponed[path] = wait
+                if (new := self.skills.get(file)) is not old:
+                    changes.append((old, new))
         self._on_change(self, changes)
         return postponed
 
-    def _update_skill(self, folder: str, path: str, quiet_seconds: float, may_postpone: bool) -> float | None:
-        """Read the SKILL.md at `path` if it has changed, or return how long it must be unchanged before it is read."""
-        old = self.skills.get(folder)
-        if quiet_seconds or folder in self._stamps:
+    def _remove(self, path: str) -> Skill | None:
+        self._stamps.pop(path, None)
+        self._report("skill", path, ())
+        return self.skills.pop(path, None)
+
+    def _update_skill(self, path: str, quiet_seconds: float, may_postpone: bool) -> float | None:
+        """Read the file at `path` if it has changed, or return how long it must be unchanged before it is read."""
+        if quiet_seconds or path in self._stamps:
             stamp = stamps.current(path)
-            if stamp == self._stamps.get(folder) and (old is None or old.path == path):
+            if stamp == self._stamps.get(path):
                 return None
             if stamps.is_younger(stamp, quiet_seconds):
                 return quiet_seconds
         try:
-            new = self._read(folder, path)
+            new = self._read(path)
         except DiagnosticError as error:
             # The next save may have begun just after the event for the last one.
             if may_postpone and stamps.is_younger(stamps.current(path), NEW_QUIET_SECONDS):
-                self._stamps[folder] = stamps.UNSURE
+                self._stamps[path] = stamps.UNSURE
                 return NEW_QUIET_SECONDS
-            if old:
+            if path in self.skills:
                 error.message += " Its last good version stays in use."
-            self._report("skill", folder, [_diagnostic("error", path, error)])
+            self._report("skill", path, [_diagnostic("error", path, error)])
         else:
-            self.skills[folder] = new
-            self._report("skill", folder, [_diagnostic("warning", path, warning) for warning in new.warnings])
+            self.skills[path] = new
+            self._report("skill", path, [_diagnostic("warning", path, warning) for warning in new.warnings])
         return None
 
-    def _read(self, folder: str, path: str) -> Skill:
+    def _read(self, path: str) -> Skill:
         try:
             raw, state = read_bounded(path, limits.SKILL_BYTES)
-            self._stamps[folder] = stamps.to_keep(stamps.stamp(state))
-            old = self.skills.get(folder)
-            if old and old.path == path and old.file_hash == hash(raw):
+            self._stamps[path] = stamps.to_keep(stamps.stamp(state))
+            old = self.skills.get(path)
+            if old and old.file_hash == hash(raw):
                 return old
             # This can raise OSError too, when it imports Jinja or the Markdown parser.
-            return skill.read(raw, path)
+            return self.layout.parse(raw, path)
         except OSError as error:
-            self._stamps[folder] = stamps.UNSURE if stamps.is_transient(error) else stamps.current(path)
+            self._stamps[path] = stamps.UNSURE if stamps.is_transient(error) else stamps.current(path)
             hint = "Check the file and its permissions. Move long text into files beside it."
             raise DiagnosticError("skill_unreadable", f"the skill cannot be read: {error.strerror}.", hint) from None
         except DiagnosticError:
@@ -159,12 +180,12 @@ class Root:
         except Exception as error:
             # Whatever a parser raises for one skill must not stop the others from loading.
             if isinstance(error, MemoryError):
-                self._stamps[folder] = stamps.UNSURE
+                self._stamps[path] = stamps.UNSURE
             message = f"the skill cannot be parsed: {shorten(repr(error))}."
             raise DiagnosticError("skill_unreadable", message, "Simplify its frontmatter or its template.") from None
 
-    def _report(self, topic: str, folder: str, problems: Sequence[Diagnostic]) -> None:
-        key = topic, folder
+    def _report(self, topic: str, path: str, problems: Sequence[Diagnostic]) -> None:
+        key = topic, path
         if problems:
             self._reported.add(key)
         elif key in self._reported:

@@ -1,4 +1,4 @@
-"""One SKILL.md, as a tool."""
+"""One SKILL.md, or one command of a plugin, as a tool."""
 
 import os
 import re
@@ -12,22 +12,26 @@ from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.invisible import remove_tag_characters
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import Identity
-from skillrack.types.text import replace_surrogates
+from skillrack.types.plugin import Plugin
+from skillrack.types.text import replace_surrogates, shorten
 from skillrack.types.tool import Tool, object_schema
+from skillrack.types.words import FREE_TEXT
 
 _READ_ONLY = {"readOnlyHint": True}
 # A name, with its parentheses if it has any: "Bash(git add:*, git push)" is one tool.
 _ALLOWED_TOOL = re.compile(r"[^\s,()]+(?:\((?:[^()]|\([^()]*\))*+\))?")
 # In UTF-8, every tag character starts with this byte, and hardly any other character does.
 _TAG_LEAD_BYTE = b"\xf3"
+_MAX_FIRST_LINE_LENGTH = 200
 
 
 @dataclass(frozen=True, slots=True)
 class Skill:
-    """A parsed SKILL.md."""
+    """A parsed SKILL.md or command."""
 
     path: str
     folder: str
+    """For a command, which has no folder of its own, that of its plugin."""
     tool: Tool
     content: bytes
     """All that decides what a call returns and is not in `tool`: a line on how the body is filled in, then the body.
@@ -41,11 +45,18 @@ class Skill:
     hidden_from: frozenset[Invoker]
     warnings: tuple[DiagnosticError, ...] = field(compare=False)
     file_hash: int = field(compare=False)
+    plugin: Plugin | None = None
+    is_command: bool = False
 
     @property
     def text(self) -> str:
         """The body."""
         return self.content.partition(b"\n")[2].decode()
+
+    @property
+    def uses_command_text(self) -> bool:
+        """Whether the body has `$ARGUMENTS` or `$ARGUMENTS[n]`, which stand for all that follows a slash command."""
+        return any(slot.name == FREE_TEXT or body.is_word_slot(slot.name) for slot in self.slots)
 
 
 class _Template(NamedTuple):
@@ -57,21 +68,33 @@ class _Template(NamedTuple):
     appends_free_text: bool
 
 
-def read(raw: bytes, path: str) -> Skill:
-    """Parse `raw`, the bytes of the SKILL.md at `path`. Raises DiagnosticError if it cannot be used as a skill."""
+def read(raw: bytes, path: str, plugin: Plugin | None = None, command: str | None = None) -> Skill:
+    """Parse a skill.
+
+    Args:
+        raw: The bytes of its file.
+        path: The path of that file.
+        plugin: The plugin that it is part of.
+        command: Its name, if it is a plugin's command. A command needs no frontmatter, and only a user may invoke it.
+
+    Raises:
+        DiagnosticError: It cannot be used as a skill.
+    """
     text = _decode(raw)
     tag_warning = None
     if _TAG_LEAD_BYTE in raw:
         text, tag_warning = invisible.remove_tags(text)
-    meta, instructions = _split(text)
+    meta, instructions = ({}, text.strip()) if command and not text.lstrip().startswith("---") else _split(text)
     # In a quoted value, they can also be written as escapes.
     if text.find("\\", 0, len(text) - len(instructions)) >= 0 and (cleaned := remove_tag_characters(meta)) is not meta:
         meta = cleaned
         tag_warning = tag_warning or invisible.warning(None)
     warnings = [tag_warning] if tag_warning else []
-    folder = os.path.dirname(path)
-    name = _text(meta, "name") or replace_surrogates(os.path.basename(folder))
-    description = _description(meta)
+    folder = plugin.folder if plugin and command else os.path.dirname(path)
+    name = replace_surrogates(command or _text(meta, "name") or os.path.basename(folder))
+    if plugin:
+        name = f"{plugin.name}__{name.removeprefix(f'{plugin.name}:')}"
+    description = _description(meta, _first_line(instructions) or name if command else "")
     if "allowed-tools" in meta:
         meta["allowed-tools"] = _allowed_tools(meta["allowed-tools"])
     template = _template(meta, instructions, text, warnings)
@@ -89,7 +112,7 @@ def read(raw: bytes, path: str) -> Skill:
         meta=meta,
         annotations=_READ_ONLY,
     )
-    hidden_from = _hidden_from(meta, warnings)
+    hidden_from = _hidden_from(meta, warnings, is_command=bool(command))
     return Skill(
         path=path,
         folder=folder,
@@ -101,6 +124,8 @@ def read(raw: bytes, path: str) -> Skill:
         hidden_from=hidden_from,
         warnings=tuple(warnings),
         file_hash=hash(raw),
+        plugin=plugin,
+        is_command=bool(command),
     )
 
 
@@ -127,8 +152,12 @@ def _split(text: str) -> tuple[JsonObject, str]:
         raise
 
 
-def _description(meta: JsonObject) -> str:
-    description = _text(meta, "description")
+def _first_line(instructions: str) -> str:
+    return shorten(instructions.partition("\n")[0].strip("# \t"), _MAX_FIRST_LINE_LENGTH)
+
+
+def _description(meta: JsonObject, default: str) -> str:
+    description = _text(meta, "description") or default
     if not description:
         hint = "Add description: with what the skill does and when to use it. A model chooses skills by it."
         raise DiagnosticError("skill_no_description", "the skill has no description.", hint)
@@ -156,10 +185,10 @@ def _template(meta: JsonObject, instructions: str, file_text: str, warnings: lis
         properties = {slot.name: {"type": "string"} for slot in slots}
     slots += body.common_slots(instructions)
     slot_names = {slot.name for slot in slots}
-    uses_free_text = body.FREE_TEXT in slot_names or (is_jinja and body.FREE_TEXT in used_names)
-    takes_free_text = uses_free_text or bool(hint) or body.INDEXED_WORD in slot_names
-    if takes_free_text and body.FREE_TEXT not in properties:
-        properties[body.FREE_TEXT] = {"type": "string", "description": hint or "What the skill is to work on."}
+    uses_free_text = FREE_TEXT in slot_names or (is_jinja and FREE_TEXT in used_names)
+    takes_free_text = uses_free_text or bool(hint) or any(map(body.is_word_slot, slot_names))
+    if takes_free_text and FREE_TEXT not in properties:
+        properties[FREE_TEXT] = {"type": "string", "description": hint or "What the skill is to work on."}
     schema = object_schema(properties, required)
     return _Template(schema, tuple(sorted(slots)), is_jinja, takes_free_text and not uses_free_text)
 
@@ -206,9 +235,9 @@ def _allowed_tools(value: Any) -> list[str]:
     return _ALLOWED_TOOL.findall(value) if isinstance(value, str) else []
 
 
-def _hidden_from(meta: JsonObject, warnings: list[DiagnosticError]) -> frozenset[Invoker]:
+def _hidden_from(meta: JsonObject, warnings: list[DiagnosticError], *, is_command: bool) -> frozenset[Invoker]:
     invokers: list[Invoker] = []
-    if _flag(meta, "disable-model-invocation", default=False):
+    if is_command or _flag(meta, "disable-model-invocation", default=False):
         invokers.append("model")
     if not _flag(meta, "user-invocable", default=True):
         invokers.append("user")

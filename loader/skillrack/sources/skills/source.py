@@ -9,24 +9,29 @@ from itertools import islice
 from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.skills import bundled, instructions
+from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.builtins import FileReader, script_runner
+from skillrack.sources.skills.folder import Folder
+from skillrack.sources.skills.layout import Layout
 from skillrack.sources.skills.renderer import Renderer
 from skillrack.sources.skills.root import Changes, Root
 from skillrack.sources.skills.skill import Skill
 from skillrack.types.binding import Invocation, ToolBinding
 from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.errors import ToolError
 from skillrack.types.names import Identity
 from skillrack.types.result import Result
 
-_Rank = tuple[int, int, tuple[str, ...]]
+_Rank = tuple[int, bool, int, tuple[str, ...]]
 
 
 class SkillSource(Source):
-    """The skills under `paths`, with `read_skill_file` and, if there is a `sandbox`, `run_skill_script`."""
+    """The skills in `folders`, with `read_skill_file` and, if there is a `sandbox`, `run_skill_script`."""
 
-    def __init__(self, paths: Sequence[str], context: SourceContext, sandbox: Sandbox | None) -> None:
+    def __init__(self, folders: Sequence[str | Layout], context: SourceContext, sandbox: Sandbox | None) -> None:
+        layouts = [Layout(folder) if isinstance(folder, str) else folder for folder in folders]
         lock = threading.Lock()
-        self.roots = [Root(path, context.writer, lock, self._publish) for path in paths]
+        self.roots = [Root(layout, context.writer, lock, self._publish) for layout in layouts]
         self._context = context
         self._renderer = Renderer(context.runner)
         self._candidates: dict[str, dict[_Rank, Skill]] = {}
@@ -54,17 +59,35 @@ class SkillSource(Source):
 
     def at(self, folder: str) -> Skill | None:
         """Return the skill in `folder`, even if it is overridden."""
-        return next(filter(None, (root.skills.get(folder) for root in self.roots)), None)
+        return next(filter(None, (root.skill_at(folder) for root in self.roots)), None)
 
     def files(self, skill: Skill, limit: int | None = None) -> list[str]:
         """Return the relative paths of the skill's readable files, without SKILL.md, up to `limit` of them."""
-        for root in self.roots:
-            folder = root.tree.folders.get(skill.folder)
-            if folder and (folder.files or folder.children):
-                real_folder = os.path.realpath(skill.folder)
-                paths = (path for path in root.bundled(folder) if bundled.resolve(real_folder, path))
-                return list(islice(paths, limit))
-        return []
+        root = self._root_of(skill)
+        folder = root.tree.folders.get(skill.folder) if root and not skill.is_command else None
+        if root is None or folder is None or not (folder.files or folder.children):
+            return []
+        # Only a skill at the top of its plugin has anything in its folder that is not its own.
+        is_plugin = skill.plugin and skill.plugin.folder == skill.folder
+        return list(islice(_readable_files(root, folder, self.access(skill) if is_plugin else None), limit))
+
+    def access(self, skill: Skill) -> Access:
+        """Return what the skill's files are, on disk. Blocks."""
+        root = self._root_of(skill)
+        if root is None:
+            raise ToolError("not_found", f"The skill {skill.tool.name} has just changed.", hint="Try again.")
+        return root.layout.access(skill)
+
+    def _root_of(self, skill: Skill) -> Root | None:
+        return next((root for root in self.roots if root.has(skill)), None)
+
+    def _has_files(self, skill: Skill) -> bool:
+        """Whether the skill has bundled files, or its plugin shared ones."""
+        if self.files(skill, 1):
+            return True
+        root = self._root_of(skill) if skill.plugin else None
+        folder = root.tree.folders.get(skill.plugin.folder) if root and skill.plugin else None
+        return bool(root and folder and any(_readable_files(root, folder, self.access(skill))))
 
     def _publish(self, root: Root, changes: Changes) -> None:
         names = set()
@@ -82,7 +105,7 @@ class SkillSource(Source):
                 bindings.append(self._binding(skill))
             else:
                 removed.append(Identity("skill", "", name))
-        needs_reader = any(self.files(skill, 1) for skill in self._active.values())
+        needs_reader = any(map(self._has_files, self._active.values()))
         if needs_reader and not self._reader_is_listed:
             bindings.append(self._reader.binding)
         elif self._reader_is_listed and not needs_reader:
@@ -91,9 +114,9 @@ class SkillSource(Source):
         self._context.writer.update(bindings, removed)
 
     def _rank(self, root: Root, skill: Skill) -> _Rank:
-        """The earlier root comes first, then the folder that is nearer to it, then the first by name."""
-        parts = tuple(skill.path.split(os.sep)[:-1])
-        return self.roots.index(root), len(parts), parts
+        """The earlier root comes first, then a skill before a command, the nearer folder, and the first by name."""
+        parts = tuple(skill.path.split(os.sep))
+        return self.roots.index(root), skill.is_command, len(parts), parts
 
     def _choose(self, name: str) -> Skill | None:
         """Put the first candidate for `name` in use, and report the others."""
@@ -110,13 +133,16 @@ class SkillSource(Source):
         return skill
 
     def _binding(self, skill: Skill) -> ToolBinding:
+        root = self._root_of(skill)
         return ToolBinding(
             skill.tool,
             partial(self._run, skill),
             revision=skill.path,
             content=skill.content,
-            list_files=partial(self._real_paths, skill),
+            list_files=None if skill.is_command else partial(self._real_paths, skill),
             hidden_from=skill.hidden_from,
+            uses_command_text=skill.uses_command_text,
+            yields_name=bool(root and root.layout.yields_names),
         )
 
     def _real_paths(self, skill: Skill) -> dict[str, str]:
@@ -125,7 +151,15 @@ class SkillSource(Source):
 
     async def _run(self, skill: Skill, invocation: Invocation) -> Result:
         text = await instructions.fill(skill, invocation.arguments, self._renderer)
-        return instructions.result(text, skill.folder, self.files(skill, instructions.MAX_LISTED_FILES + 1))
+        name = invocation.view.name_of(Identity("skill", "", skill.tool.original_name)) or skill.tool.name
+        return instructions.result(text, skill, name, self.files(skill, instructions.MAX_LISTED_FILES + 1))
+
+
+def _readable_files(root: Root, folder: Folder, access: Access | None) -> Iterator[str]:
+    real_folder = os.path.realpath(folder.path)
+    for path in root.bundled(folder):
+        if (file := bundled.resolve(real_folder, path)) and not (access and access.excludes(file)):
+            yield path
 
 
 def _overridden(active: Skill, others: Iterable[Skill]) -> Iterator[Diagnostic]:
