@@ -1,4 +1,4 @@
-"""Recall of `view.search` on a labelled set: python benchmarks/recall.py FOLDER [--limit 5]
+"""Recall of `view.search` on a labelled set: python benchmarks/recall.py FOLDER [--limit 5] [--semantic [MODEL]]
 
 FOLDER holds two files:
   tools.jsonl     server, name, description and inputSchema of one tool a line
@@ -8,6 +8,7 @@ Recall is the share of a query's distinct gold tool names among the first result
 """
 
 import argparse
+import asyncio
 import json
 import sys
 import time
@@ -15,7 +16,8 @@ from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from skillrack import Registry
+from skillrack import LocalEmbedder, Registry
+from skillrack.search.semantic.local import DEFAULT_MODEL
 
 # Lists the tools in the file that it is given, so that they reach the registry as real ones do.
 SERVER = """
@@ -57,15 +59,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--limit", type=int, default=5, help="how many results count")
+    parser.add_argument("--semantic", nargs="?", const=DEFAULT_MODEL, metavar="MODEL", help="also search by meaning")
     options = parser.parse_args()
     tools = rows(options.folder / "tools.jsonl")
     queries = [query for query in rows(options.folder / "queries.jsonl") if query["gold"]]
-    with TemporaryDirectory() as folder, Registry(config=config(tools, folder), watch=False) as registry:
+    embedder = LocalEmbedder(options.semantic) if options.semantic else None
+    with (
+        TemporaryDirectory() as folder,
+        Registry(config=config(tools, folder), embedder=embedder, watch=False) as registry,
+    ):
         began = time.process_time()
+        asyncio.run(registry.indexed())
         registry.search("first")
         built = time.process_time()
         mean = sum(recall(registry, query, options.limit) for query in queries) / len(queries)
         each = (time.process_time() - built) / len(queries)
+        for diagnostic in registry.diagnostics():
+            if diagnostic.code == "embedder_failed":
+                sys.exit(str(diagnostic))
         print(f"{len(registry.tools())} of {len(tools)} tools, {len(queries)} queries")
         print(f"recall@{options.limit}: {100 * mean:.1f}")
         print(f"CPU time: {1000 * (built - began):.0f} ms for the index, {1000 * each:.2f} ms a query")

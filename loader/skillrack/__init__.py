@@ -2,6 +2,7 @@
 
 from skillrack.registry import Registry
 from skillrack.sandbox.sandbox import Completed, Sandbox
+from skillrack.search.semantic.local import LocalEmbedder
 from skillrack.sources.functions.decorator import tool
 from skillrack.terminal import TerminalApprover, ask_in_terminal
 from skillrack.types.call import ApprovalRequest, Call, Question
@@ -25,6 +26,7 @@ __all__ = [
     "Context",
     "Diagnostic",
     "Event",
+    "LocalEmbedder",
     "Policy",
     "Question",
     "Registry",

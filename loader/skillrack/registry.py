@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import partial
@@ -10,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from skillrack.policy.compiled import PolicyStack
 from skillrack.results import reader
+from skillrack.runtime.extras import requires_extra
 from skillrack.runtime.loop import LoopRunner, run_on
 from skillrack.runtime.watcher.watcher import Watcher
 from skillrack.sandbox.sandbox import Sandbox
 from skillrack.scope import Scope
 from skillrack.search import compact
+from skillrack.search.ranker import Embedder
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.functions.source import Function, FunctionSource
 from skillrack.state import RegistryState
@@ -53,6 +56,8 @@ class Registry(View):
         lazy: Whether to list servers' tools from a cache, and start each server at its first call.
         store: The address of a Redis or Valkey server, in which replicas share approvals, rate limits and large
             results. Without it they are kept in memory.
+        embedder: A function that takes a list of texts and returns one vector for each, such as a LocalEmbedder. With
+            it, search also matches by meaning. It is called from several threads.
 
     Raises:
         ValueError: Two functions have the same name.
@@ -72,10 +77,13 @@ class Registry(View):
         watch: bool = True,
         lazy: bool = False,
         store: str | None = None,
+        embedder: Embedder | None = None,
     ) -> None:
         require_type("policy", policy, Policy)
         require_type("store", store, str)
         require_type("sandbox", sandbox, Sandbox)
+        if embedder is not None and (not callable(embedder) or inspect.iscoroutinefunction(embedder)):
+            raise TypeError("embedder must be a function that is not async, such as LocalEmbedder().")
         self._policy = policy or Policy()
         self._state = RegistryState(tuple(_as_list(middleware)))
         super().__init__(Scope(self._state, PolicyStack((self._policy,)), Context(), approve, elicit))
@@ -85,6 +93,7 @@ class Registry(View):
         self._watch = watch
         self._lazy = lazy
         self._store_url = store
+        self._embedder = embedder
         self._functions = FunctionSource(_as_list(tools), sandbox)
         self._servers: ServerSource | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -180,6 +189,15 @@ class Registry(View):
         """Read the skills and the config again, and list servers' tools again. This accepts a pending config edit."""
         await self._on_loop(self._reload)
 
+    async def indexed(self) -> None:
+        """Wait until search by meaning covers the current tools, or the embedder has failed: see `diagnostics`.
+
+        Without an embedder it returns at once.
+        """
+        self._state.require_opened()
+        if indexer := self._state.indexer:
+            await self._on_loop(indexer.wait)
+
     async def start_server(self, id: str) -> ServerStatus:
         """Start a server, and return its status once it is ready or has failed to start.
 
@@ -227,6 +245,8 @@ class Registry(View):
                     await self._add_source(source)
             for source in state.sources:
                 await source.wait_ready()
+            if self._embedder is not None:
+                await self._add_source(await runner.threads.run(self._indexer, self._embedder))
         except BaseException:
             await self._close()
             runner.threads.close()
@@ -257,6 +277,15 @@ class Registry(View):
 
             sources.append(SkillSource(self._skill_roots, context, self._sandbox))
         return sources
+
+    def _indexer(self, embedder: Embedder) -> Source:
+        with requires_extra("semantic", "Search by meaning"):
+            from skillrack.search.semantic.indexer import Indexer
+
+        state = self._state
+        indexer = Indexer(embedder, state.catalog, state.runner, state.subscribers)
+        state.set_indexer(indexer)
+        return indexer
 
     async def _reload(self) -> None:
         for source in self._state.sources:

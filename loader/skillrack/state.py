@@ -20,6 +20,7 @@ from skillrack.types.events import CatalogChanged
 from skillrack.types.policy import ConfigPolicy
 
 if TYPE_CHECKING:
+    from skillrack.search.semantic.indexer import Indexer
     from skillrack.sources.base import Source
 
 S = TypeVar("S")
@@ -45,10 +46,10 @@ class RegistryState:
         self.sources: list[Source] = []
         self.was_opened = False
         self.closed = False
-        self.tenant_search = TenantSearch(_new_ranker)
-        self.search_index: Callable[[HiddenFields], SearchIndex] = lru_cache(_MAX_SEARCH_INDEXES)(
-            lambda _: SearchIndex(_new_ranker())
-        )
+        self.indexer: Indexer | None = None
+        """Keeps the tools' vectors, if the registry has an embedder."""
+        self.tenant_search = TenantSearch(_new_bm25_ranker)
+        self.search_index = lru_cache(_MAX_SEARCH_INDEXES)(self._new_search_index)
         """One for each set of hidden arguments, whose words must not match."""
 
     def open(self, runner: LoopRunner) -> None:
@@ -76,6 +77,17 @@ class RegistryState:
     def source(self, kind: type[S]) -> S | None:
         return next((source for source in self.sources if isinstance(source, kind)), None)
 
+    def set_indexer(self, indexer: "Indexer") -> None:
+        self.indexer = indexer
+        self.search_index.cache_clear()
+
+    def _new_search_index(self, _: HiddenFields) -> SearchIndex:
+        if self.indexer is None:
+            return SearchIndex(_new_bm25_ranker())
+        from skillrack.search.semantic.hybrid import HybridRanker
+
+        return SearchIndex(HybridRanker(self.indexer))
+
     def set_config_policies(self, policies: tuple[ConfigPolicy, ...], *, notify: bool = True) -> None:
         if policies != self.config_policies:
             self.config_policies = policies
@@ -92,7 +104,7 @@ class TenantState:
         self.catalog = Catalog(lambda event: self.subscribers.deliver_soon(registry.runner, event), is_child=True)
 
 
-def _new_ranker() -> Ranker:
+def _new_bm25_ranker() -> Ranker:
     # Imported here because most hosts never search.
     from skillrack.search.bm25 import Bm25Ranker
 

@@ -35,6 +35,7 @@ def test_the_public_surface_is_this_list():
             "Sandbox",
             "Completed",
             "Diagnostic",
+            "LocalEmbedder",
         ),
         *("Event", "CatalogChanged", "ServerStateChanged", "CallFinished", "ServerStatus", "__version__"),
     }

@@ -1,9 +1,12 @@
 """What a view needs of a way to rank tools."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
 from skillrack.types.tool import Tool
+
+Embedder = Callable[[list[str]], Iterable[Any]]
+"""Gives one vector for each text: a list of numbers, or a row of an array."""
 
 
 class Ranking(Protocol):

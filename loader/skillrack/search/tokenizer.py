@@ -78,6 +78,11 @@ class Tokenizer:
         return tuple(stemmer.stemWord(part) for part in folded if part not in _STOP_WORDS)
 
 
+def split_name(name: str) -> str:
+    """`create_pullRequest` as `create pull Request`."""
+    return " ".join(_WORD.findall(_CAMEL.sub(" ", name)))
+
+
 def _fold(word: str) -> str:
     if word.isascii():
         return word.lower()

@@ -1,0 +1,1 @@
+"""Search by meaning. Only `local` may be imported without the extra "semantic"."""
