@@ -8,9 +8,10 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from skillrack.cli import logs, modules, output
+from skillrack.cli import indexing, logs, modules, output
 from skillrack.cli.status import UsageError
 from skillrack.registry import Registry
+from skillrack.search.semantic.local import DEFAULT_MODEL
 from skillrack.sources.functions.decorator import DeclarationError
 from skillrack.types.binding import Invoker
 from skillrack.types.context import Context
@@ -41,6 +42,11 @@ Profile = Annotated[
 ]
 TierOption = Annotated[
     Tier | None, typer.Option("--tier", help="Which calls need approval. A stricter tier in the config still applies.")
+]
+SemanticFlag = Annotated[bool, typer.Option("--semantic", help="Search by meaning too, with a small local model.")]
+EmbeddingModel = Annotated[
+    str | None,
+    typer.Option("--embedding-model", metavar="NAME_OR_DIR", help="Like --semantic, with this hub model or folder."),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -75,6 +81,8 @@ class Setup:
     module: Modules = None
     profile: Profile = None
     tier: TierOption = None
+    semantic: SemanticFlag = False
+    embedding_model: EmbeddingModel = None
 
     @property
     def skill_folders(self) -> list[str]:
@@ -97,7 +105,9 @@ class Setup:
     @asynccontextmanager
     async def open(self, **overrides: Any) -> AsyncIterator[Opened]:
         """Open the registry for the block. `overrides` are arguments of `Registry`; `watch` is off by default."""
-        registry = self._registry(overrides)
+        model = self.embedding_model or (DEFAULT_MODEL if self.semantic else None)
+        embedder = indexing.create_embedder(model) if model else None
+        registry = self._registry({"embedder": embedder} | overrides)
         try:
             try:
                 spinner = output.spinner("Starting servers") if self.config_files else nullcontext()
@@ -105,6 +115,8 @@ class Setup:
                     await registry.open()
             except DeclarationError as error:
                 raise UsageError(f"--module: {error}") from None
+            if embedder:
+                await indexing.wait_for_index(registry, embedder)
             yield Opened(registry, registry.view(profile=self.profile))
         finally:
             await registry.aclose()
