@@ -193,6 +193,16 @@ def test_oauth_settings_without_a_client(tmp_path, oauth, auth, problems):
     assert found == problems
 
 
+def test_a_scope_without_a_client_id_is_used_for_a_client_that_registers_itself(tmp_path):
+    entry, problems = read_entry(tmp_path, {"url": URL, "oauth": {"scopes": ["a", "b"]}})
+    assert entry.auth.model_dump(exclude_defaults=True) == {
+        "client_id": "",
+        "scope": "a b",
+        "grant": "authorization_code",
+    }
+    assert problems == []
+
+
 YAML_FILES = {
     "librechat.yaml": """
 version: 1.2.8

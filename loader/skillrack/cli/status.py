@@ -24,8 +24,3 @@ class UsageError(CommandError):
 
     def __init__(self, message: str, hint: str | None = None) -> None:
         super().__init__(message, hint, status=USAGE_ERROR)
-
-
-# Until commands/serve.py and commands/login.py use the new names.
-Failure = CommandError
-Misuse = UsageError

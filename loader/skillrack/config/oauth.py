@@ -52,9 +52,12 @@ def translate_oauth(raw: Mapping[str, Any], container: str) -> tuple[JsonObject 
     # Kiro and Amazon Q write only the host and port.
     if "redirect_uri" in auth and not any(mark in str(auth["redirect_uri"]) for mark in ("://", "{")):
         auth["redirect_uri"] = f"http://{auth['redirect_uri']}"
-    if "client_id" not in auth:
-        return "oauth", unused + [key for key in auth if key != "grant"]
-    return auth, unused
+    if "client_id" in auth:
+        return auth, unused
+    if auth.pop("client_secret", None):
+        unused.append("client_secret")
+    # With an empty id the client registers itself, as with plain "oauth", but with this scope and redirect URI.
+    return (auth | {"client_id": ""} if auth.keys() != {"grant"} else "oauth"), unused
 
 
 def _is_cursor_auth(auth: Any) -> bool:

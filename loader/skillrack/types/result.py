@@ -30,11 +30,8 @@ class _LazyBlocks:
 
         return tuple(TextContent(text=part) if isinstance(part, str) else part for part in raw_content(result))
 
-    def __set__(self, result: Result, content: str | Iterable[ContentBlock | str]) -> None:
-        object.__setattr__(result, "_parts", (content,) if isinstance(content, str) else tuple(content))
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Result:
     """What a call returned, or why it failed. A Python tool or middleware may build one: `Result("Saved.", {"id": 7})`.
 
@@ -55,6 +52,27 @@ class Result:
     usage: Mapping[str, Any] | None = None
     decision: Decision = "refused"
     meta: Mapping[str, Any] | None = None
+
+    def __init__(
+        self,
+        content: str | Iterable[ContentBlock | str] = (),
+        structured: Any = None,
+        error: ToolError | None = None,
+        duration: float = 0.0,
+        usage: Mapping[str, Any] | None = None,
+        decision: Decision = "refused",
+        meta: Mapping[str, Any] | None = None,
+    ) -> None:
+        # The generated __init__ of a frozen class, with dataclasses.replace, would be a fifth of a call's cost.
+        vars(self).update(
+            _parts=(content,) if isinstance(content, str) else tuple(content),
+            structured=structured,
+            error=error,
+            duration=duration,
+            usage=usage,
+            decision=decision,
+            meta=meta,
+        )
 
     @property
     def is_error(self) -> bool:
@@ -129,8 +147,11 @@ def media_blocks(result: Result) -> list[ContentBlock]:
 
 def replace_result(result: Result, **fields: Any) -> Result:
     """Like `dataclasses.replace`, but without building blocks for the text."""
-    fields.setdefault("content", raw_content(result))
-    return replace(result, **fields)
+    if "content" in fields:
+        return replace(result, **fields)
+    copy = object.__new__(type(result))
+    vars(copy).update(vars(result), **fields)
+    return copy
 
 
 def mask_failure(result: Result, masker: Masker) -> Result:
