@@ -17,7 +17,22 @@ from skillrack.types.errors import ConfigError
 from skillrack.types.version import __version__
 
 # The order in which a new user needs them. Other commands come after these.
-_ORDER = ("init", "list", "show", "call", "search", "watch", "doctor", "test", "login", "serve")
+_ORDER = (
+    "init",
+    "list",
+    "show",
+    "call",
+    "search",
+    "watch",
+    "doctor",
+    "test",
+    "login",
+    "serve",
+    "add",
+    "update",
+    "remove",
+    "sync",
+)
 
 
 def main() -> None:

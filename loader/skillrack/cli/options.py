@@ -49,6 +49,7 @@ EmbeddingModel = Annotated[
     typer.Option("--embedding-model", metavar="NAME_OR_DIR", help="Like --semantic, with this hub model or folder."),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ForceFlag = Annotated[bool, typer.Option("--force", help="Discard local edits.")]
 
 
 class Opened(NamedTuple):
