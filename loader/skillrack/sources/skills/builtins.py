@@ -20,7 +20,7 @@ _FILE_PARAMETERS = {
 }
 _IMAGES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg", ".gif": "image/gif", ".webp": "image/webp"}
 # A skill that came as an archive has often lost its scripts' executable bits.
-_INTERPRETERS = {".py": "python3", ".sh": "bash", ".js": "node", ".mjs": "node", ".rb": "ruby", ".pl": "perl"}
+INTERPRETERS = {".py": "python3", ".sh": "bash", ".js": "node", ".mjs": "node", ".rb": "ruby", ".pl": "perl"}
 
 
 class FileReader:
@@ -65,7 +65,7 @@ def script_runner(skills: SkillLookup, sandbox: Sandbox) -> ToolBinding:
 
     async def run(invocation: Invocation) -> Result:
         access, script = await locate(skills, invocation)
-        interpreter = _INTERPRETERS.get(Path(script).suffix)
+        interpreter = INTERPRETERS.get(Path(script).suffix)
         argv = [*([interpreter] if interpreter else []), script, *invocation.arguments.get("args", ())]
         return (await sandbox.run(argv, readable=await invocation.in_thread(access.readable))).as_result()
 

@@ -1,0 +1,179 @@
+"""What happens to an installed skill afterwards, and what a running host sees of it."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from skillrack import CatalogChanged, Registry
+from support import eventually_sync, skill_text, write_skill
+
+SECOND = {"skills/pdf/SKILL.md": skill_text("pdf", "Two."), "skills/pdf/forms.md": None, "skills/pdf/new.sh": "true"}
+
+
+@pytest.fixture
+def installed(run, repo):
+    run("add", "acme/tools", "--all")
+
+
+def test_update_follows_a_moved_branch_and_shows_what_changed(run, repo, installed, files):
+    before = repo.git("rev-parse", "HEAD")
+    after = repo.commit(SECOND)
+    lines = run("update").out.splitlines()
+    assert lines == [
+        f"unchanged skills/docx  {after[:7]}",
+        f"updated skills/pdf  {before[:7]} -> {after[:7]}",
+        "  changed SKILL.md",
+        "  deleted forms.md",
+        "  added new.sh",
+        "  scripts: new.sh, scripts/fill.py",
+    ]
+    assert sorted(files("skills/pdf")) == ["SKILL.md", "new.sh", "scripts/fill.py"]
+
+
+def test_update_of_one_name_leaves_the_others(run, repo, installed, files):
+    repo.commit(SECOND)
+    run("update", "docx")
+    assert files("skills")["pdf/SKILL.md"] == skill_text("pdf", "One.")
+
+
+@pytest.mark.parametrize(("text", "message"), [(None, "no longer at skills/docx"), ("Broken.", "cannot be loaded")])
+def test_a_skill_that_was_deleted_or_broken_at_its_source_is_kept(run, repo, installed, files, text, message):
+    repo.commit(SECOND | {"skills/docx/SKILL.md": text})
+    assert message in run("update", status=1).err
+    assert files("skills")["docx/SKILL.md"] == skill_text("docx", "One.")
+    assert files("skills")["pdf/SKILL.md"] == skill_text("pdf", "Two.")
+
+
+@pytest.mark.parametrize("protocol", ["0", "2"])
+def test_sync_restores_the_locked_commit_after_the_branch_has_moved(run, repo, installed, files, tmp_path, protocol):
+    before = files()
+    repo.commit(SECOND)
+    repo.git("config", "--global", "protocol.version", protocol)
+    shutil.rmtree(tmp_path / "skills")
+    assert "restored skills/pdf" in run("sync").out
+    assert files() == before
+
+
+def test_sync_fetches_nothing_for_folders_that_match(run, installed):
+    assert run("sync", env={"PATH": ""}).out.count("unchanged") == 2
+
+
+def test_sync_follows_a_lock_file_that_was_pulled(run, repo, installed, files, tmp_path):
+    try:
+        os.setxattr(tmp_path, "user.probe", b"")
+    except (OSError, AttributeError):
+        pytest.skip("this file system has no extended attributes")
+    before = files()
+    repo.commit(SECOND)
+    run("update")
+    (tmp_path / "skillrack.lock").write_text(before["skillrack.lock"])
+    run("sync")
+    assert files() == before
+
+
+def test_sync_installs_nothing_that_misses_its_hash(run, repo, installed, tmp_path):
+    lock = json.loads((tmp_path / "skillrack.lock").read_text())
+    lock["skills"]["pdf"]["commit"] = repo.commit(SECOND)
+    (tmp_path / "skillrack.lock").write_text(json.dumps(lock))
+    shutil.rmtree(tmp_path / "skills")
+    assert "do not match the hash" in run("sync", "--force", status=1).err
+    assert os.listdir(tmp_path / "skills") == ["docx"]
+
+
+EDITS = {
+    "changed": lambda folder: (folder / "forms.md").write_text("Mine."),
+    "added": lambda folder: (folder / ".env").write_text("Mine."),
+    "deleted": lambda folder: (folder / "forms.md").unlink(),
+    "executable": lambda folder: (folder / "forms.md").chmod(0o755),
+    "fifo": lambda folder: os.mkfifo(folder / "pipe"),
+}
+COMMANDS = [["update"], ["sync"], ["remove", "pdf"], ["add", "acme/tools/skills/pdf"]]
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"), [*(("changed", words) for words in COMMANDS[1:]), *((edit, ["update"]) for edit in EDITS)]
+)
+def test_a_local_edit_is_discarded_only_with_force(run, repo, installed, files, tmp_path, edit, words):
+    EDITS[edit](tmp_path / "skills/pdf")
+    edited = files("skills")
+    repo.commit(SECOND)
+    assert "skills/pdf: it has local edits" in run(*words, status=1).err
+    assert files("skills") == edited
+    run(*words, "--force")
+    assert "Mine." not in files().values()
+    assert "restored" not in run("sync").out
+
+
+def test_an_edit_does_not_stop_an_update_that_has_nothing_new(run, installed, files, tmp_path):
+    EDITS["changed"](tmp_path / "skills/pdf")
+    run("update")
+    assert files("skills")["pdf/forms.md"] == "Mine."
+
+
+def test_remove_deletes_the_folder_and_keeps_the_pinned_servers(run, installed, tmp_path):
+    path = tmp_path / "skillrack.lock"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"servers": {"notes": {"tools": {}}}}))
+    (tmp_path / "skills/pdf/scripts/__pycache__").mkdir()
+    (tmp_path / "skills/pdf/scripts/__pycache__/fill.pyc").touch()
+    shutil.rmtree(tmp_path / "skills/docx")
+    run("remove", "skills/pdf/", "docx")
+    assert os.listdir(tmp_path / "skills") == []
+    assert json.loads(path.read_text()) == {"servers": {"notes": {"tools": {}}}, "version": 1}
+
+
+def test_folders_are_put_back_if_the_lock_file_cannot_be_written(run, repo, installed, files, tmp_path):
+    before = files()
+    repo.commit(SECOND | {"skills/new/SKILL.md": skill_text("new")})
+    (tmp_path / ".skillrack.lock.tmp").mkdir()
+    for words in (["add", "acme/tools", "--all"], ["remove", "pdf"]):
+        assert "cannot be written" in run(*words, status=2).err
+        assert files() == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_copy_leaves_the_old_version(run, start, repo, files, tmp_path, number):
+    repo.commit_tree(("100644", repo.blob(skill_text("big", "One.")), "SKILL.md"))
+    run("add", "acme/tools")
+    before = files()
+    blob = repo.blob(skill_text("big", "Two."))
+    repo.commit_tree(("100644", blob, "SKILL.md"), *(("100644", blob, f"f{each:04}") for each in range(9000)))
+    command = start("update")
+    eventually_sync(lambda: list(tmp_path.glob(".skillrack-*/*/f0000")))
+    command.process.send_signal(number)
+    assert command.finish() in (130, -signal.SIGKILL)
+    assert files("skills") == {"big/SKILL.md": skill_text("big", "One.")}
+    run("sync")
+    assert files() == before
+
+
+def test_commands_that_run_at_once_lose_nothing(run, start, repo):
+    repo.commit({f"skills/s{number}/SKILL.md": skill_text(f"s{number}") for number in range(4)})
+    commands = [start("add", f"acme/tools/skills/s{number}", size=None) for number in range(4)]
+    assert [command.finish() for command in commands] == [0, 0, 0, 0]
+    assert run("sync").out.count("unchanged") == 4
+
+
+def test_a_running_host_sees_each_change_as_one_event(run, repo, tmp_path):
+    # With a bundled file here, `read_skill_file` does not come and go with the installed skill.
+    write_skill(tmp_path / "skills", "own").with_name("notes.md").touch()
+    events = []
+    with Registry(skills=[tmp_path / "skills"]) as registry:
+        registry.subscribe(events.append)
+        run("add", "acme/tools/skills/pdf")
+        eventually_sync(lambda: events)
+        repo.commit(SECOND)
+        run("update")
+        eventually_sync(lambda: len(events) > 1)
+        run("remove", "pdf")
+        eventually_sync(lambda: len(events) > 2)
+        write_skill(tmp_path / "skills", "last")
+        eventually_sync(lambda: len(events) > 3)
+    assert events == [
+        CatalogChanged(added=("pdf",)),
+        CatalogChanged(changed=("pdf",)),
+        CatalogChanged(removed=("pdf",)),
+        CatalogChanged(added=("last",)),
+    ]
