@@ -18,7 +18,6 @@ from skillrack.types.tool import Tool
 _K1 = 1.2
 _B = 0.75
 _NAME_WEIGHT = 2.0
-_SERVER_WEIGHT = 1.0
 _DESCRIPTION_WEIGHT = 1.0
 _PARAMETER_WEIGHT = 0.5
 # In weighted terms. BM25 takes the mean, but then each new tool would change the weights of all others.
@@ -70,8 +69,8 @@ class Bm25Ranker:
         outdated = [tool for name, tool in before.items() if after.get(name) is not tool]
         # The slow part comes first, so that an interrupt there leaves the index intact.
         new_weights = {name: self._weigh(tool) for name, tool in after.items() if before.get(name) is not tool}
-        removed = [(self._slots[tool.name], self._weights.pop(tool.name)) for tool in outdated]
         for tool in outdated:
+            self._postings.remove(self._slots[tool.name], self._weights.pop(tool.name))
             for query in _exact_queries(tool):
                 self._names_by_query[query].remove(tool.name)
                 if not self._names_by_query[query]:
@@ -93,9 +92,9 @@ class Bm25Ranker:
             self._slot_count = len(after)
             self._runs = [slice(None)]
             self._postings = Postings()
-            removed = []
             added = list(after)
-        self._postings.update(removed, ((self._slots[name], self._weights[name]) for name in added), self._slot_count)
+        for name in added:
+            self._postings.add(self._slots[name], self._weights[name])
         self._tools = tools
         self._by_name = after
 
@@ -104,22 +103,22 @@ class Bm25Ranker:
             f"{name} {schema.get('description', '') if isinstance(schema, dict) else ''}"
             for name, schema in tool.input_schema.get("properties", {}).items()
         )
-        enums = (schema.get("enum") for schema in subschemas(tool.input_schema))
-        enum_values = islice(chain.from_iterable(each for each in enums if isinstance(each, list)), _MAX_ENUM_VALUES)
+        enums = [schema["enum"] for schema in subschemas(tool.input_schema) if isinstance(schema.get("enum"), list)]
+        enum_values = [each for each in islice(chain.from_iterable(enums), _MAX_ENUM_VALUES) if isinstance(each, str)]
         title = "" if tool.title in (tool.name, tool.original_name) else tool.title
         fields = (
             (tool.original_name, _NAME_WEIGHT),
-            (tool.server or "", _SERVER_WEIGHT),
-            (f"{title} {tool.description}", _DESCRIPTION_WEIGHT),
-            (parameters, _PARAMETER_WEIGHT),
-            (" ".join(value for value in enum_values if isinstance(value, str)), _PARAMETER_WEIGHT),
+            (f"{tool.server or ''} {title} {tool.description}", _DESCRIPTION_WEIGHT),
+            (" ".join([parameters, *enum_values]), _PARAMETER_WEIGHT),
         )
         counts: dict[str, float] = {}
         for text, weight in fields:
             for term in self._tokenizer.terms(text):
                 counts[term] = counts.get(term, 0.0) + weight
         damping = _K1 * (1 - _B + _B * sum(counts.values()) / _AVERAGE_LENGTH)
-        return {term: int(MAX_WEIGHT * count / (count + damping)) + 1 for term, count in counts.items()}
+        # Most terms have the same few counts.
+        weights = {count: int(MAX_WEIGHT * count / (count + damping)) + 1 for count in set(counts.values())}
+        return {term: weights[count] for term, count in counts.items()}
 
 
 def _exact_queries(tool: Tool) -> set[str]:

@@ -14,9 +14,6 @@ from itertools import islice
 MAX_WEIGHT = 63
 """The largest weight that a term may have in a tool."""
 
-Document = tuple[int, Mapping[str, int]]
-"""A slot, and the weights of its terms."""
-
 # The IDFs of a query's terms are scaled to this sum, so that no score overflows into the next slot.
 _IDF_SUM = 0xFFFF // MAX_WEIGHT
 _MAX_TERMS = 64
@@ -31,32 +28,20 @@ class Postings:
     def __init__(self) -> None:
         self._weights: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._packed: dict[str, int] = {}
+        """The weights of those common terms that a query has had since they last changed."""
 
-    def update(self, removed: Iterable[Document], added: Iterable[Document], slots: int) -> None:
-        touched: set[str] = set()
-        weights = self._weights
-        packed = self._packed
-        for documents, sign in ((removed, -1), (added, 1)):
-            changes: defaultdict[str, dict[int, int]] = defaultdict(dict)
-            for slot, terms in documents:
-                for term, weight in terms.items():
-                    changes[term][slot] = weight
-            touched.update(changes)
-            for term, changed in changes.items():
-                if term in packed:
-                    packed[term] += sign * _pack(changed)
-                if sign > 0:
-                    weights[term].update(changed)
-                else:
-                    for slot in changed:
-                        del weights[term][slot]
-        for term in touched:
-            if len(weights[term]) * _PACK_RATIO <= slots:
-                packed.pop(term, None)
-                if not weights[term]:
-                    del weights[term]
-            elif term not in packed:
-                packed[term] = _pack(weights[term])
+    def remove(self, slot: int, terms: Iterable[str]) -> None:
+        for term in terms:
+            self._packed.pop(term, None)
+            del self._weights[term][slot]
+            if not self._weights[term]:
+                del self._weights[term]
+
+    def add(self, slot: int, weights: Mapping[str, int]) -> None:
+        for term in self._packed.keys() & weights.keys() if self._packed else ():
+            del self._packed[term]
+        for term, weight in weights.items():
+            self._weights[term][slot] = weight
 
     def scores(self, query: Mapping[str, float], tools: int, slots: int) -> bytes:
         """Two bytes for each slot: the sum of its weights for the query's terms, each times the term's IDF."""
@@ -64,6 +49,9 @@ class Postings:
         idfs = {term: query[term] * math.log((tools + 1) / (count + 0.5)) for count, term in counts}
         scale = (_IDF_SUM - len(idfs)) / (sum(idfs.values()) or 1)
         factors = [(term, int(idf * scale) + 1) for term, idf in idfs.items()]
+        for count, term in counts:
+            if count * _PACK_RATIO > slots and term not in self._packed:
+                self._packed[term] = _pack(self._weights[term])
         total = sum(self._packed[term] * factor for term, factor in factors if term in self._packed)
         scores = array("H", total.to_bytes(2 * slots, "little") if total else bytes(2 * slots))
         _little_endian(scores)

@@ -8,10 +8,12 @@ from itertools import chain
 from snowballstemmer import stemmer as stemmer_for
 
 _CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = re.compile(rf"[{_CJK}]+|[^\W_{_CJK}]+")
-_IS_CJK = re.compile(f"[{_CJK}]")
-_IS_CYRILLIC = re.compile("[\u0400-\u04ff]")
-_ACCENT = re.compile("(?<=[a-z])[\u0300-\u036f]+")
+# These four are compiled at first use, which takes several milliseconds and which ASCII text never needs.
+_WORD = rf"[{_CJK}]+|[^\W_{_CJK}]+"
+_CJK_CHARACTER = f"[{_CJK}]"
+_CYRILLIC_CHARACTER = "[\u0400-\u04ff]"
+_ACCENT = "(?<=[a-z])[\u0300-\u036f]+"
+_ASCII_SEPARATORS_TO_SPACES = bytes(code if chr(code).isalnum() else ord(" ") for code in range(256))
 _CAMEL = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _MAX_CACHED_WORDS = 1 << 16
 _MAX_CACHED_LENGTH = 64
@@ -52,8 +54,9 @@ class Tokenizer:
     def __init__(self) -> None:
         self._english = stemmer_for("english")
         self._russian = stemmer_for("russian")
+        # PyStemmer's own cache would only repeat ours.
+        self._english.maxCacheSize = 0
         self._of_word = _TermCache(self._word_terms).__getitem__
-        self._of_chunk = _TermCache(self._chunk_terms).__getitem__
         self._weak = frozenset(self.terms(_WEAK))
 
     def query(self, text: str) -> dict[str, float]:
@@ -61,29 +64,39 @@ class Tokenizer:
         return {term: _WEAK_WEIGHT if term in self._weak else 1.0 for term in self.terms(text)}
 
     def terms(self, text: str) -> Iterator[str]:
-        # Splitting at spaces is several times quicker than the pattern, which then sees each chunk only once.
-        return chain.from_iterable(map(self._of_chunk, text.split()))
-
-    def _chunk_terms(self, chunk: str) -> tuple[str, ...]:
-        return tuple(chain.from_iterable(map(self._of_word, _WORD.findall(unicodedata.normalize("NFKC", chunk)))))
+        return chain.from_iterable(map(self._of_word, _words(text)))
 
     def _word_terms(self, word: str) -> tuple[str, ...]:
-        if _IS_CJK.match(word):
-            # These scripts put no spaces between words.
-            return tuple(word[i : i + 2] for i in range(max(len(word) - 1, 1)))
+        stemmer = self._english
+        if not word.isascii():
+            if re.match(_CJK_CHARACTER, word):
+                # These scripts put no spaces between words.
+                return tuple(word[i : i + 2] for i in range(max(len(word) - 1, 1)))
+            if re.match(_CYRILLIC_CHARACTER, word):
+                stemmer = self._russian
+        elif word[1:].islower():
+            # Most words: there is nothing to split, and there are no accents.
+            word = word.lower()
+            return () if word in _STOP_WORDS else (stemmer.stemWord(word),)
         parts = _CAMEL.split(word)
         # The unsplit word too, so that "github" finds "GitHub".
         folded = map(_fold, parts if len(parts) == 1 else [*parts, word])
-        stemmer = self._russian if _IS_CYRILLIC.match(word) else self._english
         return tuple(stemmer.stemWord(part) for part in folded if part not in _STOP_WORDS)
 
 
 def split_name(name: str) -> str:
     """`create_pullRequest` as `create pull Request`."""
-    return " ".join(_WORD.findall(_CAMEL.sub(" ", name)))
+    return " ".join(_words(_CAMEL.sub(" ", name)))
+
+
+def _words(text: str) -> list[str]:
+    if text.isascii():
+        # Several times quicker than the pattern.
+        return text.encode().translate(_ASCII_SEPARATORS_TO_SPACES).decode().split()
+    return re.findall(_WORD, unicodedata.normalize("NFKC", text))
 
 
 def _fold(word: str) -> str:
     if word.isascii():
         return word.lower()
-    return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFD", word.casefold())))
+    return unicodedata.normalize("NFC", re.sub(_ACCENT, "", unicodedata.normalize("NFD", word.casefold())))
