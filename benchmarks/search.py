@@ -1,7 +1,9 @@
 """Finding a tool among many, and how much of the listing that saves."""
 
 import json
+import os
 import time
+from tempfile import TemporaryDirectory
 
 import corpus
 from harness import Benchmark, Contender, Figure, cost, faster, under, verify
@@ -22,6 +24,31 @@ async def skillrack(server, size):
     async with Registry(config={"mcpServers": {"big": server}}) as registry:
         compact = registry.view(compact=True)
         return await searches(rank, call, size) | {"listing": length(compact) / length(registry)}
+
+
+async def by_meaning(server, size):
+    from skillrack import LocalEmbedder, Registry
+
+    async def rank(number):
+        query, wanted = queries[number % len(queries)]
+        hits.append(wanted in [tool.name.removeprefix("big__") for tool in registry.search(query)])
+
+    queries = corpus.queries(corpus.tools(size), 1000)
+    hits = []
+    times = {}
+    # Before the cache is moved, so that the model is not downloaded each time.
+    LocalEmbedder().load()
+    with TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+        for start in ("cold", "warm"):
+            async with Registry(config={"mcpServers": {"big": server}}, embedder=LocalEmbedder()) as registry:
+                began = time.perf_counter()
+                await registry.indexed()
+                times[start] = time.perf_counter() - began
+                verify(not registry.diagnostics(), registry.diagnostics())
+                registry.search("first")
+                times["rank"] = (await cost(rank)).wall
+    verify(sum(hits) >= 0.6 * len(hits), f"only {sum(hits)} of {len(hits)} searches found their tool")
+    return times
 
 
 async def fastmcp(server, size):
@@ -88,4 +115,15 @@ def among(size, goal, *more):
 BENCHMARKS = [
     among(1000, faster(10), Figure("listing", "Compact listing against the full one", (under(0.05),), "share")),
     among(10_000, under(1e-3)),
+    Benchmark(
+        "semantic",
+        [
+            Figure("rank", "A search by meaning, 10,000 tools", (under(15e-3),)),
+            Figure("cold", "Embedding them"),
+            Figure("warm", "Reading their vectors from the cache"),
+        ],
+        [Contender("ours", "skillrack", by_meaning)],
+        lambda folder: {"server": corpus.server_of(folder, 10_000), "size": 10_000},
+        rounds=1,
+    ),
 ]
