@@ -1,11 +1,13 @@
 """LocalEmbedder with the real default model."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from skillrack import ConfigError, LocalEmbedder, Registry, tool
-from support import codes
+from support import DEADLINE, codes
 from support.models import model_folder
 
 DESCRIPTIONS = {
@@ -74,3 +76,29 @@ def test_a_damaged_model_is_an_error_that_names_its_folder(file, tmp_path):
     (folder / file).write_text("damaged")
     with pytest.raises(ConfigError, match=f"The model in {folder} cannot be loaded"):
         LocalEmbedder(folder).load()
+
+
+EXITS_WHILE_EMBEDDING = """
+import os, sys, threading
+from skillrack import LocalEmbedder, Registry, tool
+
+class Embedder(LocalEmbedder):
+    def __call__(self, texts):
+        if len(texts) > 1:
+            started.set()
+        return super().__call__(texts)
+
+started = threading.Event()
+tools = [tool(lambda: None, name=f"t{number}", description="word " * 100) for number in range(500)]
+Registry(tools=tools, embedder=Embedder(sys.argv[1])).open_sync()
+started.wait()
+if sys.argv[2] == "fork" and os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize("how", ["exit", "fork"])
+def test_a_process_can_exit_while_the_model_runs(how, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    command = [sys.executable, "-c", EXITS_WHILE_EMBEDDING, model_folder(), how]
+    assert subprocess.run(command, timeout=DEADLINE).returncode == 0

@@ -29,6 +29,9 @@ class LocalEmbedder:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL) -> None:
+        # ONNX Runtime reads this as it is imported. Its telemetry would report to Microsoft, from a thread that keeps
+        # a forked child from exiting.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         with requires_extra("semantic", "LocalEmbedder"):
             from skillrack.search.semantic.model_files import ModelFiles
             from skillrack.search.semantic.onnx_model import OnnxModel
