@@ -36,7 +36,7 @@ async def by_meaning(server, size):
     queries = corpus.queries(corpus.tools(size), 1000)
     hits = []
     times = {}
-    # Before the cache is moved, so that the model is not downloaded each time.
+    # So that the download is not timed.
     LocalEmbedder().load()
     with TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         for start in ("cold", "warm"):

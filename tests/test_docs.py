@@ -7,6 +7,7 @@ import pytest
 import skillrack
 from support import REPO, system_tool
 from support.docs import blocks, run_page
+from support.models import model_folder
 
 PAGES = sorted([REPO / "README.md", *(REPO / "docs").rglob("*.md")])
 # The pages on hosts need a model to talk to, and run in tests/hosts.
@@ -23,6 +24,8 @@ def test_the_python_blocks_run_in_a_new_project(page, tmp_path):
         (tmp_path / "mcp_config.json").write_text(blocks(page, "json")[0])
     if page.name == "sandbox.md":
         system_tool("bwrap")
+    if page.name == "search.md":
+        model_folder()
     run_page(page, tmp_path)
 
 
