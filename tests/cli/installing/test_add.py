@@ -209,3 +209,18 @@ def test_progress_is_shown_only_on_a_terminal(run, start, repo):
     assert command.finish() == 0
     assert "Fetching https://github.com/acme/tools" in command.text
     assert "100%" in command.text
+
+
+@pytest.mark.parametrize("start_of_url", ["git@127.0.0.1:", "ssh://git@127.0.0.1"])
+def test_an_ssh_address_keeps_its_account(run, repo, tmp_path, start_of_url):
+    # In place of ssh: checks the destination, and runs git's command here.
+    ssh = {"GIT_SSH_COMMAND": 'f() { test "$1" = git@127.0.0.1 && sh -c "$2"; }; f', "GIT_SSH_VARIANT": "simple"}
+    run("add", f"{start_of_url}{repo.folder}#main", "--skill", "pdf", env=ssh)
+    assert locked(tmp_path)["skills"]["pdf"]["source"] == f"{start_of_url}{repo.folder}"
+    run("update", env=ssh)
+
+
+def test_a_gitlab_page_names_a_folder_in_a_subgroup(run, repo, hub, tmp_path):
+    repo.git("config", "--global", "--add", f"url.file://{hub}/.insteadOf", "https://gitlab.com/group/")
+    run("add", "https://gitlab.com/group/acme/tools/-/tree/main/skills/pdf?ref_type=heads")
+    assert locked(tmp_path)["skills"]["pdf"]["source"] == "https://gitlab.com/group/acme/tools"

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import threading
+from contextlib import nullcontext
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,6 +14,7 @@ import pytest
 
 from skillrack.install.address import parse_address
 from skillrack.install.errors import InstallError
+from skillrack.install.installer import open_installer
 from support import skill_text
 
 SECRET = "s3cr3t-t0ken"
@@ -211,3 +213,14 @@ def test_a_repositorys_text_stays_text(start, repo):
         assert command.finish() == 0
         assert shown in command.text
         assert not re.search("\x1b]|\u202e", command.raw)
+
+
+def test_a_download_past_the_limit_is_stopped(repo, tmp_path, monkeypatch):
+    monkeypatch.setattr("skillrack.install.git.MAX_DOWNLOAD_BYTES", 1024)
+    repo.commit({"noise": random.Random(1).randbytes(10_000).hex()})
+    with (
+        open_installer(tmp_path, lambda _: nullcontext(print), force=False) as installer,
+        pytest.raises(InstallError, match=r"download .* past the limit of 1 KiB"),
+    ):
+        installer.find("acme/tools", [])
+    assert os.listdir(tmp_path) == []

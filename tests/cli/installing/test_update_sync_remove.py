@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 
 import pytest
 
 from skillrack import CatalogChanged, Registry
+from skillrack.install.installer import open_installer
 from support import eventually_sync, skill_text, write_skill
 
 SECOND = {"skills/pdf/SKILL.md": skill_text("pdf", "Two."), "skills/pdf/forms.md": None, "skills/pdf/new.sh": "true"}
@@ -177,3 +179,11 @@ def test_a_running_host_sees_each_change_as_one_event(run, repo, tmp_path):
         CatalogChanged(removed=("pdf",)),
         CatalogChanged(added=("last",)),
     ]
+
+
+def test_a_folder_is_replaced_where_the_system_has_no_atomic_exchange(repo, installed, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda _: None)
+    repo.commit(SECOND)
+    with open_installer(tmp_path, lambda _: nullcontext(print), force=False) as installer:
+        installer.update(["pdf"])
+    assert sorted(files("skills/pdf")) == ["SKILL.md", "new.sh", "scripts/fill.py"]
