@@ -133,7 +133,7 @@ def _change_lines(change: Change) -> list[Line]:
         origin = f"  {was}{entry.commit[:7]}{ref}"
         if action == "added":
             origin += f" from {entry.source}, {output.plural(len(change.new_files or ()), 'file')}"
-    details = _capped([f"{kind} {path}" for path, kind in _file_changes(change).items()])
+    details = [f"{kind} {path}" for path, kind in _file_changes(change).items()]
     for kind, items in _contents(change).items():
         # Each server is shown in full, since it will run outside the sandbox.
         details += (
