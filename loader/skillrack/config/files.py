@@ -79,6 +79,8 @@ class ConfigFiles:
                     paths.append(error.source)
                 continue
             self._writer.report((self, index))
+            if file.must_retry:
+                before[str(origin.path)] = stamps.UNSURE
             # Views may still use a profile that the file has dropped, and must not lose its restrictions.
             old_profiles = self.accepted[index].profiles if self.accepted else {}
             self._files[index] = replace(file, profiles=old_profiles | file.profiles)

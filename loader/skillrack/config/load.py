@@ -1,7 +1,7 @@
 """Loads one config, and joins several. A bad server is a diagnostic; a bad file or policy raises ConfigError."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from skillrack.config import dialects, document, manifests, policies, restrictions, rules, spec
 from skillrack.config.credentials import credentials
 from skillrack.config.document import Document
-from skillrack.config.schema import ConfigFile
+from skillrack.config.schema import ConfigFile, ServerEntry
 from skillrack.config.secrets import secrets
 from skillrack.config.spec import ServerSpec
 from skillrack.config.textfile import TransientReadError
@@ -28,16 +28,20 @@ _TOP_LEVEL_KEYS = (*ConfigFile.model_fields, *dialects.CONTAINERS, "$schema", "i
 
 @dataclass(frozen=True)
 class Origin:
-    """Where one config comes from: a file or a mapping."""
+    """Where one config comes from: a file, a mapping, or a folder of plugins."""
 
     source: str
     """Its name in messages."""
     path: Path | None = None
     data: Mapping[str, Any] | None = None
+    reader: Callable[[], "File"] | None = None
+    """Loads it, if `path` is not a config file."""
 
     @classmethod
-    def of(cls, config: str | os.PathLike[str] | Mapping[str, Any]) -> "Origin":
+    def of(cls, config: "str | os.PathLike[str] | Mapping[str, Any] | Origin") -> "Origin":
         """A path is made absolute at once, so that a later change of working folder does not affect it."""
+        if isinstance(config, Origin):
+            return config
         if isinstance(config, Mapping):
             return cls("config", data=config)
         return cls(os.fspath(config), Path(os.path.abspath(os.path.expanduser(config))))
@@ -55,6 +59,8 @@ class File:
     """The other files that it was loaded from."""
     host_rules: tuple[rules.Rule, ...]
     """Another host's restrictions, which `join` applies."""
+    must_retry: bool = field(default=False, compare=False)
+    """A part of it could not be read, for a reason that may pass."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,11 @@ class Config:
 def load(origin: Origin) -> File:
     """Read and check one config. Raises ConfigError, or its subclass TransientReadError if a retry may succeed."""
     try:
+        if origin.reader:
+            return origin.reader()
         if origin.path:
-            return _load(document.read(origin.path, origin.source))
-        return _load(Document(dict(origin.data or {}), origin.source))
+            return load_document(document.read(origin.path, origin.source))
+        return load_document(Document(dict(origin.data or {}), origin.source))
     except RecursionError:
         raise ConfigError(f"the config {jsondata.TOO_DEEP}.", "Flatten it.", origin.source) from None
     except OSError as error:
@@ -133,7 +141,8 @@ def _diagnostics(
                 yield server.diagnostic("warning", "config_not_honoured", message, hint)
 
 
-def _load(config: Document) -> File:
+def load_document(config: Document, constants: Mapping[str, str] | None = None) -> File:
+    """Check a parsed config. `constants` are variables that the environment cannot override. Raises ConfigError."""
     manifests.refuse_other_formats(config)
     version = config.data.get("version", 1)
     if "servers" in config.data and isinstance(version, int) and version != 1:
@@ -159,7 +168,7 @@ def _load(config: Document) -> File:
                 continue
             folder = part.path.parent if part.path else raw.workspace
             is_librechat = part.syntax == "yaml" and raw.container == "mcpServers"
-            variables = Variables(raw.workspace, folder, dotenv, defaults, double_braces=is_librechat)
+            variables = Variables(raw.workspace, folder, dotenv, defaults, constants, double_braces=is_librechat)
             servers[raw.id] = _server(raw, part, variables)
             dependencies += variables.files
     restrictions.check_size(host_rules, len(servers), config.source)
@@ -194,19 +203,22 @@ def _server(raw: dialects.RawServer, config: Document, variables: Variables) -> 
         template = spec.validate(translate(raw.entry, raw.container, warn))
         entry = spec.resolve(template, forwarded_variables(raw.entry), variables, raw.workspace)
     except DiagnosticError as error:
-        diagnostics.append(server.diagnostic("error", error.code, f"was not started: {error.message}", error.hint))
-        return replace(server, problem=error.message, diagnostics=tuple(diagnostics))
+        return replace(server, diagnostics=tuple(diagnostics)).failed(error)
     if entry.id not in (None, raw.id):
         warn("config_unknown_key", f'its "id" is "{entry.id}", but its key is used as the id.', "Make them the same.")
-    server_credentials = credentials(entry, variables.used)
+    return with_entry(replace(server, diagnostics=tuple(diagnostics)), entry, template, variables.used)
+
+
+def with_entry(server: ServerSpec, entry: ServerEntry, template: ServerEntry, used: Mapping[str, str]) -> ServerSpec:
+    """Return `server` with its final entry, and with maskers for that and for the variables that it `used`."""
+    server_credentials = credentials(entry, used)
     return replace(
         server,
         entry=entry,
         template=template,
         disabled=entry.disabled,
-        masker=Masker([*secrets(entry, variables.used), *server_credentials]),
+        masker=Masker([*secrets(entry, used), *server_credentials]),
         credential_masker=Masker(server_credentials),
-        diagnostics=tuple(diagnostics),
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -53,6 +53,11 @@ class ServerSpec:
     def launch(self) -> str:
         """A hash of what is started or connected to."""
         return jsondata.digest([self.id, self.entry.model_dump(mode="json", include=set(LAUNCH_FIELDS))])
+
+    def failed(self, error: DiagnosticError) -> "ServerSpec":
+        """Return this server as one that cannot be started, because of `error`."""
+        diagnostic = self.diagnostic("error", error.code, f"was not started: {error.message}", error.hint)
+        return replace(self, problem=error.message, diagnostics=(*self.diagnostics, diagnostic))
 
     def diagnostic(self, severity: Severity, code: str, message: str, hint: str | None) -> Diagnostic:
         """Return a masked diagnostic whose text is the server's name followed by `message`."""

@@ -61,10 +61,11 @@ class Variables:
         config_folder: Path,
         dotenv: Mapping[str, str],
         input_defaults: Mapping[str, str],
+        constants: Mapping[str, str] | None = None,
         *,
         double_braces: bool = False,
     ) -> None:
-        """With `double_braces`, LibreChat's {{NAME}} is a variable too."""
+        """The environment cannot override `constants`. With `double_braces`, LibreChat's {{NAME}} is a variable too."""
         self.used: dict[str, str] = {}
         """The name and value of each variable that was expanded."""
         self.files: list[Path] = []
@@ -74,6 +75,7 @@ class Variables:
         self._input_defaults = input_defaults
         self._double_braces = double_braces
         self._expanded_size = 0
+        self._constants = constants or {}
         self._built_in = {
             "python": sys.executable,
             "userHome": os.path.expanduser("~"),
@@ -81,6 +83,7 @@ class Variables:
             "workspaceFolderBasename": workspace.name,
             "pathSeparator": os.sep,
             "/": os.sep,
+            **self._constants,
         }
         # Claude Code and Gemini CLI set these for a plugin or an extension. The environment can override them.
         self._host_variables = {
@@ -91,6 +94,8 @@ class Variables:
 
     def get(self, name: str) -> str | None:
         """Return a variable from the environment or from .env, or None if it is not set."""
+        if name in self._constants:
+            return self._constants[name]
         return os.environ.get(name, self._dotenv.get(name, self._host_variables.get(name)))
 
     def expand(self, text: str) -> str:

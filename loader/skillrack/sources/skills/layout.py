@@ -1,25 +1,26 @@
 """Which files under a root are skills, and how each is parsed."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.folder import SKILL_FILE, Folder
 from skillrack.sources.skills.skill import Skill, read
 from skillrack.sources.skills.tree import Tree
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.folders import SecondarySkillFolder
 
 
 class Layout:
-    """An ordinary skills folder, in which every SKILL.md is a skill. Plugins have a subclass.
+    """An ordinary skills folder, in which every SKILL.md is a skill. Plugins have a subclass."""
 
-    Args:
-        path: The root, as an absolute path.
-        yields_names: Whether its skills are renamed when another tool prefers the same name.
-    """
+    reloads_together = False
+    """Whether changes that follow one another closely, such as those of a copy, are published as one."""
 
-    def __init__(self, path: str, *, yields_names: bool = False) -> None:
-        self.tree = Tree(path)
-        self.yields_names = yields_names
+    def __init__(self, path: str) -> None:
+        self.tree = Tree(str(path))
+        self.yields_names = isinstance(path, SecondarySkillFolder)
+        """Whether its skills are renamed when another tool prefers the same name."""
 
     def is_content(self, name: str) -> bool:
         """Whether a file of this name is read, and not only listed."""
@@ -36,6 +37,10 @@ class Layout:
     def skill_files(self, folder: Folder) -> tuple[str, ...]:
         """Return the paths of the files in `folder` that are skills."""
         return (folder.skill_file,) if folder.skill_file else ()
+
+    def problems(self, folder: Folder) -> Sequence[Diagnostic]:
+        """Return what is wrong with `folder` itself."""
+        return folder.problems
 
     def parse(self, raw: bytes, path: str) -> Skill:
         """Parse one of those files. Raises DiagnosticError."""

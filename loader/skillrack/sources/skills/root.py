@@ -2,11 +2,12 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from skillrack.runtime.files import read_bounded
 from skillrack.runtime.watcher import stamps
-from skillrack.runtime.watcher.watcher import NEW_QUIET_SECONDS
+from skillrack.runtime.watcher.watcher import NEW_QUIET_SECONDS, QUIET_SECONDS
 from skillrack.sources.skills.folder import Folder
 from skillrack.sources.skills.layout import Layout
 from skillrack.sources.skills.skill import Skill
@@ -14,6 +15,9 @@ from skillrack.types import limits
 from skillrack.types.binding import CatalogWriter
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError, Severity
 from skillrack.types.text import shorten
+
+# A folder that is written to without a pause must not hold back the others' changes for longer.
+_MAX_BATCH_SECONDS = 3.0
 
 Changes = list[tuple[Skill | None, Skill | None]]
 """Each changed skill, before and after."""
@@ -43,6 +47,9 @@ class Root:
         self._on_change = on_change
         self._stamps: dict[str, stamps.Stamp] = {}
         """The stamp of each of those files when it was last read."""
+        self._batch: dict[str, float] = {}
+        """The folders that were scanned, and whose skills are not yet up to date."""
+        self._batch_deadline = 0.0
         self._reported: set[tuple[str, str]] = set()
 
     def folders(self) -> Mapping[str, Hashable]:
@@ -64,16 +71,21 @@ class Root:
     def refresh(self, folders: Mapping[str, float]) -> Mapping[str, float]:
         """See `WatchTarget.refresh`."""
         with self._lock:
-            touched: set[str] = set()
-            for path in sorted(folders):
-                if path not in touched and (folder := self.tree.folders.get(path)):
-                    self.tree.scan(folder, touched)
-            # Scanning the parent of a missing folder removes it, and finds its new name in the same change.
-            for path in sorted(folders):
-                folder = self.tree.folders.get(path)
-                if folder and folder.inode is None and folder.parent and folder.parent.path not in touched:
-                    self.tree.scan(folder.parent, touched)
-            return self._update({path: folders.get(path, NEW_QUIET_SECONDS) for path in touched}, may_postpone=True)
+            touched = self._scan(folders)
+            if not self.layout.reloads_together:
+                return self._update(touched, may_postpone=True)
+            if not self._batch:
+                self._batch_deadline = time.monotonic() + _MAX_BATCH_SECONDS
+            self._batch |= touched
+            if not self._is_batch_open():
+                # The events of some changes, such as a removal, are acted on later than others.
+                stale = [folder.path for folder in self.tree.folders.values() if self._is_stale(folder)]
+                self._batch = self._scan(dict.fromkeys(stale, QUIET_SECONDS)) | self._batch
+            if self._is_batch_open():
+                return folders
+            batch = self._batch
+            self._batch = {}
+            return self._update(batch, may_postpone=True)
 
     def load(self) -> None:
         """Read everything now, without waiting for files that are still being written. Blocks."""
@@ -81,7 +93,8 @@ class Root:
             touched: set[str] = set()
             self.tree.scan(self.tree.root, touched, deep=True)
             self._stamps.clear()
-            self._update(dict.fromkeys(touched, 0), may_postpone=False)
+            self._update(dict.fromkeys(touched.union(self._batch), 0), may_postpone=False)
+            self._batch = {}
 
     def has(self, skill: Skill) -> bool:
         """Whether this root has the skill, or a later version of it."""
@@ -102,6 +115,29 @@ class Root:
                     yield f"{prefix}{name}/{os.path.basename(child.skill_file)}"
                 yield from self.bundled(child, f"{prefix}{name}/")
 
+    def _scan(self, folders: Mapping[str, float]) -> dict[str, float]:
+        """List `folders` again. Return each folder that was listed or removed, with its quiet time."""
+        touched: set[str] = set()
+        for path in sorted(folders):
+            if path not in touched and (folder := self.tree.folders.get(path)):
+                self.tree.scan(folder, touched)
+        # Scanning the parent of a missing folder removes it, and finds its new name in the same change.
+        for path in sorted(folders):
+            folder = self.tree.folders.get(path)
+            if folder and folder.inode is None and folder.parent and folder.parent.path not in touched:
+                self.tree.scan(folder.parent, touched)
+        return {path: folders.get(path, NEW_QUIET_SECONDS) for path in touched}
+
+    def _is_batch_open(self) -> bool:
+        """Whether something in the batch has only just changed, so that more is likely to follow."""
+        for folder, quiet_seconds in self._batch.items() if time.monotonic() < self._batch_deadline else ():
+            seconds = max(quiet_seconds, NEW_QUIET_SECONDS)
+            if stamps.is_younger(stamps.current(folder), NEW_QUIET_SECONDS):
+                return True
+            if any(stamps.is_younger(stamps.current(path), seconds) for path in self._files.get(folder, ())):
+                return True
+        return False
+
     def _is_stale(self, folder: Folder) -> bool:
         self.tree.yielder.step()
         if self.tree.is_stale(folder) or self.layout.is_stale(folder):
@@ -116,11 +152,13 @@ class Root:
         for path, quiet_seconds in (outdated | touched).items():
             self.tree.yielder.step()
             folder = self.tree.folders.get(path)
-            self._report("folder", path, folder.problems if folder else ())
+            self._report("folder", path, self.layout.problems(folder) if folder else ())
             files = self.layout.skill_files(folder) if folder else ()
             # What was parsed under another layout has no last good version.
             kept = () if path in outdated else files
-            changes += [(old, None) for file in self._files.get(path, ()) if file not in kept and (old := self._remove(file))]
+            changes += [
+                (old, None) for file in self._files.get(path, ()) if file not in kept and (old := self._remove(file))
+            ]
             if files:
                 self._files[path] = files
             else:
