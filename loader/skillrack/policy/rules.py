@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from skillrack.policy import values
 from skillrack.schema.validator import subschemas
@@ -12,9 +12,15 @@ from skillrack.types.rules import ANY_FIELD, Rule
 Defaults = Mapping[str, list[Any]]
 """A schema's default values, by the case-folded name of their field at any depth."""
 
+T = TypeVar("T")
 _Path = tuple[str, ...]
+_Test = Callable[[str], bool]
 _Texts = list[str] | None
 """The forms of a field's values. None if a value cannot be tested."""
+
+# A model chooses the names of arguments, so the cache of them is bounded.
+_MAX_KNOWN_KEYS = 256
+_MAX_KNOWN_KEY_LENGTH = 100
 
 
 class _RuleTree:
@@ -27,7 +33,7 @@ class _RuleTree:
         self.has_json_globs = any(each.value.startswith(("[", "{")) for rule in rules for each in rule.conditions)
 
     @cached_property
-    def tests(self) -> list[Callable[[str], bool]]:
+    def tests(self) -> list[_Test]:
         columns = zip(*(sorted(rule.conditions) for rule in self._rules), strict=True)
         return [values.compile_regexes({self._regex(each.value) for each in column}) for column in columns]
 
@@ -36,13 +42,14 @@ class _RuleTree:
         middle = len(self._rules) // 2
         return _RuleTree(self._rules[:middle], self._regex), _RuleTree(self._rules[middle:], self._regex)
 
-    def find(self, holds: Callable[["_RuleTree"], bool]) -> Rule | None:
-        if not holds(self):
+    def find(self, holds: Callable[[list[_Test], T], bool], fields: T) -> Rule | None:
+        """The first rule whose tests hold for `fields`, which has the texts of each of `paths`."""
+        if not holds(self.tests, fields):
             return None
         if len(self._rules) == 1:
             return self._rules[0]
         first, second = self._halves
-        return first.find(holds) or second.find(holds)
+        return first.find(holds, fields) or second.find(holds, fields)
 
 
 def _trees_by_first_field(rules: Iterable[Rule], regex: Callable[[str], str]) -> dict[str, list[_RuleTree]]:
@@ -67,26 +74,50 @@ class RestrictingRules:
         self._trees = _trees_by_first_field(rules, values.restricting_regex)
         # A nested field may have a default although its parent is absent and has none.
         self._always_tested = [name for name, trees in self._trees.items() if any(len(t.paths[0]) > 1 for t in trees)]
+        self._has_json_globs = any(tree.has_json_globs for trees in self._trees.values() for tree in trees)
+        self._tested_keys: dict[str, bool] = {}
+        """For the names of arguments that no rule matches as text: whether a rule reads their values."""
 
     def find(self, arguments: JsonObject, defaults: Defaults) -> Rule | None:
+        if not self._may_match(arguments, defaults):
+            return None
         for name in dict.fromkeys((*map(_first_name, arguments), *defaults, *self._always_tested, ANY_FIELD)):
             for tree in self._trees.get(name, ()):
-                if rule := _find_restricting(tree, arguments, defaults):
+                found = [_reachable(arguments, path, defaults) for path in tree.paths]
+                if rule := tree.find(
+                    _any_text_matches, [_restricting_texts(each, tree.has_json_globs) for each in found]
+                ):
                     return rule
         return None
 
+    def _may_match(self, arguments: JsonObject, defaults: Defaults) -> bool:
+        """Whether any text meets the first condition of a rule. Most calls end here, at a third of a search's cost."""
+        if self._has_json_globs or (defaults and self._has_match([*defaults.values()])):
+            return True
+        for key, value in arguments.items():
+            is_tested = self._tested_keys.get(key)
+            if is_tested is None:
+                if "." in key or self._has_match(key):
+                    return True
+                is_tested = ANY_FIELD in self._trees or key.casefold() in self._trees
+                if len(self._tested_keys) < _MAX_KNOWN_KEYS and len(key) <= _MAX_KNOWN_KEY_LENGTH:
+                    self._tested_keys[key] = is_tested
+            if is_tested and self._has_match(value):
+                return True
+        return False
 
-def _find_restricting(tree: _RuleTree, arguments: JsonObject, defaults: Defaults) -> Rule | None:
-    fields = [_restricting_texts(_reachable(arguments, path, defaults), tree.has_json_globs) for path in tree.paths]
+    def _has_match(self, value: Any) -> bool:
+        is_text = type(value) is str and len(value) <= values.MAX_VALUE_LENGTH
+        texts = values.restricting_forms(value) if is_text else _restricting_texts([value], False)
+        return texts is None or any(map(self._first_conditions, texts))
 
-    def holds(node: _RuleTree) -> bool:
-        # A loop, as all() over a generator would double the cost.
-        for texts, test in zip(fields, node.tests, strict=True):
-            if texts is not None and not any(map(test, texts)):
-                return False
-        return True
+    @cached_property
+    def _first_conditions(self) -> _Test:
+        return values.compile_regexes({values.restricting_regex(min(rule.conditions).value) for rule in self.rules})
 
-    return tree.find(holds)
+
+def _any_text_matches(tests: list[_Test], fields: list[_Texts]) -> bool:
+    return all(texts is None or any(map(test, texts)) for texts, test in zip(fields, tests, strict=True))
 
 
 def _reachable(value: Any, path: _Path, defaults: Defaults) -> list[Any]:
@@ -156,7 +187,7 @@ class ApprovingRules:
 
     def approve(self, arguments: JsonObject, explicit: frozenset[str] = frozenset()) -> bool:
         """A field in `explicit` that is given a value is approved only by a rule that names it."""
-        must_name = {name for name in explicit if arguments.get(name)}
+        must_name = {name for name in explicit if arguments.get(name)} if explicit else None
         if self._always and not must_name:
             return True
         for name in arguments:
@@ -173,32 +204,35 @@ def _approves(tree: _RuleTree, arguments: JsonObject) -> bool:
         if not found:
             return False
         as_json = [values.exact_form(each) for each in found] if tree.has_json_globs else None
-        fields.append((_approving_texts(found), as_json))
-
-    def holds(node: _RuleTree) -> bool:
-        for (texts, as_json), test in zip(fields, node.tests, strict=True):
-            if not ((texts and all(map(test, texts))) or (as_json and all(map(test, as_json)))):
-                return False
-        return True
+        texts = _approving_texts(found)
+        fields.append((texts, as_json))
 
     # With one text to test, the rules together match exactly when one of them does.
-    if len(fields) == 1 and fields[0][1] is None and len(fields[0][0] or ()) == 1:
-        return holds(tree)
-    return tree.find(holds) is not None
+    if len(fields) == 1 and as_json is None and texts and len(texts) == 1:
+        return tree.tests[0](texts[0])
+    return tree.find(_all_texts_match, fields) is not None
+
+
+def _all_texts_match(tests: list[_Test], fields: list[tuple[_Texts, _Texts]]) -> bool:
+    return all(
+        (texts and all(map(test, texts))) or (as_json and all(map(test, as_json)))
+        for (texts, as_json), test in zip(fields, tests, strict=True)
+    )
 
 
 def _given(value: Any, path: _Path) -> list[Any]:
     """The values at `path`, and under any other spelling of it. Empty unless every item on the way has the field."""
-    if not path:
-        return [value]
-    if isinstance(value, list):
-        children = [(item, path) for item in value]
-    elif isinstance(value, dict) and path[0] in value:
+    if isinstance(value, dict) and path[0] in value:
         name = path[0].casefold()
-        children = [(child, path[1:]) for key, child in value.items() if _first_name(key) == name]
+        children = [child for key, child in value.items() if key == path[0] or _first_name(key) == name]
+        path = path[1:]
+        if not path:
+            return children
+    elif isinstance(value, list):
+        children = value
     else:
         return []
-    found = [_given(child, rest) for child, rest in children]
+    found = [_given(child, path) for child in children]
     return [each for group in found for each in group] if all(found) else []
 
 

@@ -24,7 +24,10 @@ _GLOB_TOKEN = re.compile(rf"({re.escape(LITERAL_STAR)}|(?<![^/])\*\*+/|/\*\*+\Z|
 _ROOT = re.compile(r"(?:[a-z]:)?/|~[^/]*/")
 _FILE_URL = re.compile(r"file:(?://[^/]*)?")
 _LEADING_PARENTS = re.compile(r"(?:~[^/]*/)?(?:\.\./)*")
-_NOT_PLAIN_PATH = re.compile(r"[^\n -$&-\[\]-~]|/[./]|[./\s]\Z|\A(?:[.~\s]|file:)", re.IGNORECASE | re.ASCII)
+# Printable ASCII without "%", "/" and a backslash.
+_PLAIN_SEGMENT = r"[\n -$&-.0-\[\]-~]*"
+# Text that no decoding or normalization changes. Most values are such, and they have one form.
+_is_plain = re.compile(rf"(?![.~\s]|(?i:file:)){_PLAIN_SEGMENT}(?:/(?![./]){_PLAIN_SEGMENT})*(?<![./\s])").fullmatch
 
 # Starts every text that a restricting rule tests, except an absolute path.
 _RELATIVE = "\x01/"
@@ -87,7 +90,7 @@ def _normalize(path: str) -> str:
 
 def restricting_forms(text: str) -> Iterable[str]:
     """Every path that a tool may take `text` for. One that matches is enough."""
-    if not _NOT_PLAIN_PATH.search(text):
+    if _is_plain(text):
         return (mark_relative(text.lower()),)
     forms = set()
     for spelling in {_fold(text), _fold(unquote(text))}:
@@ -101,7 +104,7 @@ def restricting_forms(text: str) -> Iterable[str]:
 
 
 def mark_relative(text: str) -> str:
-    return text if text.startswith("/") else _RELATIVE + text
+    return text if text[:1] == "/" else _RELATIVE + text
 
 
 def restricting_regex(glob: str) -> str:
@@ -135,7 +138,7 @@ def _fold(text: str) -> str:
 
 def approving_forms(text: str) -> Iterable[str]:
     """Every way in which a tool may read `text`. All must match."""
-    if not _NOT_PLAIN_PATH.search(text) and ".." not in text:
+    if _is_plain(text) and ".." not in text:
         return (text,)
     if _PARENT in text or _NORMALIZED in text or _EXACT in text:
         return (_NO_MATCH,)
