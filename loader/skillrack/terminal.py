@@ -54,10 +54,11 @@ class TerminalApprover:
             lines.append(f"This {subject} means {suggestion.rule}")
         lines.append(f"Run it? {choices}, or say why not: ")
         print(printable("\n".join(lines)), end="", file=sys.stderr, flush=True)
-        words = _read_line().strip()
+        words = read_line().strip()
         answer = words.lower()
         if answer in always:
-            self._answers.add(Answer.to(request, always[answer]))
+            if path := self._answers.add(Answer.to(request, always[answer])):
+                print(printable(f"Saved in {path}"), file=sys.stderr)
             return True
         if answer in ("", "n", "no", "y", "yes"):
             return answer.startswith("y")
@@ -82,7 +83,8 @@ def _format_fields(value: dict[str, Any] | list[Any], indent: str) -> Iterator[s
             yield f"{label} {json.dumps(item, ensure_ascii=False)}"
 
 
-def _read_line() -> str:
+def read_line() -> str:
+    """Return the next line of stdin, or "" at its end."""
     if sys.stdin is None:
         return ""
     if sys.stdin.isatty():

@@ -5,28 +5,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
 from skillrack.cli.output import Line, Span, Style, plural
+from skillrack.cli.rules import approval_of
 from skillrack.cli.table import table
 from skillrack.types.events import ServerStatus
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.tool import Kind, Tool
-from skillrack.view import View, scope_of
+from skillrack.view import View
 
 _FIELDS = [field.name for field in fields(Tool)]
 _KIND_STYLES: dict[Kind, Style] = {"skill": "magenta", "mcp": "cyan", "python": "blue", "builtin": "dim"}
 _KIND_NOUNS: dict[Kind, str] = {"skill": "skill", "mcp": "server tool", "python": "function", "builtin": "built-in"}
+_OUTCOMES: dict[str, Span] = {"runs": ("runs", "green"), "asks": ("asks", "yellow"), "depends": ("depends", "yellow")}
 _STATE_STYLES: dict[str, Style] = {"ready": "green", "failed": "red", "starting": "yellow", "restarting": "yellow"}
 
 
-def approval_reason(view: View, name: str) -> str | None:
-    """Why a call of the tool would need approval, or None if it would not."""
-    policy = scope_of(view).find(name)
-    return policy.approval_reason if policy else None
-
-
 def tool_json(view: View, tool: Tool) -> JsonObject:
-    """The tool's fields, and `needs_approval`."""
+    """The tool's fields, `needs_approval` for a call that matches no rule on arguments, and those `rules`."""
     data = {name: getattr(tool, name) for name in _FIELDS}
-    return data | {"needs_approval": approval_reason(view, tool.name) is not None}
+    approval = approval_of(view, tool.name)
+    return data | {"needs_approval": approval.reason is not None, "rules": approval.rules}
 
 
 def tool_table(view: View, tools: Iterable[Tool], width: int | None) -> list[Line]:
@@ -34,7 +31,7 @@ def tool_table(view: View, tools: Iterable[Tool], width: int | None) -> list[Lin
         [
             (tool.name, "bold"),
             (tool.kind, _KIND_STYLES[tool.kind]),
-            ("asks", "yellow") if approval_reason(view, tool.name) else ("runs", "green"),
+            _OUTCOMES[approval_of(view, tool.name).outcome],
             tool.description,
         ]
         for tool in tools

@@ -1,6 +1,5 @@
 """An approver's "always" answers, in memory and optionally in a file that several processes share."""
 
-import json
 import logging
 import os
 from pathlib import Path
@@ -8,15 +7,11 @@ from typing import Any, NamedTuple
 
 from skillrack.policy.rules import approving_rules
 from skillrack.policy.suggestions import sensitive_fields
-from skillrack.runtime.files import read_bounded, write_private
-from skillrack.types import limits
+from skillrack.runtime.state_file import StateFile, StateFileError
 from skillrack.types.call import ApprovalRequest
 from skillrack.types.rules import parse_rule
 
 log = logging.getLogger("skillrack")
-
-FORMAT_VERSION = 1
-_LOCK_SECONDS = 10
 
 
 class Answer(NamedTuple):
@@ -49,47 +44,36 @@ class RememberedAnswers:
     """A file that cannot be used approves nothing, and is left as it is for its owner to fix."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self._path = None if path is None else Path(path).expanduser().resolve()
+        self._file = None if path is None else StateFile(Path(path).expanduser().resolve(), "answers", _parse_answer)
         self._in_memory: list[Answer] = []
+        self._reported: str | None = None
 
     def cover(self, request: ApprovalRequest) -> bool:
-        answers = list(self._in_memory)
-        if self._path:
-            try:
-                answers += _read(self._path)
-            except (OSError, ValueError) as error:
-                log.warning("%s approves nothing: %s. Fix the file, or delete it.", self._path, _reason(error))
-        return any(answer.covers(request) for answer in answers)
+        return any(answer.covers(request) for answer in (*self._in_memory, *self._stored()))
 
-    def add(self, answer: Answer) -> None:
-        if self._path:
+    def add(self, answer: Answer) -> Path | None:
+        """Return the file in which the answer was saved, or None if it is kept in memory."""
+        if self._file:
             try:
-                _append(self._path, answer)
-                return
-            except (OSError, ValueError) as error:
-                log.warning("The answer holds only until exit: %s cannot be used: %s.", self._path, _reason(error))
+                self._file.add([{key: value for key, value in answer._asdict().items() if value is not None}])
+                return self._file.path
+            except StateFileError as error:
+                log.warning("The answer holds only until exit: %s cannot be used: %s.", self._file.path, error)
         self._in_memory.append(answer)
+        return None
 
-
-def _reason(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).rstrip(".")
-
-
-def _read(path: Path) -> list[Answer]:
-    try:
-        raw, status = read_bounded(path, limits.CONFIG_BYTES)
-    except FileNotFoundError:
-        return []
-    if os.name == "posix" and (status.st_mode & 0o002 or status.st_uid != os.geteuid()):
-        raise ValueError("another user can write to it")
-    try:
-        data = json.loads(raw) if raw.strip() else {"version": FORMAT_VERSION, "answers": []}
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    match data:
-        case {"version": int(version), "answers": list(answers)} if version == FORMAT_VERSION:
-            return [_parse_answer(number, answer) for number, answer in enumerate(answers, 1)]
-    raise ValueError(f'it is not of the form {{"version": {FORMAT_VERSION}, "answers": [...]}}')
+    def _stored(self) -> list[Answer]:
+        if self._file is None:
+            return []
+        try:
+            answers = self._file.read()
+        except StateFileError as error:
+            if str(error) != self._reported:
+                log.warning("%s approves nothing: %s. Fix the file, or delete it.", self._file.path, error)
+            self._reported = str(error)
+            return []
+        self._reported = None
+        return answers
 
 
 def _parse_answer(number: int, data: Any) -> Answer:
@@ -104,15 +88,3 @@ def _parse_answer(number: int, data: Any) -> Answer:
     except ValueError as error:
         raise ValueError(f"the rule of answer {number} is malformed. {error}") from None
     return answer
-
-
-def _append(path: Path, answer: Answer) -> None:
-    from filelock import FileLock
-
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock", timeout=_LOCK_SECONDS, mode=0o600):
-        answers = dict.fromkeys([*_read(path), answer])
-        written = [{key: value for key, value in each._asdict().items() if value is not None} for each in answers]
-        write_private(
-            path, json.dumps({"version": FORMAT_VERSION, "answers": written}, indent=2, ensure_ascii=False) + "\n"
-        )

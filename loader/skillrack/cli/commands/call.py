@@ -1,6 +1,9 @@
 """`skillrack call`."""
 
+import os
 import sys
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,12 +13,14 @@ from skillrack.cli import lookup, output
 from skillrack.cli.options import CallerOptions, JsonFlag, Setup
 from skillrack.cli.status import CommandError, UsageError
 from skillrack.policy import approval
+from skillrack.policy.remembered import RememberedAnswers
 from skillrack.registry import Registry
 from skillrack.schema import text_values
-from skillrack.terminal import ask_in_terminal
-from skillrack.types import limits
+from skillrack.terminal import TerminalApprover
+from skillrack.types import jsondata, limits
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
+from skillrack.types.names import sanitize
 from skillrack.types.result import Result, raw_content
 from skillrack.types.text import shorten
 
@@ -38,8 +43,8 @@ async def command(
 ) -> None:
     """Call a tool through the checkpoint.
 
-    If the call needs approval, you are asked on a terminal; without a terminal it fails. Repeat a key for a list,
-    and write outer.inner for a field of an object.
+    If the call needs approval, you are asked on a terminal; without a terminal it fails. An answer of "always"
+    is remembered for this project. Repeat a key for a list, and write outer.inner for a field of an object.
 
     Examples:
       skillrack call summarize-url url=https://example.com
@@ -50,7 +55,8 @@ async def command(
         raise UsageError(f"--timeout is {timeout:g}.", "Give a number of seconds above 0.")
     pairs = _split_pairs(words or [])
     arguments = _read_args(args)
-    approve = (lambda _: True) if yes else ask_in_terminal if output.is_interactive() else None
+    answers = _answers_file(setup)
+    approve = (lambda _: True) if yes else TerminalApprover(answers) if output.is_interactive() else None
     async with setup.open(lazy=True) as (registry, view):
         view = caller.apply(view).view(approve=approve)
         if tool := await lookup.find_tool(registry, view, name):
@@ -58,7 +64,12 @@ async def command(
                 arguments = text_values.parse_pairs(pairs, tool.input_schema, arguments)
             except text_values.ConflictingArgumentsError as error:
                 raise UsageError(str(error)) from None
-        result = await view.call(name, arguments, timeout=timeout, on_progress=_show_progress)
+        call = partial(view.call, name, arguments, timeout=timeout, on_progress=_show_progress)
+        result = await call()
+        # Without a terminal there is no approver, so that a call which no answer covers is `approval_required`.
+        refusal = result.error
+        if isinstance(refusal, approval.ApprovalRequiredError) and RememberedAnswers(answers).cover(refusal.request):
+            result = await call(approved=refusal.request.digest)
         if as_json:
             output.out_json(_result_json(result))
         elif result.error is None:
@@ -67,6 +78,18 @@ async def command(
             raise CommandError
         if result.error:
             raise _command_error(result.error, name, registry) if tool else lookup.not_found_error(registry, view, name)
+
+
+def _answers_file(setup: Setup) -> Path:
+    """Outside the project, where an agent that edits the project cannot write.
+
+    Two configs may give one name to different servers, such as a test and a production database, so each has its own.
+    """
+    from platformdirs import user_state_path
+
+    sources = [os.path.realpath(os.path.expanduser(each)) for each in (*setup.config_files, *(setup.module or ()))]
+    name = f"{sanitize(Path.cwd().name)[:40]}-{jsondata.digest([os.getcwd(), sources])[:16]}.json"
+    return user_state_path("skillrack", appauthor=False) / "answers" / name
 
 
 def _command_error(error: ToolError, name: str, registry: Registry) -> CommandError:

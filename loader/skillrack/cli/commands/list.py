@@ -1,17 +1,21 @@
 """`skillrack list`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from skillrack.cli import listing, lookup, output
 from skillrack.cli.options import GETTING_STARTED_HINT, CallerOptions, JsonFlag, Setup
+from skillrack.cli.rules import RULE_LABELS, approval_of
 from skillrack.registry import Registry
+from skillrack.types.rules import parse_rule
+from skillrack.types.tool import Tool
 from skillrack.view import View
 
 
 async def command(setup: Setup, caller: CallerOptions, as_json: JsonFlag = False) -> None:
     """List the skills, server tools and functions.
 
-    The CALL column says whether a call runs at once or asks for approval first.
+    The CALL column says whether a call runs at once or asks for approval first, or whether that depends on its
+    arguments. The rules on arguments are shown below the table.
 
     Examples:
       skillrack list
@@ -24,12 +28,25 @@ async def command(setup: Setup, caller: CallerOptions, as_json: JsonFlag = False
             output.out_json([listing.tool_json(view, tool) for tool in tools])
         else:
             output.out_lines(listing.tool_table(view, tools, output.width()))
-        notes = list(_omissions(registry, view))
+        notes = [*(() if as_json else _rules(view, tools)), *_omissions(registry, view)]
         if not setup.has_sources:
             notes.append(f"No tools. {GETTING_STARTED_HINT}")
         elif not as_json and (output.on_terminal() or not tools):
             notes.insert(0, f"{listing.summarize_tools(tools)}.")
         output.say_lines([(note, "dim")] for note in notes)
+
+
+def _rules(view: View, tools: Sequence[Tool]) -> Iterator[str]:
+    """Each rule on arguments that applies to a listed tool, once."""
+    approvals = {tool.name: approval_of(view, tool.name) for tool in tools}
+    for key, label in RULE_LABELS.items():
+        names: dict[str, list[str]] = {}
+        for name, approval in approvals.items():
+            for rule in approval.rules.get(key, ()):
+                names.setdefault(rule, []).append(name)
+        for rule, matched in names.items():
+            subject = matched[0] if len(matched) == 1 else output.plural(len(matched), "tool")
+            yield f"{label} {rule}" + ("" if parse_rule(rule).tools == subject else f", for {subject}")
 
 
 def _omissions(registry: Registry, view: View) -> Iterator[str]:

@@ -9,6 +9,7 @@ from skillrack.cli import listing, lookup, output
 from skillrack.cli.logs import display_path
 from skillrack.cli.options import CallerOptions, JsonFlag, Setup
 from skillrack.cli.output import Line, Span
+from skillrack.cli.rules import RULE_LABELS, Approval, approval_of
 from skillrack.cli.table import table
 from skillrack.registry import Registry
 from skillrack.schema.text_values import describe_type
@@ -45,7 +46,7 @@ async def command(
 
 def _details(registry: Registry, view: View, tool: Tool) -> list[Line]:
     skill = lookup.find_skill(registry, tool)
-    reason = listing.approval_reason(view, tool.name)
+    approval = approval_of(view, tool.name)
     declared = {"read-only": tool.read_only, "idempotent": tool.idempotent, "destructive": tool.destructive}
     declared["not destructive"] = tool.destructive is False and not tool.read_only
     rows = {
@@ -54,9 +55,15 @@ def _details(registry: Registry, view: View, tool: Tool) -> list[Line]:
         "Server": tool.server and f"{tool.server}, which calls it {tool.original_name}",
         "Version": tool.version,
         "Declared": ", ".join(word for word, is_set in declared.items() if is_set) or "nothing",
-        "Approval": f"needed: {reason}" if reason else "not needed",
+        "Approval": _describe(approval),
     }
-    return table([[(label, "dim"), text] for label, text in rows.items() if text], None)
+    rules = [(RULE_LABELS[key], rule) for key, texts in approval.rules.items() for rule in texts]
+    return table([[(label, "dim"), text] for label, text in (*rows.items(), *rules) if text], None)
+
+
+def _describe(approval: Approval) -> str:
+    otherwise = f"needed: {approval.reason}" if approval.reason else "not needed"
+    return f"depends on the arguments; if no rule matches, {otherwise}" if approval.outcome == "depends" else otherwise
 
 
 def _arguments(tool: Tool) -> list[Line]:

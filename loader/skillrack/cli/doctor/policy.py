@@ -8,21 +8,22 @@ from functools import cache, partial
 from itertools import count
 
 from skillrack.catalog.snapshot import Entry
+from skillrack.cli.doctor import conditions
 from skillrack.config.load import File
 from skillrack.config.spec import ServerSpec
-from skillrack.policy.overrides import hide_fields
 from skillrack.policy.patterns import Globs, matcher
 from skillrack.runtime.files import read_bounded
 from skillrack.types import limits
 from skillrack.types.diagnostic import Diagnostic
-from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import sanitize
 from skillrack.types.policy import Policy, is_exact
+from skillrack.types.rules import parse_rule
 from skillrack.types.text import did_you_mean, shorten
 
 # These come and go with the host's code and the skills, so a rule for one is not reported.
-_BUILT_IN = ("read_skill_file", "run_skill_script")
+_BUILT_IN = ("read_skill_file", "run_skill_script", "run_command")
 _MAX_SUGGESTIONS = 20
+_REMOVE_HINT = "Remove it. If it is for the host's own functions, give --module."
 
 
 class KnownTools:
@@ -46,7 +47,7 @@ class KnownTools:
     def may_match_later(self, pattern: str) -> bool:
         """Whether the pattern could match a tool that is not known yet."""
         if pattern.startswith("kind:"):
-            return True
+            return pattern != "kind:mcp" or bool(self._prefixes) or not self._servers
         if pattern.startswith("server:"):
             ids = Globs([pattern.removeprefix("server:")])
             return any(f"{id}__" in self._prefixes and ids.match(id) for id in self._servers)
@@ -87,24 +88,22 @@ def _unmatched(layer: Policy, known: KnownTools) -> Iterator[tuple[str, str, str
     """Each pattern or field name that matches nothing, with a message and a hint."""
     overrides = {"hidden_arguments": layer.hidden_arguments, "fixed_arguments": layer.fixed_arguments}
     lists = {"allow": layer.allow or (), "auto_approve": layer.auto_approve, "deny": layer.deny, "ask": layer.ask}
-    for key, patterns in (*lists.items(), *overrides.items()):
-        for pattern in patterns:
-            matches = known.matches(pattern, restricts=key not in ("allow", "auto_approve"))
-            if not (any(matches) or known.may_match_later(pattern) or any(map(Globs([pattern]).match, _BUILT_IN))):
-                hint = known.suggest(pattern) or "Remove it. If it is for the host's own functions, give --module."
-                yield pattern, f'"{key}" contains "{shorten(pattern)}", which matches no tool.', hint
-    for key, fields in overrides.items():
-        for pattern, paths in fields.items():
-            schemas = [entry.tool.input_schema for entry in known.matches(pattern, restricts=True)]
-            for path in paths if schemas and not known.may_match_later(pattern) else ():
-                if not any(_has_field(schema, path) for schema in schemas):
-                    suggestion = did_you_mean(
-                        path, (name for schema in schemas for name in schema.get("properties", ()))
-                    )
-                    message = f'"{key}" names "{shorten(path)}", which is not an argument of "{shorten(pattern)}".'
-                    yield path, message, suggestion or "Run `skillrack show` to see a tool's arguments."
-
-
-def _has_field(schema: JsonObject, path: str) -> bool:
-    """Whether hiding the field changes the schema. This uses the same matching as a real call."""
-    return hide_fields(schema, [tuple(path.split("."))]) != hide_fields(schema, [])
+    for key, texts in (*lists.items(), ("roles", layer.roles), *overrides.items()):
+        restricts = key not in ("allow", "auto_approve")
+        for text in texts:
+            rule = parse_rule(text)
+            if known.may_match_later(rule.tools):
+                continue
+            schemas = [entry.tool.input_schema for entry in known.matches(rule.tools, restricts=restricts)]
+            if not schemas:
+                if not any(map(Globs([rule.tools]).match, _BUILT_IN)):
+                    hint = known.suggest(rule.tools) or _REMOVE_HINT
+                    yield text, f'"{key}" contains "{shorten(text)}", which matches no tool.', hint
+                continue
+            for field in conditions.unknown_fields(rule, schemas, restricts=restricts):
+                message = f'"{key}" contains "{shorten(text)}", but no tool that it matches has "{shorten(field)}".'
+                yield text, message, conditions.suggest_field(field, schemas)
+            for field in overrides[key][text] if key in overrides else ():
+                if not any(conditions.has_field(schema, field) for schema in schemas):
+                    message = f'"{key}" names "{shorten(field)}", which is not an argument of "{shorten(text)}".'
+                    yield field, message, conditions.suggest_field(field, schemas)

@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from skillrack.cli.doctor import conditions
 from skillrack.config.spec import ServerSpec
 from skillrack.sources.mcp import cache, launch
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
 from skillrack.types.events import ServerStatus
 from skillrack.types.names import strip_server_prefix
+from skillrack.types.rules import parse_rule
 from skillrack.types.text import did_you_mean, shorten
 
 _INTERPRETER = re.compile(r"(python|node|bun|ruby|bash|sh)[\d.]*")
@@ -49,9 +51,19 @@ def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
     definitions = cache.read(spec.launch)
     if definitions is None:
         return
-    own = {alias for each in definitions for alias in (each["name"], strip_server_prefix(spec.id, each["name"]))}
+    own = {
+        alias: each["inputSchema"]
+        for each in definitions
+        for alias in (each["name"], strip_server_prefix(spec.id, each["name"]))
+    }
     entry = spec.entry
-    exact = {"auto_approve": entry.auto_approve, "annotations": tuple(entry.annotations)}
+    rules = [parse_rule(text) for text in entry.auto_approve]
+    for rule in rules:
+        schemas = [own[rule.tools]] if rule.tools in own else []
+        for field in conditions.unknown_fields(rule, schemas, restricts=False) if schemas else ():
+            message = f': "auto_approve" contains "{shorten(rule.text)}", but that tool has no "{shorten(field)}".'
+            yield spec.diagnostic("warning", "policy_unmatched", message, conditions.suggest_field(field, schemas))
+    exact = {"auto_approve": tuple(rule.tools for rule in rules), "annotations": tuple(entry.annotations)}
     unmatched = [(key, name) for key, names in exact.items() for name in names if name not in own]
     for glob in (*entry.tool_filter.allow, *entry.tool_filter.deny):
         if glob not in own and not any(fnmatchcase(name, glob) for name in own):
