@@ -9,7 +9,7 @@ from skillrack.cli import output
 from skillrack.cli.output import Line
 from skillrack.cli.status import CommandError
 from skillrack.cli.table import table
-from skillrack.install.contents import describe_contents
+from skillrack.install.contents import Contents
 from skillrack.install.discovery import Candidate
 from skillrack.install.errors import InstallError
 from skillrack.install.git import Progress
@@ -117,10 +117,10 @@ def _file_changes(change: Change) -> dict[str, str]:
     return {path: "added" if path not in old else "changed" if path in new else "deleted" for path in paths}
 
 
-def _contents(change: Change) -> dict[str, list[str]]:
+def _contents(change: Change) -> Contents:
     if change.error or not _has_new_files(change):
         return {}
-    return describe_contents(change.section, Path(change.label), change.new_files or {})
+    return {kind: items for kind, items in change.contents.items() if items}
 
 
 def _change_lines(change: Change) -> list[Line]:

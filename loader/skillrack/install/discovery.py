@@ -11,6 +11,8 @@ from skillrack.install.address import Address, join_path
 from skillrack.install.commits import Commit
 from skillrack.install.errors import InstallError
 from skillrack.install.marketplace import Listing, read_json, read_marketplace, text_field
+from skillrack.plugins.agent_plugins import SCHEMA_SITE
+from skillrack.plugins.package import AGENT_MANIFEST, CLAUDE_MANIFEST
 from skillrack.sources.skills import skill
 from skillrack.sources.skills.folder import SKILL_FILE, is_ignored_folder
 from skillrack.types import limits
@@ -19,9 +21,6 @@ from skillrack.types.names import MAX_NAME_LENGTH
 
 # Each one is parsed, to learn its name.
 MAX_CANDIDATES = 20_000
-
-_CLAUDE_MANIFEST = ".claude-plugin/plugin.json"
-_AGENT_MANIFEST = "plugin.json"
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Candidate:
     listing: Listing | None = None
     """Set for a plugin of a marketplace. The listing then says where the files are."""
     problem: str | None = None
-    """Why the registry would not load it."""
+    """Why the registry would not load this skill."""
     is_internal: bool = False
     """Its authors marked it as not meant for others, so it is installed only by name."""
     is_in_plugin: bool = False
@@ -58,9 +57,9 @@ def discover(commit: Commit, address: Address, warnings: list[str]) -> list[Cand
     skill_files: dict[str, str] = {}
     for path in paths:
         folder, name = posixpath.split(path)
-        if name == _AGENT_MANIFEST:
+        if name == AGENT_MANIFEST:
             folder = folder.removesuffix(".claude-plugin").rstrip("/")
-            if plugin := read_plugin(commit, replace(address, path=folder)):
+            if plugin := _read_plugin(commit, replace(address, path=folder)):
                 plugins[folder] = plugin
         elif commit.entries[path].is_file:
             skill_files.setdefault(folder, name)
@@ -85,22 +84,20 @@ def discover(commit: Commit, address: Address, warnings: list[str]) -> list[Cand
     return _without_copies(commit, [*listed, *plugins.values(), *skills])
 
 
-def read_plugin(commit: Commit, address: Address) -> Candidate | None:
-    """Return the plugin whose manifest is in the address's folder, if there is one."""
+def _read_plugin(commit: Commit, address: Address) -> Candidate | None:
+    """Return the plugin whose manifest is in the address's folder, if any. It is validated when it is installed."""
     manifest = None
-    problem = None
-    # Many other programs have a plugin.json.
     with suppress(InstallError):
-        found = read_json(commit, address.path, _AGENT_MANIFEST)
-        manifest = found if "agent-plugins.org" in text_field(found, "$schema") else None
-    try:
-        manifest = manifest or read_json(commit, address.path, _CLAUDE_MANIFEST)
-    except InstallError as error:
-        problem = error.message
-    if manifest is None and problem is None:
-        return None
+        manifest = read_json(commit, address.path, AGENT_MANIFEST)
+    # Many other programs have a plugin.json.
+    if not text_field(manifest, "$schema").startswith(SCHEMA_SITE):
+        if posixpath.join(address.path, CLAUDE_MANIFEST) not in commit.entries:
+            return None
+        manifest = None
+        with suppress(InstallError):
+            manifest = read_json(commit, address.path, CLAUDE_MANIFEST)
     name = _folder_name(text_field(manifest, "name") or _last_name(address))
-    return Candidate("plugins", name, text_field(manifest, "description"), address, problem=problem)
+    return Candidate("plugins", name, text_field(manifest, "description"), address)
 
 
 def read_skill(commit: Commit, address: Address, file_name: str) -> Candidate:
@@ -129,9 +126,8 @@ def expand_listing(commit: Commit, candidate: Candidate, listing: Listing) -> li
     address = listing.address()
     if not commit.has_folder(address.path):
         raise InstallError(f"its marketplace points to {address.path}, which is not a folder in {address.url}.")
-    plugin = read_plugin(commit, address)
-    if plugin or not listing.skills:
-        return [replace(candidate, address=address, problem=plugin.problem if plugin else None)]
+    if not listing.skills or _read_plugin(commit, address):
+        return [replace(candidate, address=address)]
     paths = dict.fromkeys(join_path(address.path, path) for path in listing.skills)
     folders = [replace(address, path=path) for path in paths]
     skills = [each for folder in folders for each in discover(commit, folder, []) if each.section == "skills"]
@@ -142,7 +138,7 @@ def expand_listing(commit: Commit, candidate: Candidate, listing: Listing) -> li
 
 def _may_mark_candidate(path: str) -> bool:
     *folders, name = path.split("/")
-    return (name.lower() == SKILL_FILE or name == _AGENT_MANIFEST) and not any(map(is_ignored_folder, folders))
+    return (name.lower() == SKILL_FILE or name == AGENT_MANIFEST) and not any(map(is_ignored_folder, folders))
 
 
 def _parents(folder: str) -> Iterator[str]:

@@ -9,7 +9,8 @@ from skillrack.config.lockfile import LOCK_NAME, SECTIONS, Installed, Section, r
 from skillrack.install import hashes
 from skillrack.install.address import Address, parse_address
 from skillrack.install.commits import Commit, Fetcher, ShowDownload
-from skillrack.install.discovery import Candidate, discover, expand_listing, read_plugin, read_skill
+from skillrack.install.contents import not_loadable, plugin_contents, skill_contents
+from skillrack.install.discovery import Candidate, discover, expand_listing, read_skill
 from skillrack.install.errors import InstallError
 from skillrack.install.export import export
 from skillrack.install.project import Change, Project
@@ -129,13 +130,20 @@ class Installer:
         if not address.path.isprintable():
             raise InstallError("its path in the repository has a control character, or is not UTF-8.")
         commit = self._fetcher.fetch(address)
-        _require_loadable(commit, address, change.section)
+        if change.section == "skills":
+            _require_skill(commit, address)
+        elif not commit.has_folder(address.path):
+            raise _gone(address)
         change.staged = self._scratch / secrets.token_hex(16)
         change.staged.mkdir()
         change.warnings += export(commit, address.path, change.staged)
         change.new_files = hashes.hash_files(change.staged) or {}
         change.new = Installed(address.url, commit.id, hashes.combine(change.new_files), address.path, address.ref)
         hashes.mark_installed(change.staged, change.new.hash)
+        if change.section == "skills":
+            change.contents = skill_contents(change.new_files)
+        else:
+            change.contents = plugin_contents(change.staged, change.new_files, change.warnings)
 
     def _apply(self, changes: list[Change]) -> list[Change]:
         self._project.apply(changes, self._scratch, force=self._force)
@@ -146,21 +154,16 @@ def _locked_address(entry: Installed, ref: str) -> Address:
     return parse_address(entry.source).at(ref, entry.path)
 
 
-def _require_loadable(commit: Commit, address: Address, section: Section) -> None:
-    """Refuse to replace a working skill or plugin with one that is gone or broken."""
-    if section == "plugins":
-        found = read_plugin(commit, address)
-        exists = commit.has_folder(address.path)
-    else:
-        names = [
-            path for path, entry in commit.below(address.path).items() if path.lower() == SKILL_FILE and entry.is_file
-        ]
-        found = read_skill(commit, address, names[0]) if names else None
-        exists = bool(found)
-    if not exists:
-        message = f"it is no longer at {address.path or 'the root'} in {address.url}."
-        raise InstallError(message, "Keep this version, or remove it. If it has moved, remove it and add it again.")
-    if found and found.problem:
-        raise InstallError(
-            f"it cannot be loaded: {found.problem}", "Tell its authors, or choose another version with #ref."
-        )
+def _require_skill(commit: Commit, address: Address) -> None:
+    """Refuse to replace a working skill with one that is gone or broken."""
+    entries = commit.below(address.path)
+    names = [path for path, entry in entries.items() if path.lower() == SKILL_FILE and entry.is_file]
+    if not names:
+        raise _gone(address)
+    if problem := read_skill(commit, address, names[0]).problem:
+        raise not_loadable(problem)
+
+
+def _gone(address: Address) -> InstallError:
+    message = f"it is no longer at {address.path or 'the root'} in {address.url}."
+    return InstallError(message, "Keep this version, or remove it. If it has moved, remove it and add it again.")

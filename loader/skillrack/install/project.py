@@ -15,6 +15,7 @@ from pathlib import Path
 
 from skillrack.config.lockfile import LOCK_NAME, Installed, Lock, Section, edit_lock, installed_folder
 from skillrack.install import hashes
+from skillrack.install.contents import Contents
 from skillrack.install.errors import InstallError, reporting_os_errors
 from skillrack.install.hashes import FileHashes
 
@@ -40,6 +41,7 @@ class Change:
     new_files: FileHashes | None = None
     old_files: FileHashes | None = None
     """What was in the folder before."""
+    contents: Contents = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     error: InstallError | None = None
 

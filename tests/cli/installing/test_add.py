@@ -157,6 +157,29 @@ def test_a_plugin_is_installed_as_one_or_gives_one_skill(run, remote, files, lay
     assert list(files("skills")) == ["read/SKILL.md"]
 
 
+def test_a_plugin_says_what_it_brings_and_starts_nothing(run, remote, tmp_path):
+    servers = {
+        "db": {"command": "touch", "args": [f"{tmp_path}/ran", "${TOKEN}"]},
+        "web": {"url": "http://127.0.0.1:9"},
+    }
+    remote("plugin").commit(PLUGIN | {".mcp.json": json.dumps(servers), "hooks/start.sh": ""})
+    assert run("add", "acme/plugin", env={"TOKEN": "secret"}).out.splitlines()[1:] == [
+        "  skills: read, write",
+        "  commands: tidy",
+        f"  server db: touch {tmp_path}/ran ${{TOKEN}}",
+        "  server web: http://127.0.0.1:9",
+        "  scripts: hooks/start.sh",
+        "  not supported: hooks",
+    ]
+    assert sorted(os.listdir(tmp_path)) == ["plugins", "skillrack.lock"]
+
+
+def test_a_plugin_that_would_not_load_is_refused(run, remote, tmp_path):
+    remote("plugin").commit(PLUGIN | {".claude-plugin/plugin.json": "{"})
+    assert "plugins/plugin: it cannot be loaded" in run("add", "acme/plugin", status=1).err
+    assert os.listdir(tmp_path) == []
+
+
 @pytest.fixture
 def market(repo, remote):
     outside = remote("outside")
