@@ -15,9 +15,9 @@ from skillrack.protocol import jsonrpc
 from skillrack.serve import plain
 from skillrack.serve.approval_tokens import ApprovalTokens
 from skillrack.serve.gateway import Gateway
-from skillrack.serve.guard import Authenticate, Guard, HttpError
+from skillrack.serve.guard import Authenticate, Guard, HttpError, bearer_token
 from skillrack.serve.listings import ListingCache
-from skillrack.serve.reply import send_json
+from skillrack.serve.protected_resource import METADATA_PATH, ProtectedResource
 from skillrack.serve.streamable import StreamableHttp
 from skillrack.types.context import Context
 from skillrack.types.errors import require_type
@@ -38,7 +38,8 @@ def create_app(
 
     Args:
         view: The registry or view to serve. The host opens and closes the registry.
-        authenticate: A sync or async function that takes the request, and returns the caller's Context or None.
+        authenticate: A sync or async function that takes the request, and returns the caller's Context, or None
+            to refuse. It may also return a view, which then serves the request in place of `view`.
         allowed_hosts: The names by which clients reach the app, besides localhost.
         allowed_origins: The web origins whose pages may call it, besides its own.
         secret: Replicas that share it accept the answers to one another's requests for approval.
@@ -57,8 +58,9 @@ def create_app(
         Route("/mcp", _GuardedEndpoint(view, guard, {"POST": mcp.post, "GET": mcp.get})),
         Route("/tools", _GuardedEndpoint(view, guard, {"POST": plain.post, "GET": partial(plain.get, ListingCache())})),
         Route("/healthz", _health),
+        *(Route(path, partial(_resource_metadata, guard)) for path in (METADATA_PATH, f"{METADATA_PATH}/mcp")),
     ]
-    return Starlette(routes=routes)
+    return Starlette(routes=routes, exception_handlers={HttpError: _error_response})
 
 
 def bearer(token: str, context: Context | None = None) -> Callable[[Request], Awaitable[Context | None]]:
@@ -81,9 +83,8 @@ def bearer(token: str, context: Context | None = None) -> Callable[[Request], Aw
     caller = context or Context()
 
     async def authenticate(request: Request) -> Context | None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = compare_digest(sha256(given.strip(" ").encode("latin-1")).digest(), expected)
-        return caller if matches and scheme.lower() == "bearer" else None
+        given = sha256(bearer_token(request).encode("latin-1")).digest()
+        return caller if compare_digest(given, expected) else None
 
     return authenticate
 
@@ -98,13 +99,24 @@ class _GuardedEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        try:
-            context = await self._guard.check(request)
-            if (handler := self._handlers.get(request.method)) is None:
-                raise HttpError(405, "Use GET or POST.", {"Allow": "GET, POST"})
-            await handler(request, self._view.view(context=context), send)
-        except HttpError as error:
-            await send_json(send, error.status, jsonrpc.encode({"error": str(error)}), error.headers)
+        caller = await self._guard.check(request)
+        if (handler := self._handlers.get(request.method)) is None:
+            methods = sorted(self._handlers)
+            raise HttpError(405, f"Use {' or '.join(methods)}.", {"Allow": ", ".join(methods)})
+        view = caller if isinstance(caller, View) else self._view.view(context=caller)
+        await handler(request, view, send)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HttpError)
+    return Response(jsonrpc.encode({"error": str(error)}), error.status, error.headers, "application/json")
+
+
+async def _resource_metadata(guard: Guard, request: Request) -> Response:
+    await guard.identify(request)
+    if (resource := ProtectedResource.of(request)) is None:
+        raise HttpError(404, "This gateway has no OAuth login.")
+    return JSONResponse(resource.metadata(request), headers={"Cache-Control": "no-store"})
 
 
 async def _health(request: Request) -> Response:

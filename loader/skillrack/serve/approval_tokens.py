@@ -11,10 +11,13 @@ from hashlib import sha256
 from mcp.server.request_state import AESGCMRequestStateCodec, InvalidRequestState
 
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
+from skillrack.serve.callers import view_digest
 from skillrack.serve.questions import ANSWER_SECONDS
-from skillrack.store.base import Store
+from skillrack.view import View, scope_of
 
 MIN_SECRET_LENGTH = 32
+# No call has this digest, so the checkpoint reports the approval as outdated.
+_OTHER_VIEW = "other view"
 
 
 class ApprovalTokens:
@@ -28,12 +31,13 @@ class ApprovalTokens:
         # Tells a token that was altered from one that a replica with another secret issued.
         self._prefix = f"approval.{sha256(f'key id {secret}'.encode()).hexdigest()[:8]}."
 
-    async def issue(self, digest: str, store: Store) -> str:
+    async def issue(self, digest: str, view: View) -> str:
         """Raises ToolError while the store cannot be reached."""
-        content = [digest, await store.issue_nonce(ANSWER_SECONDS), time.time() + ANSWER_SECONDS]
+        nonce = await scope_of(view).state.store.issue_nonce(ANSWER_SECONDS)
+        content = [digest, view_digest(view), nonce, time.time() + ANSWER_SECONDS]
         return self._prefix + self._codec.seal(json.dumps(content).encode())
 
-    async def redeem(self, token: str, store: Store) -> str | None:
+    async def redeem(self, token: str, view: View) -> str | None:
         """Return the digest, or None if the token is another gateway's, has expired or has been used.
 
         Raises RpcError if it was altered, and ToolError while the store cannot be reached.
@@ -41,8 +45,10 @@ class ApprovalTokens:
         if not token.startswith(self._prefix):
             return None
         try:
-            digest, nonce, expiry = json.loads(self._codec.unseal(token.removeprefix(self._prefix)))
+            digest, issued_for, nonce, expiry = json.loads(self._codec.unseal(token.removeprefix(self._prefix)))
         except InvalidRequestState:
             raise RpcError(INVALID_PARAMS, '"requestState" was altered. Send it back as it was received.') from None
-        is_valid = time.time() <= expiry and await store.redeem_nonce(nonce, ANSWER_SECONDS)
+        if issued_for != view_digest(view):
+            return _OTHER_VIEW
+        is_valid = time.time() <= expiry and await scope_of(view).state.store.redeem_nonce(nonce, ANSWER_SECONDS)
         return str(digest) if is_valid else None

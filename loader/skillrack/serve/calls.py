@@ -14,7 +14,6 @@ from skillrack.serve import questions
 from skillrack.serve.paused_calls import Outcome, PausedCalls
 from skillrack.serve.questions import AskClient
 from skillrack.serve.request import CURRENT_ELICIT, ClientRequest
-from skillrack.store.base import Store
 from skillrack.types.call import ApprovalRequest, OnProgress
 from skillrack.types.errors import ToolError
 from skillrack.types.policy import Policy
@@ -48,7 +47,7 @@ class Calls:
             if outcome := await self._paused.resume(request, state):
                 return outcome
             try:
-                digest = await self._tokens.redeem(state, scope_of(view).state.store) if self._tokens else None
+                digest = await self._tokens.redeem(state, view) if self._tokens else None
             except ToolError as error:
                 return Result(error=error)
             answer = questions.take_answer(request, questions.DEFAULT_KEY)
@@ -92,7 +91,7 @@ class Calls:
                 # Asking again would never end if a fixed argument has a new value for each call.
                 return _without_digest(result, _OUTDATED_HINT if _has_fixed_arguments(approval) else "Tell the user.")
             if tokens:
-                return await _ask_with_token(approval, tokens, scope.state.store)
+                return await _ask_with_token(approval, tokens, view)
         return _without_digest(result, _CANNOT_ASK_HINT)
 
 
@@ -103,9 +102,14 @@ async def call_unattended(view: View, name: str, arguments: Any, *, repeated: bo
     return _without_digest(await view.call(name, arguments), _CANNOT_ASK_HINT)
 
 
-async def _ask_with_token(approval: ApprovalRequest, tokens: "ApprovalTokens", store: Store) -> Outcome:
+def plain_value(result: Result) -> Any:
+    """The result for a client that takes one JSON value."""
+    return result.text if result.structured is None else result.structured
+
+
+async def _ask_with_token(approval: ApprovalRequest, tokens: "ApprovalTokens", view: View) -> Outcome:
     try:
-        token = await tokens.issue(approval.digest, store)
+        token = await tokens.issue(approval.digest, view)
     except ToolError as error:
         return Result(error=error)
     question = questions.approval_question(approval)

@@ -52,7 +52,7 @@ async def notifications(
             with suppress(RuntimeError):  # This loop has closed.
                 loop.call_soon_threadsafe(record, event)
 
-    unsubscribe = scope_of(view).state.subscribers.add(on_event)
+    unsubscribe = scope_of(view).subscribe(on_event)
     try:
         known = {each: _listed(view, each) for each in lists}
         if first:

@@ -6,11 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from starlette.requests import ClientDisconnect, Request
 
 from skillrack.runtime.threads import ThreadPool
+from skillrack.serve.protected_resource import ProtectedResource
 from skillrack.types import limits
 from skillrack.types.context import Context
 from skillrack.types.text import as_tuple, shorten
+from skillrack.view import View
 
-Authenticate = Callable[[Request], Context | Awaitable[Context | None] | None]
+Authenticate = Callable[[Request], Context | View | Awaitable[Context | View | None] | None]
 
 REPEAT_HEADER = "skillrack-repeat"
 """Set by a proxy on a request that it has already sent to another replica."""
@@ -37,8 +39,15 @@ class Guard:
         self._origins = {origin.lower().rstrip("/") for origin in as_tuple(origins)}
         self._threads = ThreadPool()
 
-    async def check(self, request: Request) -> Context:
-        """Return the caller. Raises HttpError."""
+    async def check(self, request: Request) -> Context | View:
+        """Return the caller, or the caller's view. Raises HttpError."""
+        caller = await self.identify(request)
+        if caller is None:
+            raise _refusal(request)
+        return caller
+
+    async def identify(self, request: Request) -> Context | View | None:
+        """Like `check`, but None if `authenticate` refuses the request."""
         host = request.headers.get("host", "").lower()
         if not self._is_allowed_host(host, request):
             hint = "Allow it with --allow-host, or allowed_hosts=."
@@ -47,13 +56,10 @@ class Guard:
         if origin is not None and not self._is_allowed_origin(origin.lower(), host):
             hint = "Allow it with --allow-origin, or allowed_origins=."
             raise HttpError(403, f"Pages from {shorten(origin)!r} may not call this gateway. {hint}")
-        context = await self._threads.call(self._authenticate, request)
-        if context is None:
-            message = "The request is not authenticated. Send the header Authorization: Bearer <token>."
-            raise HttpError(401, message, {"WWW-Authenticate": "Bearer"})
-        if not isinstance(context, Context):
-            raise TypeError(f"authenticate must return a Context or None, not {type(context).__name__}.")
-        return context
+        caller = await self._threads.call(self._authenticate, request)
+        if not isinstance(caller, Context | View | None):
+            raise TypeError(f"authenticate must return a Context, a View or None, not {type(caller).__name__}.")
+        return caller
 
     def _is_allowed_host(self, host: str, request: Request) -> bool:
         """DNS rebinding needs a host name, so the address that the request arrived on is always safe."""
@@ -66,6 +72,21 @@ class Guard:
         scheme, _, authority = origin.partition("://")
         is_own = authority == host or (_hostname(authority) in _LOOPBACK and _hostname(host) in _LOOPBACK)
         return origin in self._origins or (scheme in ("http", "https") and is_own)
+
+
+def _refusal(request: Request) -> HttpError:
+    resource = ProtectedResource.of(request)
+    headers = {"WWW-Authenticate": resource.challenge(request) if resource else "Bearer"}
+    if resource and resource.error:
+        code, message = resource.error
+        return HttpError(403 if code == "insufficient_scope" else 401, message, headers)
+    return HttpError(401, "The request is not authenticated. Send the header Authorization: Bearer <token>.", headers)
+
+
+def bearer_token(request: Request) -> str:
+    """The token in the Authorization header; empty if there is none."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token.strip(" ") if scheme.lower() == "bearer" else ""
 
 
 def _hostname(authority: str) -> str | None:

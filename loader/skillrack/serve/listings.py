@@ -4,10 +4,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from skillrack.protocol import jsonrpc
+from skillrack.serve.callers import view_key
 from skillrack.types.tool import Tool
-from skillrack.view import View, scope_of
+from skillrack.view import View
 
-# One for each set of roles and protocol era in use. The cache is emptied when it is full.
+# One for each view and protocol era in use. The cache is emptied when it is full.
 _MAX_LISTINGS = 32
 
 
@@ -18,7 +19,7 @@ class ListingCache:
     def encode(self, view: View, variant: Hashable, build: Callable[[tuple[Tool, ...]], Any]) -> bytes:
         """Return the JSON of `build(view.tools())`. `variant` tells different `build` functions apart."""
         tools = view.tools()
-        key = scope_of(view).context.roles, variant
+        key = view_key(view), variant
         cached = self._cache.get(key)
         # A view returns the same tuple until something changes.
         if cached is None or cached[0] is not tools:

@@ -18,15 +18,15 @@ class ManifestCache:
     """Files are read when a manifest is asked for, and again only after they have changed."""
 
     def __init__(self) -> None:
-        self._cache: dict[tuple[str, bool], tuple[object, JsonObject | None]] = {}
+        self._cache: dict[tuple[str, ...], tuple[object, JsonObject | None]] = {}
 
     def get(self, view: View, name: str) -> JsonObject | None:
         """Return None if the skill is not served, or breaks the extension's stricter rules. Blocks."""
         files = skill_files.served_files(view, name)
         if not files:
             return None
-        # Views differ in whether they may read the bundled files.
-        key = name, len(files) > 1
+        # Views differ in which skill has this name, and in whether they may read its bundled files.
+        key = name, *files.values()
         current = {path: stamps.current(path_on_disk) for path, path_on_disk in files.items()}
         cached = self._cache.get(key)
         if cached and cached[0] == current:

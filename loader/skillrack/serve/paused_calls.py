@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Coroutine
+from collections import Counter
+from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, NamedTuple
 
 from skillrack.protocol import elicitation
@@ -10,6 +11,7 @@ from skillrack.protocol.elicitation import Answer
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.runtime.threads import resolve_future
 from skillrack.serve import questions
+from skillrack.serve.callers import caller_key, user_key
 from skillrack.serve.questions import AskClient, ClientQuestion
 from skillrack.serve.request import ClientRequest
 from skillrack.types import jsondata
@@ -19,6 +21,8 @@ from skillrack.types.result import Result
 
 # Past this many, further questions are cancelled.
 MAX_PAUSED_CALLS = 10_000
+# Each user may have this many even then, so that one who never answers does not stop the others.
+_RESERVED_PAUSED_CALLS = 10
 # The start of a `requestState` says whether the tool has begun to run.
 _RUNNING = "paused."
 _NOT_STARTED = "pending."
@@ -63,7 +67,8 @@ class _Pause(NamedTuple):
 
 class PausedCalls:
     def __init__(self) -> None:
-        self._pauses: dict[str, _Pause] = {}
+        self._pauses: dict[Hashable, _Pause] = {}
+        self._count_by_user: Counter[Hashable] = Counter()
 
     async def start(self, request: ClientRequest, run: _Run) -> Outcome:
         """Run a call until it ends or asks a question."""
@@ -87,7 +92,7 @@ class PausedCalls:
         answer = questions.take_answer(request, pause.question.key)
         if answer is None:
             return elicitation.input_required(pause.question.key, pause.question.params, state)
-        del self._pauses[key]
+        self._remove(key)
         pause.expiry.cancel()
         pause.call.request = request
         resolve_future(pause.answer, answer)
@@ -95,7 +100,7 @@ class PausedCalls:
 
     async def _next_outcome(self, call: _PausableCall) -> Outcome:
         try:
-            while (asked := await call.questions.get()) and len(self._pauses) >= MAX_PAUSED_CALLS:
+            while (asked := await call.questions.get()) and self._is_full_for(call.request):
                 resolve_future(asked[1], questions.CANCELLED)
         except asyncio.CancelledError:
             call.stop()
@@ -108,13 +113,26 @@ class PausedCalls:
         key = _key(call.request, state)
         expiry = asyncio.get_running_loop().call_later(questions.ANSWER_SECONDS, self._expire, key)
         self._pauses[key] = _Pause(call, question, answer, expiry)
+        self._count_by_user[user_key(call.request.view)] += 1
         return elicitation.input_required(question.key, question.params, state)
 
-    def _expire(self, key: str) -> None:
-        self._pauses.pop(key).call.stop()
+    def _is_full_for(self, request: ClientRequest) -> bool:
+        has_reserve = self._count_by_user[user_key(request.view)] < _RESERVED_PAUSED_CALLS
+        return len(self._pauses) >= MAX_PAUSED_CALLS and not has_reserve
+
+    def _expire(self, key: Hashable) -> None:
+        self._remove(key).call.stop()
+
+    def _remove(self, key: Hashable) -> _Pause:
+        pause = self._pauses.pop(key)
+        user = user_key(pause.call.request.view)
+        self._count_by_user[user] -= 1
+        if not self._count_by_user[user]:
+            del self._count_by_user[user]
+        return pause
 
 
-def _key(request: ClientRequest, state: str) -> str:
-    """Only the same user can continue a call, and only by repeating the same request."""
+def _key(request: ClientRequest, state: str) -> Hashable:
+    """Only the same user, through the same view, can continue a call, and only by repeating the same request."""
     call = [request.method, request.params["name"], request.params.get("arguments") or {}]
-    return jsondata.digest([state, repr(request.user_id), call])
+    return caller_key(request.view), jsondata.digest([state, call])

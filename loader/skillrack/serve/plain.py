@@ -1,5 +1,8 @@
 """`GET` and `POST /tools`, for hosts that do not speak MCP."""
 
+import asyncio
+from functools import partial
+
 from starlette.requests import Request
 from starlette.types import Send
 
@@ -8,9 +11,11 @@ from skillrack.serve import calls, guard
 from skillrack.serve.guard import HttpError
 from skillrack.serve.listings import ListingCache
 from skillrack.serve.reply import send_json
+from skillrack.types.call import ApprovalRequest, Approver
+from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.tool import Tool
-from skillrack.view import View
+from skillrack.view import View, scope_of
 
 _USAGE = 'Send {"toolIdentifier": "<name>", "input": {...}}.'
 
@@ -21,11 +26,33 @@ async def get(listings: ListingCache, request: Request, view: View, send: Send) 
 
 async def post(request: Request, view: View, send: Send) -> None:
     name, arguments = _parse_call(await guard.read_body(request))
+    scope = scope_of(view)
+    if scope.approve:
+        view = view.view(approve=partial(_approve_while_connected, scope.approve, view, request))
     result = await calls.call_unattended(view, name, arguments, repeated=guard.REPEAT_HEADER in request.headers)
-    answer = {"result": result.text if result.structured is None else result.structured}
+    answer = {"result": calls.plain_value(result)}
     if result.error:
         answer |= {"error": result.text, "code": result.error.code}
     await send_json(send, 200, jsonrpc.encode(answer))
+
+
+async def _approve_while_connected(approve: Approver, view: View, http: Request, approval: ApprovalRequest) -> bool:
+    """A caller who has given up may retry, so a late approval must not run the first call as well."""
+    disconnected = asyncio.create_task(_wait_for_disconnect(http))
+    asking = asyncio.create_task(scope_of(view).state.runner.threads.call(approve, approval))
+    try:
+        await asyncio.wait([disconnected, asking], return_when="FIRST_COMPLETED")
+        if disconnected.done():
+            raise ToolError("denied", f"{approval.tool.name} was not run: its caller left before it was approved.")
+        return asking.result() is True
+    finally:
+        disconnected.cancel()
+        asking.cancel()
+
+
+async def _wait_for_disconnect(http: Request) -> None:
+    while (await http.receive())["type"] != "http.disconnect":
+        pass
 
 
 def _definition(tool: Tool) -> JsonObject:

@@ -12,7 +12,7 @@ from skillrack.protocol.jsonrpc import RequestId
 from skillrack.serve.capabilities import ClientCapabilities
 from skillrack.types.call import Question
 from skillrack.types.jsondata import JsonObject
-from skillrack.view import View, scope_of
+from skillrack.view import View
 
 T = TypeVar("T")
 SendMessage = Callable[[JsonObject], Awaitable[None]]
@@ -84,10 +84,6 @@ class ClientRequest:
         self.send = send
         self.repeated = repeated
         self.cancel_scope: asyncio.Timeout | None = None
-
-    @property
-    def user_id(self) -> str | None:
-        return scope_of(self.view).context.user_id
 
     def param(self, path: str, kind: type[T], default: T | None = None) -> T:
         """Return the parameter at a dotted path. It is required unless it has a default. Raises RpcError."""

@@ -6,7 +6,7 @@ is authenticated, and a client can declare any capabilities in any case.
 
 import re
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable
 from contextlib import aclosing
 from typing import Any
 from weakref import WeakValueDictionary
@@ -20,6 +20,7 @@ from skillrack.protocol import elicitation, headers, jsonrpc
 from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
 from skillrack.protocol.versions import HANDSHAKE_VERSIONS
 from skillrack.serve import batches, changes, guard, reply
+from skillrack.serve.callers import caller_key
 from skillrack.serve.capabilities import ClientCapabilities, is_handshake, is_modern_request
 from skillrack.serve.gateway import Gateway
 from skillrack.serve.guard import HttpError
@@ -27,7 +28,7 @@ from skillrack.serve.reply import Reply
 from skillrack.serve.request import ClientRequest, ClientSession, is_request
 from skillrack.serve.routing_headers import check_routing_headers
 from skillrack.types.jsondata import JsonObject
-from skillrack.view import View, scope_of
+from skillrack.view import View
 
 _VERSIONS = "|".join(HANDSHAKE_VERSIONS)
 _MODES = "|".join(elicitation.MODES)
@@ -38,7 +39,7 @@ class StreamableHttp:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         # A session exists only while one of its requests runs.
-        self._sessions: WeakValueDictionary[tuple[str, str | None], ClientSession] = WeakValueDictionary()
+        self._sessions: WeakValueDictionary[tuple[str, Hashable], ClientSession] = WeakValueDictionary()
 
     async def get(self, http: Request, view: View, send: Send) -> None:
         if _has_modern_header(http):
@@ -106,7 +107,7 @@ class StreamableHttp:
         session_id = http.headers.get(headers.SESSION_ID)
         if not session_id:
             return ClientSession()
-        return self._sessions.setdefault((session_id, scope_of(view).context.user_id), ClientSession())
+        return self._sessions.setdefault((session_id, caller_key(view)), ClientSession())
 
 
 def _client_request(
