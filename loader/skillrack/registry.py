@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from skillrack.policy.compiled import PolicyStack
+from skillrack.programs.source import ProgramSource
 from skillrack.results import reader
 from skillrack.runtime.extras import requires_extra
 from skillrack.runtime.loop import LoopRunner, run_on
@@ -271,7 +272,7 @@ class Registry(View):
         return [config, self._servers]
 
     def _local_sources(self, context: SourceContext) -> list[Source]:
-        sources: list[Source] = [self._functions.attach(context)]
+        sources: list[Source] = [self._functions.attach(context), ProgramSource(context)]
         if self._skill_roots or self._sandbox:
             from skillrack.sources.skills.source import SkillSource
 

@@ -36,6 +36,8 @@ class Scope:
     """The patterns that a compact view lists besides the built-ins; None for a full view."""
     invoker: Invoker = "model"
     tenant: TenantState | None = None
+    code: bool = False
+    """Whether a compact view also has run_code."""
 
     @property
     def policy(self) -> CompiledPolicy:
@@ -85,7 +87,9 @@ class Scope:
         return replace(self, invoker="user")
 
     async def was_invoked(self, identity: Identity) -> bool:
-        return self.as_user().has(identity) and await invoked_skills.is_recorded(self.state.store, self.context, identity)
+        return self.as_user().has(identity) and await invoked_skills.is_recorded(
+            self.state.store, self.context, identity
+        )
 
     def callable_tools(self) -> tuple[Tool, ...]:
         """What a full view lists, even if this one is compact."""
@@ -141,7 +145,11 @@ class Scope:
             return False
         if binding.needs_unrestricted_server and self.restricted_tool(entry):
             return False
-        return not binding.is_meta_tool or self.compact is not None or entry.identity not in compact.IDENTITIES
+        if not binding.is_meta_tool:
+            return True
+        if entry.identity == compact.RUN_CODE:
+            return self.code
+        return self.compact is not None or entry.identity not in compact.IDENTITIES
 
     def _is_searchable(self, policy: CompiledPolicy, entry: Entry) -> bool:
         return not entry.binding.is_meta_tool and self._is_for_caller(policy, entry) and policy.permits(entry)
@@ -165,7 +173,7 @@ class Scope:
             return replace(self, tenant=None)._listing(patterns)
         # Taken before the tools are read, so that a change in between leaves the listing in an outdated cache.
         listings = self._cache(policy, own).listings
-        key = self.context.roles, self.invoker, self.compact is None, patterns
+        key = self.context.roles, self.invoker, self.compact is None, self.code, patterns
         tools = listings.get(key)
         if tools is None:
             if patterns is not None:
@@ -183,7 +191,7 @@ class Scope:
         also_listed = matcher(patterns)
         for tool in tools:
             if tool.name == compact.SEARCH_TOOLS.name:
-                yield replace(tool, description=compact.overview(tools))
+                yield replace(tool, description=compact.search_description(tools))
             elif tool.kind == "builtin" or (
                 patterns and (entry := self._entry(tool.name)) and also_listed.matches_final_name(entry)
             ):

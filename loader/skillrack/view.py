@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Coroutine, Iterable
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, TypeVar, get_args
 
 from skillrack.checkpoint import slash_command
 from skillrack.checkpoint.arguments import Arguments
 from skillrack.checkpoint.pipeline import CallPipeline
+from skillrack.runtime.extras import requires_extra
 from skillrack.scope import Scope
 from skillrack.search.compact import CALL_TOOL
 from skillrack.types.binding import Invoker
@@ -142,6 +144,7 @@ class View:
         elicit: Elicit | None = None,
         compact: bool | str | Iterable[str] | None = None,
         invoker: Invoker | None = None,
+        code: bool | None = None,
     ) -> View:
         """Make a view within this one. It is cheap enough to make for each request, and inherits what is not given.
 
@@ -153,9 +156,10 @@ class View:
             elicit: A sync or async function that answers a server's Question.
             compact: True to list only the built-ins, or patterns of tools to list beside them.
             invoker: "model", or "user" for the view that slash commands use.
+            code: True for a compact view that also has `run_code`, which runs a model's Python programs.
 
         Raises:
-            ConfigError: The config has no such profile.
+            ConfigError: The config has no such profile, or `code` is true and the extra "code" is not installed.
             ValueError: This is a tenant's view, and the context names another tenant.
         """
         parent = self._scope
@@ -165,6 +169,13 @@ class View:
         require_type("context", context, Context)
         if invoker is not None and invoker not in _INVOKERS:
             raise ValueError(f'invoker is {invoker!r}. Use "model" or "user".')
+        patterns = _compact_patterns(compact, parent.compact)
+        if code:
+            with requires_extra("code", "run_code"):
+                import_module("pydantic_monty")
+            patterns = patterns or ()
+        elif code is None:
+            code = parent.code and patterns is not None
         stack = parent.stack
         if added := [layer for layer in (profile, policy) if layer is not None]:
             stack = state.policy_stack((*stack.policies, *added))
@@ -176,9 +187,10 @@ class View:
             _within_tenant(context, parent) if context else parent.context,
             parent.approve if approve is None else approve,
             parent.elicit if elicit is None else elicit,
-            _compact_patterns(compact, parent.compact),
+            patterns,
             invoker or parent.invoker,
             parent.tenant,
+            code=code,
         )
         return View(scope)
 

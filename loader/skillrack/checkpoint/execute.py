@@ -93,6 +93,11 @@ class Execution:
 
     # Timeout
 
+    @property
+    def timed_out(self) -> bool:
+        """Whether the timeout is what has cancelled the running call."""
+        return self._timeout is not None and self._timeout.expired()
+
     def _restart_timeout(self) -> None:
         self._last_activity = self._loop.time()
         self._set_deadline()

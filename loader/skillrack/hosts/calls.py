@@ -7,6 +7,7 @@ from skillrack.results import stored
 from skillrack.results.preview import preview
 from skillrack.results.reader import READ_RESULT
 from skillrack.scope import Scope
+from skillrack.search.compact import INNER_TOOLS_KEY, RUN_CODE
 from skillrack.types.names import Identity
 from skillrack.types.result import Result
 from skillrack.types.tool import Tool
@@ -58,4 +59,5 @@ async def run_call(
 
 def _source_tools(scope: Scope, tool: Identity, result: Result) -> list[Identity]:
     """The tools whose data the result may hold."""
-    return [tool]
+    inner_names = (result.meta or {}).get(INNER_TOOLS_KEY, ()) if tool == RUN_CODE else ()
+    return [tool, *(found.entry.identity for found in map(scope.find, inner_names) if found)]

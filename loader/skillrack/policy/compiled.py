@@ -147,7 +147,7 @@ class CompiledPolicy:
         elif (asked := self._ask.unconditional) and asked.matches_any_name(entry):
             policy.approval_reason = ASKS
             policy.ask_patterns = self._ask.patterns
-        else:
+        elif not entry.binding.exempt_from_tiers:
             policy.approval_reason, policy.approving_rules = self._apply_tiers(entry)
         # Tenants reuse one another's names, and a closed tenant must leave nothing behind.
         if entry.trusted:

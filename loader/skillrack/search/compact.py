@@ -1,22 +1,24 @@
 """The two built-ins that let a compact view reach any number of tools."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from skillrack.search.overview import overview
+from skillrack.search.signatures import signature
 from skillrack.types import jsondata
 from skillrack.types.binding import Invocation, ToolBinding
 from skillrack.types.errors import ToolError, invalid_arguments
-from skillrack.types.names import MAX_NAME_LENGTH, Identity, sanitize
+from skillrack.types.names import Identity
 from skillrack.types.result import Result
 from skillrack.types.tool import Tool, builtin_tool
 
 SEARCH_TOOLS = Identity("builtin", "", "search_tools")
 CALL_TOOL = Identity("builtin", "", "call_tool")
 IDENTITIES = frozenset({SEARCH_TOOLS, CALL_TOOL})
+RUN_CODE = Identity("builtin", "", "run_code")
+INNER_TOOLS_KEY = "skillrack/tools"
+"""In the `meta` of a result of run_code: the names of the tools that the program called."""
 
-# Characters of names in the overview: about 750 tokens.
-_BUDGET = 3000
 
 _SEARCH = "Find tools and skills by what they do, and get their argument schemas. Then run one with call_tool."
 
@@ -33,30 +35,9 @@ def bindings() -> list[ToolBinding]:
     return [ToolBinding(search, _search, is_meta_tool=True), ToolBinding(call, _reject_nested_call, is_meta_tool=True)]
 
 
-def overview(tools: Sequence[Tool]) -> str:
-    """The description of search_tools: a model searches only for what it has reason to think is there."""
-    servers = Counter(sanitize(tool.server) for tool in tools if tool.server)
-    groups = {
-        "Servers": [f"{server[:MAX_NAME_LENGTH]} ({count})" for server, count in servers.items()],
-        "Skills": [tool.name for tool in tools if tool.kind == "skill"],
-        "Functions": [tool.name for tool in tools if tool.kind == "python"],
-    }
-    lines = {}
-    room = _BUDGET
-    # Shortest first, so that what one kind leaves of its share goes to the others.
-    for left, label in zip((3, 2, 1), sorted(groups, key=lambda label: sum(map(len, groups[label]))), strict=True):
-        lines[label] = _join_within(groups[label], room // left)
-        room -= len(lines[label])
-    return "\n".join([_SEARCH, *(f"{label}: {lines[label]}." for label in groups if lines[label])])
-
-
-def _join_within(names: list[str], room: int) -> str:
-    length = 0
-    for count, name in enumerate(names):
-        length += len(name) + 2
-        if length > room:
-            return f"{', '.join(names[:count])} and {len(names) - count} more"
-    return ", ".join(names)
+def search_description(tools: Sequence[Tool]) -> str:
+    """A model searches only for what it has reason to think is there, so this gives an overview of `tools`."""
+    return "\n".join([_SEARCH, *overview(tools)])
 
 
 def inner_call(arguments: dict[str, Any]) -> tuple[str, Any]:
@@ -78,6 +59,8 @@ async def _search(invocation: Invocation) -> Result:
     found = await invocation.in_thread(invocation.view.search, arguments["query"], int(arguments.get("limit", 5)))
     if not found:
         return Result("No tool matches. Try other words.")
+    if invocation.view.has(RUN_CODE):
+        return Result("\n\n".join(map(signature, found)))
     # As text alone: Gemini rejects a structured response with a $ref anywhere in it.
     described = [{"name": t.name, "description": t.description, "input_schema": t.input_schema} for t in found]
     return Result(jsondata.compact(described))

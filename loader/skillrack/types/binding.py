@@ -86,6 +86,8 @@ class ToolBinding:
     """A slash command gives it all of its text as free text, and not only what the named arguments leave over."""
     is_meta_tool: bool = False
     """It only gives access to other tools, so `allow` and `read_only` apply to those instead."""
+    exempt_from_tiers: bool = False
+    """All of its effects are calls that pass the checkpoint, so a tier asks about those instead."""
     is_resource_reader: bool = False
     listed: bool = True
     """If false, `view.tools()` leaves it out, although it can be called."""
