@@ -1,15 +1,16 @@
 """The sandbox's limits on memory, processes and temporary files, and the ordinary programs that fit within them."""
 
+import asyncio
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from skillrack import Registry, Sandbox
-from skillrack.sandbox import sandbox as sandbox_module
-from support import DEADLINE, system_tool
+from skillrack import Sandbox
+from support import DEADLINE, eventually, system_tool
 
 MIB = 2**20
 PRELUDE = "import mmap, os, subprocess, threading, time\nMIB = 2**20\n"
@@ -31,9 +32,9 @@ def sandbox(tmp_path):
 
 
 @pytest.fixture
-def small_memory(monkeypatch):
+def small_sandbox(sandbox):
     """So that a test need not fill 2 GiB."""
-    monkeypatch.setattr(sandbox_module, "MEMORY_BYTES", 100 * MIB)
+    return Sandbox(sandbox.workspace, memory=100 * MIB)
 
 
 @pytest.fixture(params=["installed", "0.6"])
@@ -85,8 +86,8 @@ async def test_the_memory_limit_is_2_gib(sandbox):
     ],
     ids=["several processes", "shared mapping", "memfd", "temporary file", "empty files"],
 )
-async def test_the_memory_limit_is_for_the_sandbox_in_total(sandbox, small_memory, source):
-    done = await python(sandbox, f"print('so far', flush=True)\n{source}\ntime.sleep({DEADLINE})")
+async def test_the_memory_limit_is_for_the_sandbox_in_total(small_sandbox, source):
+    done = await python(small_sandbox, f"print('so far', flush=True)\n{source}\ntime.sleep({DEADLINE})")
     assert done.returncode == 137
     assert "exceeded its limit of 100 MiB of memory" in done.stderr
     assert done.stdout == "so far\n"
@@ -102,8 +103,8 @@ async def test_the_memory_limit_is_for_the_sandbox_in_total(sandbox, small_memor
     ],
     ids=["fork", "vfork"],
 )
-async def test_memory_that_processes_share_counts_once(sandbox, small_memory, source):
-    done = await python(sandbox, f"data = b'x' * (60 * MIB)\n{source}")
+async def test_memory_that_processes_share_counts_once(small_sandbox, source):
+    done = await python(small_sandbox, f"data = b'x' * (60 * MIB)\n{source}")
     assert done.returncode == 0, done.stderr
 
 
@@ -123,11 +124,21 @@ async def test_processes_and_threads_are_limited(sandbox, source):
     assert any(refusal in done.stderr for refusal in refusals), done.stderr
 
 
-async def test_a_sandboxed_server_has_the_same_limits(sandbox, small_memory):
+async def test_a_command_line_for_another_process_has_the_same_limits(small_sandbox):
     source = f"{PRELUDE}os.fork(); os.fork(); data = b'x' * (40 * MIB); time.sleep(60)"
-    entry = {"command": sys.executable, "args": ["-c", source], "sandbox": {"workspace": str(sandbox.workspace)}}
-    async with Registry(config={"servers": {"greedy": entry}}) as registry:
-        assert "exceeded its limit of 100 MiB of memory" in registry.diagnostics()[0].message
+    argv = await small_sandbox.command([sys.executable, "-c", source])
+    done = subprocess.run(argv, env=small_sandbox.environment({}), capture_output=True, text=True, timeout=DEADLINE)
+    assert done.returncode == 137
+    assert "exceeded its limit of 100 MiB of memory" in done.stderr
+
+
+async def test_the_limits_hold_while_the_hosts_loop_is_blocked(small_sandbox):
+    source = "open('began', 'w'); time.sleep(0.2); os.fork(); os.fork(); data = b'x' * (40 * MIB); time.sleep(1)"
+    running = asyncio.create_task(python(small_sandbox, source + "; open('survived', 'w')"))
+    await eventually((small_sandbox.workspace / "began").exists)
+    time.sleep(2)
+    assert (await running).returncode == 137
+    assert not (small_sandbox.workspace / "survived").exists()
 
 
 async def test_node_runs_with_webassembly_and_workers(sandbox):

@@ -1,9 +1,12 @@
 """Starts bubblewrap and enforces the limits that bubblewrap has no option for.
 
+`Sandbox.run` uses `Monitor` on a thread. For a caller that starts the process itself, this file is also a script, and
+so imports only the standard library:
+
     python -I -S monitor.py MEMORY_BYTES MAX_TASKS TMPFS_BYTES TMPFS_PATHS bwrap OPTION...
 
-This is a script, and imports only the standard library so that it starts quickly. It stays outside the sandbox, where
-the command cannot signal it, and the command does not start until the limits are in place.
+Either way it stays outside the sandbox, where the command cannot signal it, and the command does not start until the
+limits are in place.
 
 Resource limits alone are not enough: they count memory for each process separately, and the kernel does not apply the
 process limit to root. Control groups are rarely writable. So the totals are polled, and a sandbox past one is killed.
@@ -12,12 +15,18 @@ process limit to root. Control groups are rarely writable. So the totals are pol
 import os
 import resource
 import signal
+import subprocess
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
 
 # One core fills about 100 MiB in this time, which is how far a sandbox can overshoot.
-_POLL_SECONDS = 0.05
-_SETUP_POLL_SECONDS = 0.001
+POLL_SECONDS = 0.05
+STOPPED_STATUS = 128 + signal.SIGKILL
+
+_SETUP_POLL_SECONDS = 0.0003
 # The kernel memory that an empty file in a tmpfs takes.
 _INODE_BYTES = 1024
 _FIELD_PREFIXES = (b"Pid", b"PPid", b"Threads", b"VmSize", b"VmSwap", b"Rss", b"Pss", b"SwapPss")
@@ -25,49 +34,89 @@ _NS_GET_USERNS = 0xB701
 _MS_NOSUID_NODEV_REMOUNT = 2 | 4 | 32
 
 
-class _Bubblewrap:
-    """A bubblewrap process that builds its sandbox and then waits for `start_command`."""
+class Monitor:
+    """A bubblewrap process, which builds its sandbox and then waits for `start_command`. The caller must `close` it.
 
-    def __init__(self, argv: list[str]) -> None:
-        info_reader, info_writer = os.pipe()
-        block_reader, self._block_writer = os.pipe()
-        os.set_inheritable(info_writer, True)
-        os.set_inheritable(block_reader, True)
-        argv = [argv[0], "--info-fd", str(info_writer), "--block-fd", str(block_reader), *argv[1:]]
-        # Blocked, so that an exit between two waits is not missed.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        self._pid = os.posix_spawn(argv[0], argv, os.environ, setsigmask=(), setsigdef=ignored_by_python)
-        os.close(info_writer)
-        # It stays open, because bubblewrap may write more after the line that is needed.
-        self._info = os.fdopen(info_reader)
-        pids = (line.partition(":")[2].strip(", \n") for line in self._info if '"child-pid"' in line)
-        self.init_pid = int(next(pids, 0))
-        """The sandbox's first process. Killing it kills all the others. 0 if bubblewrap failed before making it."""
+    Bubblewrap is killed when the thread that created this ends.
+    """
 
-    def exit_if_finished(self, timeout: float) -> None:
-        """Wait up to `timeout` seconds. If bubblewrap ends, exit with its status."""
-        signal.sigtimedwait([signal.SIGCHLD], timeout)
-        pid, status = os.waitpid(self._pid, os.WNOHANG)
-        if pid:
-            code = os.waitstatus_to_exitcode(status)
-            sys.exit(code if code >= 0 else 128 - code)
-
-    def open_root(self) -> int:
-        """Wait until the sandbox's file system is built, and return a descriptor of its root."""
-        root = f"/proc/{self.init_pid}/root"
-        while True:
-            with suppress(FileNotFoundError, PermissionError, ProcessLookupError):
-                if os.stat(f"{root}/proc/1").st_dev != os.stat("/proc").st_dev:
-                    return os.open(root, os.O_PATH)
-            self.exit_if_finished(_SETUP_POLL_SECONDS)
+    def __init__(self, arguments: Sequence[str], pass_fds: Sequence[int] = (), **popen_options: Any) -> None:
+        """`arguments` are those of this script. Raises OSError if bubblewrap cannot be started."""
+        memory, max_tasks, tmpfs_bytes, tmpfs_paths, bubblewrap, *options = arguments
+        self._memory = int(memory)
+        self._max_tasks = int(max_tasks)
+        self._tmpfs_bytes = int(tmpfs_bytes)
+        self._tmpfs_paths = tmpfs_paths.split()
+        self._tmpfs_folders: list[int] = []
+        self._proc: str | None = None
+        # The sandbox's first process. Killing it kills all the others.
+        self._init_pid = 0
+        with ExitStack() as own_ends, ExitStack() as child_ends:
+            info_reader, info_writer = os.pipe()
+            child_ends.callback(os.close, info_writer)
+            self._info = own_ends.enter_context(open(info_reader))
+            block_reader, self._block_writer = os.pipe()
+            child_ends.callback(os.close, block_reader)
+            own_ends.callback(os.close, self._block_writer)
+            argv = [bubblewrap, "--info-fd", str(info_writer), "--block-fd", str(block_reader), *options]
+            self.process = subprocess.Popen(argv, pass_fds=(info_writer, block_reader, *pass_fds), **popen_options)
+            self._descriptors = own_ends.pop_all()
 
     def start_command(self) -> None:
-        os.write(self._block_writer, b"\n")
+        """Apply the limits and let the command start, unless bubblewrap fails first. Raises OSError."""
+        pids = (line.partition(":")[2].strip(", \n") for line in self._info if '"child-pid"' in line)
+        self._init_pid = int(next(pids, 0))
+        root = self._wait_for_root()
+        if root is None:
+            return
+        self._tmpfs_folders = [self._open(f".{path}", root) for path in self._tmpfs_paths]
+        for folder in self._tmpfs_folders:
+            usage = os.statvfs(folder)
+            if usage.f_blocks * usage.f_frsize > self._tmpfs_bytes:
+                _resize_tmpfs(self._init_pid, folder, self._tmpfs_bytes)
+        _set_resource_limits(self._init_pid, self._memory, self._max_tasks)
+        # Root has no process limit in the kernel, so this thread must get the CPU even during a fork bomb.
+        with suppress(PermissionError):
+            os.setpriority(os.PRIO_PROCESS, 0, -20)
+        self._proc = f"/proc/self/fd/{self._open('proc', root)}"
+        with suppress(BrokenPipeError):
+            os.write(self._block_writer, b"\n")
 
-    def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self.init_pid, signal.SIGKILL)
+    def reason_to_stop(self) -> str | None:
+        """A clause that names the limit which the sandbox is past, if it is past one."""
+        limit = self._proc and _exceeded_limit(self._proc, self._tmpfs_folders, self._memory, self._max_tasks)
+        return f"it exceeded its limit of {limit}" if limit else None
+
+    def close(self) -> int:
+        """Kill whatever still runs, and return the exit status as a shell would report it."""
+        if self.process.poll() is None:
+            if self._init_pid:
+                with suppress(ProcessLookupError):
+                    os.kill(self._init_pid, signal.SIGKILL)
+            self.process.kill()
+        status = self.process.wait()
+        self._descriptors.close()
+        return status if status >= 0 else 128 - status
+
+    def _wait_for_root(self) -> int | None:
+        """Wait until the sandbox's file system is built, and return a descriptor of its root."""
+        root = f"/proc/{self._init_pid}/root"
+        while self.process.poll() is None:
+            with suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+                if os.stat(f"{root}/proc/1").st_dev != os.stat("/proc").st_dev:
+                    return self._open(root)
+            time.sleep(_SETUP_POLL_SECONDS)
+        return None
+
+    def _open(self, path: str, folder: int | None = None) -> int:
+        fd = os.open(path, os.O_RDONLY, dir_fd=folder)
+        self._descriptors.callback(os.close, fd)
+        return fd
+
+
+def stop_notice(reason: str) -> str:
+    """What is added to the error output of a sandbox that was stopped."""
+    return f"\nThe sandbox was stopped: {reason}.\n"
 
 
 def _set_resource_limits(pid: int, memory: int, max_tasks: int) -> None:
@@ -167,34 +216,23 @@ def _exceeded_limit(proc: str, tmpfs_folders: list[int], memory: int, max_tasks:
     return f"{memory // 2**20} MiB of memory"
 
 
-def _main(arguments: list[str]) -> None:
-    memory, max_tasks, tmpfs_bytes = map(int, arguments[:3])
+def _main(arguments: list[str]) -> int:
     host = os.getppid()
-    bubblewrap = _Bubblewrap(arguments[4:])
-    root = bubblewrap.open_root()
+    monitor = Monitor(arguments)
+    reason = None
     try:
-        tmpfs_folders = [os.open(f".{path}", os.O_RDONLY, dir_fd=root) for path in arguments[3].split()]
-        for folder in tmpfs_folders:
-            usage = os.statvfs(folder)
-            if usage.f_blocks * usage.f_frsize > tmpfs_bytes:
-                _resize_tmpfs(bubblewrap.init_pid, folder, tmpfs_bytes)
-        _set_resource_limits(bubblewrap.init_pid, memory, max_tasks)
-        # Root has no process limit in the kernel, so this loop must get the CPU even during a fork bomb.
-        with suppress(PermissionError):
-            os.setpriority(os.PRIO_PROCESS, 0, -20)
-        proc = f"/proc/self/fd/{os.open('proc', os.O_RDONLY, dir_fd=root)}"
-        bubblewrap.start_command()
-        limit = None
-        while limit is None and os.getppid() == host:
-            bubblewrap.exit_if_finished(_POLL_SECONDS)
-            limit = _exceeded_limit(proc, tmpfs_folders, memory, max_tasks)
-        reason = f"it exceeded its limit of {limit}" if limit else "the program that started it has ended"
+        monitor.start_command()
+        while reason is None:
+            with suppress(subprocess.TimeoutExpired):
+                monitor.process.wait(POLL_SECONDS)
+                return monitor.close()
+            reason = monitor.reason_to_stop() if os.getppid() == host else "the program that started it has ended"
     except OSError as error:
         reason = str(error)
-    bubblewrap.kill()
-    print(f"\nThe sandbox was stopped: {reason}.", file=sys.stderr)
-    sys.exit(128 + signal.SIGKILL)
+    monitor.close()
+    sys.stderr.write(stop_notice(reason))
+    return STOPPED_STATUS
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1:])
+    sys.exit(_main(sys.argv[1:]))

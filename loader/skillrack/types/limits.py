@@ -25,6 +25,12 @@ SERVER_TOOLS = 20_000
 SERVER_PAGES = 1_000
 DEFINITION_BYTES = 1 * MIB
 
+SANDBOX_SECONDS = 120
+# For all of a sandbox's processes and temporary files together. Enough for pandas or a browser.
+SANDBOX_MEMORY = 2048 * MIB
+# Less is surely meant in another unit.
+MIN_SANDBOX_MEMORY = 1 * MIB
+
 DEFAULT_TIMEOUT_SECONDS = 60.0
 # Progress restarts a call's timeout, but cannot keep the call alive for longer than this.
 MAX_CALL_SECONDS = 3600.0
