@@ -13,6 +13,7 @@ from skillrack.catalog.snapshot import Entry
 from skillrack.config import changes
 from skillrack.config.files import ConfigFiles
 from skillrack.config.load import Config, Origin
+from skillrack.config.spec import ServerSpec
 from skillrack.policy.approval import ask_approver, build_request
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.sources.base import Source, SourceContext
@@ -48,6 +49,8 @@ class LiveConfig(Source):
         self._paths = ", ".join(origin.source for origin in origins if origin.path)
         self._files = ConfigFiles(origins, context.writer, lambda: context.runner.call_soon(self._on_edit))
         self._accepted = self._latest = self._files.config
+        self._last_usable: dict[str, ServerSpec] = {}
+        """The accepted remote servers, as they were before their entry or a secret last failed to load."""
         self._approval: asyncio.Task[None] | None = None
         self._loaded = False
         self._closed = False
@@ -72,6 +75,11 @@ class LiveConfig(Source):
             return
         self._cancel_approval()
         self._accepted = self._latest = config
+        self._last_usable = {
+            id: server if server.usable else self._last_usable[id]
+            for id, server in config.servers.items()
+            if (server.usable and server.entry.url) or (server.problem and id in self._last_usable)
+        }
         self._files.accepted = config.files
         self._state.set_config_policies((config.policy,), notify=self._loaded)
         self._context.writer.report(self, config.diagnostics)
@@ -81,6 +89,7 @@ class LiveConfig(Source):
         new = self._files.config
         if new == self._latest or self._closed:
             return
+        self._restore_servers(new)
         grants = changes.grants(self._accepted, new, in_full=False)
         if not grants or self._trusted:
             self._accept(new)
@@ -96,10 +105,21 @@ class LiveConfig(Source):
         pending = Diagnostic("warning", "config_pending", self._paths, message, hint)
         self._context.writer.report(self, [*new.diagnostics, pending])
 
+    def _restore_servers(self, new: Config) -> None:
+        """A secret's file may be missing for a moment while it is replaced. Its server then needs no new approval."""
+        restored = {
+            id: self._last_usable[id]
+            for id, failed in self._accepted.servers.items()
+            if failed.problem and id in self._last_usable and id in new.servers
+            if failed.written == self._last_usable[id].written == new.servers[id].written
+            if changes.with_rotated_headers(self._last_usable[id], new.servers[id]).launch == new.servers[id].launch
+        }
+        self._accepted = replace(self._accepted, servers=self._accepted.servers | restored)
+
     def _apply_restrictions(self, new: Config) -> None:
         """What an edit removes or disables stays so, even if the rest of it is never approved."""
         kept = {
-            id: self._accepted.servers[id] if server.usable else server
+            id: changes.with_rotated_headers(self._accepted.servers[id], server) if server.usable else server
             for id, server in new.servers.items()
             if id in self._accepted.servers or not server.usable
         }

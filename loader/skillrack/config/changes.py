@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from skillrack.config.load import Config
@@ -49,7 +50,19 @@ def confines(old: ServerSpec, new: ServerSpec) -> bool:
     )
 
 
+def with_rotated_headers(old: ServerSpec, new: ServerSpec) -> ServerSpec:
+    """Return `old` with the headers of `new`, if only the values behind their variables and files have changed."""
+    written = old.template.headers
+    # An input's default is a part of the config, and an edit could point it at another secret.
+    if not new.usable or written != new.template.headers or any("${input:" in text for text in written.values()):
+        return old
+    entry = old.entry.model_copy(update={"headers": new.entry.headers})
+    rotated = replace(old, entry=entry, masker=new.masker, credential_masker=new.credential_masker)
+    return rotated if old.launch != new.launch == rotated.launch else old
+
+
 def _server_grants(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> Iterator[str]:
+    old = old and with_rotated_headers(old, new)
     if old is None or not old.usable or old.launch != new.launch or new.entry.auto_start > old.entry.auto_start:
         yield f'start server "{new.id}": {_for_approver(new) if in_full else _for_logs(new)}'
     before = (old or new).entry.tool_filter

@@ -38,7 +38,7 @@ _TRANSLATED = (
 )
 # These only affect the other host's own user interface or lifecycle.
 _IGNORED = (
-    *("$schema", "source", "settings", "gallery", "version", "dev", "watchPaths", "keep_alive", "required", "bundled"),
+    *("$schema", "source", "settings", "gallery", "version", "dev", "watchPaths", "keep_alive", "bundled"),
     *("title", "display_name", "serverName", "icon", "iconPath", "faviconUrl"),
     *("chatMenu", "startup", "serverInstructions", "customUserVars"),
 )

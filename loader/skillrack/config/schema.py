@@ -79,6 +79,7 @@ class ServerEntry(Model):
     requires_runtime: str | None = Field(None, description="A program that must be installed: node, python, bun, deno.")
     disabled: bool = False
     auto_start: bool = Field(True, description="False: start at the first call, or on start_server.")
+    required: bool = Field(False, description="The gateway's /readyz answers 503 while this server is not ready.")
     timeout_seconds: Seconds = Field(limits.DEFAULT_TIMEOUT_SECONDS, description="For a call; progress restarts it.")
     startup_timeout_seconds: Seconds = 120
     idle_timeout_seconds: Seconds | None = Field(

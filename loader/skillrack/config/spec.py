@@ -50,6 +50,13 @@ class ServerSpec:
         return not self.disabled and self.problem is None
 
     @property
+    def required(self) -> bool:
+        """Whether the host is not ready without it. A server that cannot be started has only the written entry."""
+        if self.problem is None:
+            return self.entry.required and not self.disabled
+        return isinstance(self.written, Mapping) and self.written.get("required") in (True, "true")
+
+    @property
     def launch(self) -> str:
         """A hash of what is started or connected to."""
         return jsondata.digest([self.id, self.entry.model_dump(mode="json", include=set(LAUNCH_FIELDS))])

@@ -23,6 +23,7 @@ class ServerStatus:
         protocol_version: The MCP version in use, while it is connected.
         startup_seconds: How long its latest start took.
         error: Why it last failed, until it is ready again.
+        required: Whether its entry has `"required": true`.
     """
 
     id: str
@@ -33,6 +34,7 @@ class ServerStatus:
     protocol_version: str | None = None
     startup_seconds: float | None = None
     error: str | None = None
+    required: bool = False
 
 
 @dataclass(frozen=True, slots=True)

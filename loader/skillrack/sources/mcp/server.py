@@ -58,7 +58,7 @@ class Server:
         tool_count = len(self._tools.snapshot.tools)
         if supervisor is None:
             state: ServerState = "disabled" if spec.disabled else "failed" if spec.problem else "stopped"
-            return ServerStatus(spec.id, name, state, tool_count, error=spec.problem)
+            return ServerStatus(spec.id, name, state, tool_count, error=spec.problem, required=spec.required)
         session = supervisor.live()
         diagnostic = supervisor.diagnostic
         return ServerStatus(
@@ -70,6 +70,7 @@ class Server:
             protocol_version=session.protocol_version if session else None,
             startup_seconds=supervisor.startup_seconds,
             error=diagnostic.message if diagnostic else None,
+            required=spec.required,
         )
 
     @property
@@ -100,6 +101,8 @@ class Server:
     async def open(self, *, lazy: bool) -> None:
         """Return when the tools are listed, from the cache or live, or the first attempt has failed."""
         supervisor = self._supervisor
+        # A required server starts at once, or the host would report that it is ready without having tried it.
+        lazy = lazy and not self.spec.required
         may_use_cache = (lazy or not self.spec.entry.auto_start) and self.spec.client is None
         if supervisor and supervisor.state == "idle" and may_use_cache:
             cached = await self._tools.read_cache()
@@ -147,7 +150,7 @@ class Server:
             self._tools.load,
             lambda _: self._report(),
             # The previous process may hold a port or a lock that the new one needs.
-            after=self._predecessor,
+            after=None if self.spec.entry.url else self._predecessor,
         )
         return self._supervisor
 
