@@ -28,11 +28,13 @@ from skillrack.types.context import Context
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.errors import require_type
 from skillrack.types.events import Event, ServerStatus
+from skillrack.types.folders import absolute_folders
 from skillrack.types.policy import Policy
 from skillrack.view import View
 
 if TYPE_CHECKING:
     from skillrack.sources.mcp.source import ServerSource
+    from skillrack.sources.skills.layout import Layout
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -47,13 +49,14 @@ class Registry(View):
     Args:
         skills: A folder of skills, or several.
         config: The path of a config file, a mapping of the same form, or several.
+        plugins: The folder of a plugin, a folder of plugins, or several.
         tools: Functions, with or without `@tool`.
         policy: The outermost layer of policy.
         approve: A sync or async function that takes an ApprovalRequest, and returns True to run the call.
         elicit: A sync or async function that answers a server's Question. Without it, questions are declined.
         middleware: Functions `async (call, proceed) -> Result`, outermost first.
         sandbox: Where skills' scripts, and functions that take a Sandbox, run commands.
-        watch: Whether to follow edits to the skills and the config.
+        watch: Whether to follow edits to the skills, the plugins and the config.
         lazy: Whether to list servers' tools from a cache, and start each server at its first call.
         store: The address of a Redis or Valkey server, in which replicas share approvals, rate limits and large
             results. Without it they are kept in memory.
@@ -69,6 +72,7 @@ class Registry(View):
         *,
         skills: Location | Iterable[Location] | None = (),
         config: ConfigSource | Iterable[ConfigSource] | None = None,
+        plugins: Location | Iterable[Location] | None = (),
         tools: Iterable[Function] = (),
         policy: Policy | None = None,
         approve: Approver | None = None,
@@ -88,7 +92,8 @@ class Registry(View):
         self._policy = policy or Policy()
         self._state = RegistryState(tuple(_as_list(middleware)))
         super().__init__(Scope(self._state, PolicyStack((self._policy,)), Context(), approve, elicit))
-        self._skill_roots = list(dict.fromkeys(os.path.abspath(os.path.expanduser(root)) for root in _as_list(skills)))
+        self._skill_roots = absolute_folders(_as_list(skills))
+        self._plugin_folders = absolute_folders(_as_list(plugins))
         self._configs = _as_list(config)
         self._sandbox = sandbox
         self._watch = watch
@@ -259,7 +264,7 @@ class Registry(View):
             await source.load()
 
     def _server_sources(self, context: SourceContext) -> list[Source]:
-        if not self._configs:
+        if not self._configs and not self._plugin_folders:
             return []
         from skillrack.live_config import LiveConfig
         from skillrack.sources.mcp.source import ServerSource
@@ -268,15 +273,26 @@ class Registry(View):
         ask = partial(context.runner.threads.call, elicit) if elicit else None
         self._servers = ServerSource(context, ask, lazy=self._lazy)
         trusted = self._policy.tier == "full"
-        config = LiveConfig(self._configs, context, self._state, self._servers, self._scope.approve, trusted=trusted)
+        configs = list(self._configs)
+        if self._plugin_folders:
+            from skillrack.plugins.servers import plugin_origin
+
+            # After the configs, whose servers win when two have the same id.
+            configs += map(plugin_origin, self._plugin_folders)
+        config = LiveConfig(configs, context, self._state, self._servers, self._scope.approve, trusted=trusted)
         return [config, self._servers]
 
     def _local_sources(self, context: SourceContext) -> list[Source]:
         sources: list[Source] = [self._functions.attach(context), ProgramSource(context)]
-        if self._skill_roots or self._sandbox:
+        folders: list[str | Layout] = list(self._skill_roots)
+        if self._plugin_folders:
+            from skillrack.plugins.layout import PluginLayout
+
+            folders += map(PluginLayout, self._plugin_folders)
+        if folders or self._sandbox:
             from skillrack.sources.skills.source import SkillSource
 
-            sources.append(SkillSource(self._skill_roots, context, self._sandbox))
+            sources.append(SkillSource(folders, context, self._sandbox))
         return sources
 
     def _indexer(self, embedder: Embedder) -> Source:

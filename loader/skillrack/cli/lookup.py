@@ -54,6 +54,12 @@ def skills_by_root(registry: Registry) -> dict[str, list["Skill"]]:
     return {root.tree.root.path: list(root.skills.values()) for root in (source.roots if source else ())}
 
 
+def plugin_names(registry: Registry) -> list[str]:
+    """The names of the plugins that are loaded."""
+    source = _skill_source(registry)
+    return sorted({plugin.name for root in (source.roots if source else ()) for plugin in root.layout.plugins})
+
+
 def _skill_source(registry: Registry) -> "SkillSource | None":
     from skillrack.sources.skills.source import SkillSource
 

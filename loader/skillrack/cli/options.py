@@ -4,7 +4,8 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -15,13 +16,19 @@ from skillrack.search.semantic.local import DEFAULT_MODEL
 from skillrack.sources.functions.decorator import DeclarationError
 from skillrack.types.binding import Invoker
 from skillrack.types.context import Context
+from skillrack.types.folders import SecondarySkillFolder
 from skillrack.types.policy import Policy, Tier
 from skillrack.view import View
 
+if TYPE_CHECKING:
+    from skillrack.config.load import Origin
+
 SKILLS = "skills"
+OTHER_HOSTS_SKILLS = (".agents/skills", ".claude/skills")
+LOCK = "skillrack.lock"
 CONFIG = "mcp_config.json"
 TESTS = "skillrack-tests.yaml"
-GETTING_STARTED_HINT = "Run `skillrack init`, or give --skills, --config or --module."
+GETTING_STARTED_HINT = "Run `skillrack init`, or give --skills, --config, --plugin or --module."
 
 Skills = Annotated[
     list[str] | None,
@@ -30,6 +37,12 @@ Skills = Annotated[
 Configs = Annotated[
     list[str] | None,
     typer.Option("--config", metavar="FILE", help=f"A config of servers and policy. Repeatable. Default: ./{CONFIG}"),
+]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--plugin", metavar="DIR", help=f"A plugin, or a folder of plugins. Repeatable. Default: those in {LOCK}"
+    ),
 ]
 Modules = Annotated[
     list[str] | None,
@@ -79,6 +92,7 @@ class Setup:
 
     skills: Skills = None
     config: Configs = None
+    plugin: Plugins = None
     module: Modules = None
     profile: Profile = None
     tier: TierOption = None
@@ -86,8 +100,31 @@ class Setup:
     embedding_model: EmbeddingModel = None
 
     @property
+    def names_no_source(self) -> bool:
+        """Whether other hosts' skills and the installed plugins are read too."""
+        return not (self.skills or self.config or self.plugin)
+
+    @property
     def skill_folders(self) -> list[str]:
-        return self.skills or ([SKILLS] if os.path.isdir(SKILLS) else [])
+        others = OTHER_HOSTS_SKILLS if self.names_no_source else ()
+        return self.skills or list(filter(os.path.isdir, [SKILLS, *map(SecondarySkillFolder, others)]))
+
+    @property
+    def plugin_folders(self) -> list[str]:
+        if not self.names_no_source or not os.path.exists(LOCK):
+            return self.plugin or []
+        from skillrack.config.lockfile import installed_folder, read_lock
+
+        lock = Path(LOCK)
+        return [str(installed_folder(lock, "plugins", name)) for name in read_lock(lock).installed["plugins"]]
+
+    def plugin_origins(self) -> list["Origin"]:
+        """The configs that hold the plugins' servers."""
+        if not (folders := self.plugin_folders):
+            return []
+        from skillrack.plugins.servers import plugin_origin
+
+        return list(map(plugin_origin, folders))
 
     @property
     def config_files(self) -> list[str]:
@@ -96,7 +133,7 @@ class Setup:
 
     @property
     def has_sources(self) -> bool:
-        return bool(self.skill_folders or self.config_files or self.module)
+        return bool(self.skill_folders or self.config_files or self.plugin_folders or self.module)
 
     def require_sources(self) -> None:
         """Raise UsageError if there is nothing to load, so that a check cannot pass in the wrong folder."""
@@ -111,7 +148,9 @@ class Setup:
         registry = self._registry({"embedder": embedder} | overrides)
         try:
             try:
-                spinner = output.spinner("Starting servers") if self.config_files else nullcontext()
+                spinner = (
+                    output.spinner("Starting servers") if self.config_files or self.plugin_folders else nullcontext()
+                )
                 with spinner, logs.without_duplicates():
                     await registry.open()
             except DeclarationError as error:
@@ -123,14 +162,15 @@ class Setup:
             await registry.aclose()
 
     def _registry(self, overrides: dict[str, Any]) -> Registry:
-        for folder in self.skills or ():
-            if not os.path.isdir(os.path.expanduser(folder)):
-                raise UsageError(
-                    f"--skills {folder}: there is no such folder.", "Name the folder that holds the skills."
-                )
+        for option, folders, content in (("--skills", self.skills, "skills"), ("--plugin", self.plugin, "plugin")):
+            for folder in folders or ():
+                if not os.path.isdir(os.path.expanduser(folder)):
+                    hint = f"Name the folder that holds the {content}."
+                    raise UsageError(f"{option} {folder}: there is no such folder.", hint)
         arguments: dict[str, Any] = {
             "skills": self.skill_folders,
             "config": self.config_files,
+            "plugins": self.plugin_folders,
             "tools": modules.load_tools(self.module or ()),
             "policy": Policy(tier=self.tier),
             "watch": False,

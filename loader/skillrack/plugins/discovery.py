@@ -126,6 +126,8 @@ def _listed(root: str, marketplace: Document, found: Discovery) -> Iterator[tupl
             continue
         # Marketplaces disagree on whether a source that starts with ./ is below "pluginRoot".
         options = [os.path.join(plugin_root, source), source] if isinstance(source, str) else []
+        if str(source).startswith("."):
+            options.reverse()
         folders = filter(None, (path_in(root, option) for option in options))
         if folder := next((each for each in folders if found.exists(each) and os.path.isdir(each)), None):
             yield folder, Document(entry, marketplace.source)

@@ -21,8 +21,7 @@ class PluginLayout(Layout):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.yields_names = True
-        self.discovery = Discovery(must_retry=True)
-        self._plugins: set[Plugin] = set()
+        self._discovery = Discovery(must_retry=True)
         self._skill_paths: dict[str, Plugin] = {}
         self._command_paths: dict[str, Plugin] = {}
 
@@ -30,15 +29,15 @@ class PluginLayout(Layout):
         return name.lower().endswith(".md") or name in ("plugin.json", "marketplace.json")
 
     def is_stale(self, folder: Folder) -> bool:
-        return folder is self.tree.root and self.discovery.is_stale()
+        return folder is self.tree.root and self._discovery.is_stale()
 
     def update(self) -> Iterable[str]:
-        if not self.discovery.is_stale():
+        if not self._discovery.is_stale():
             return ()
-        self.discovery = discover(self.tree.root.path, self.discovery)
-        plugins = [package.plugin for package in self.discovery.packages.values()]
-        changed = {plugin.folder for plugin in self._plugins.symmetric_difference(plugins)}
-        self._plugins = set(plugins)
+        self._discovery = discover(self.tree.root.path, self._discovery)
+        plugins = [package.plugin for package in self._discovery.packages.values()]
+        changed = {plugin.folder for plugin in self.plugins.symmetric_difference(plugins)}
+        self.plugins = set(plugins)
         # Reversed, so that the first of several plugins that name one path has it.
         self._skill_paths = {path: plugin for plugin in reversed(plugins) for path in plugin.skill_paths}
         self._command_paths = {path: plugin for plugin in reversed(plugins) for path in plugin.command_paths}

@@ -32,7 +32,8 @@ async def command(setup: Setup, caller: CallerOptions, as_json: JsonFlag = False
         if not setup.has_sources:
             notes.append(f"No tools. {GETTING_STARTED_HINT}")
         elif not as_json and (output.on_terminal() or not tools):
-            notes.insert(0, f"{listing.summarize_tools(tools)}.")
+            plugins = ", ".join(lookup.plugin_names(registry))
+            notes.insert(0, f"{listing.summarize_tools(tools)}.{f' Plugins: {plugins}.' if plugins else ''}")
         output.say_lines([(note, "dim")] for note in notes)
 
 

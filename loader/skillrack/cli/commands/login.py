@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from skillrack.cli import output
-from skillrack.cli.options import CONFIG, Configs, Setup
+from skillrack.cli.options import CONFIG, Configs, Plugins, Setup
 from skillrack.cli.status import CommandError, UsageError
 from skillrack.runtime.threads import ThreadPool
 from skillrack.types.diagnostic import DiagnosticError
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 
 async def command(
-    server: Annotated[str, typer.Argument(metavar="SERVER", help="A remote server of the config.")],
+    server: Annotated[str, typer.Argument(metavar="SERVER", help="A remote server of the config or of a plugin.")],
     config: Configs = None,
+    plugin: Plugins = None,
     scope: Annotated[
         list[str] | None, typer.Option("--scope", metavar="SCOPE", help="Ask for this scope as well. Repeatable.")
     ] = None,
@@ -33,7 +34,7 @@ async def command(
       skillrack login linear --scope issues:write
       skillrack login linear --forget
     """
-    spec = _find(server, Setup(config=config).config_files)
+    spec = _find(server, Setup(config=config, plugin=plugin))
 
     from skillrack.sources.mcp.transports.http.network import ConnectionPool
     from skillrack.sources.mcp.transports.http.oauth import OAuth
@@ -52,12 +53,13 @@ async def command(
     output.say(f'Logged {"out of" if forget else "in to"} server "{server}".')
 
 
-def _find(id: str, files: list[str]) -> "ServerSpec":
+def _find(id: str, setup: Setup) -> "ServerSpec":
     from skillrack.config.load import Origin, join, load
 
-    if not files:
+    origins = [*map(Origin.of, setup.config_files), *setup.plugin_origins()]
+    if not origins:
         raise UsageError(f"There is no {CONFIG} here.", "Name the config with --config.")
-    servers = join([load(Origin.of(file)) for file in files]).servers
+    servers = join(list(map(load, origins))).servers
     if id not in servers:
         remote = ", ".join(each.id for each in servers.values() if each.entry.url) or "none"
         raise UsageError(f'There is no server "{id}".', did_you_mean(id, servers) or f"Remote servers: {remote}.")

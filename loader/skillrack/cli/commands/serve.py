@@ -70,7 +70,8 @@ def _refuse_recursion(setup: Setup) -> None:
 
     if CHAIN not in os.environ:
         return
-    for spec in join([load(Origin.of(file)) for file in setup.config_files]).servers.values():
+    origins = [*map(Origin.of, setup.config_files), *setup.plugin_origins()]
+    for spec in join(list(map(load, origins))).servers.values():
         if led_here(spec):
             message = f'{spec.source}: the server "{spec.id}" is this gateway, which would start itself for ever.'
             raise UsageError(message, "Give the gateway a config of its own with --config, without this entry.")

@@ -51,6 +51,7 @@ def _details(registry: Registry, view: View, tool: Tool) -> list[Line]:
     declared["not destructive"] = tool.destructive is False and not tool.read_only
     rows = {
         "Kind": tool.kind,
+        "Plugin": skill.plugin.name if skill and skill.plugin else None,
         "File": display_path(skill.path) if skill else None,
         "Server": tool.server and f"{tool.server}, which calls it {tool.original_name}",
         "Version": tool.version,

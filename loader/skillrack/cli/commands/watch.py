@@ -27,7 +27,7 @@ async def command(setup: Setup, as_json: JsonFlag = False) -> None:
     """
     setup.require_sources()
     with logs.without_diagnostics():
-        async with setup.open(watch=True, skills=setup.skills or [SKILLS]) as (registry, view):
+        async with setup.open(watch=True, skills=setup.skills or [SKILLS, *setup.skill_folders]) as (registry, view):
             await _watch(registry, view, None if setup.skills else SKILLS, as_json)
 
 

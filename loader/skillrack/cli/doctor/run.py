@@ -16,6 +16,7 @@ from skillrack.sources.skills import invisible
 from skillrack.types.diagnostic import Diagnostic, Severity
 from skillrack.types.errors import ConfigError
 from skillrack.types.events import ServerStatus
+from skillrack.types.folders import PluginsWithoutServers
 from skillrack.types.tool import Tool
 from skillrack.view import scope_of
 
@@ -39,12 +40,13 @@ async def run_checks(setup: Setup, *, static: bool) -> Report:
             files[path] = load(Origin.of(path))
         except ConfigError as error:
             found.append(error.diagnostic())
-    config = join(list(files.values()))
+    config = join([*files.values(), *map(load, setup.plugin_origins())])
     unreadable = bool(found)
     # No server starts while a policy that might restrict it cannot be read.
     static = static or unreadable
     policies_only: dict[str, Any] = {
-        "config": [{"policy": each.policy, "profiles": each.profiles} for each in files.values()]
+        "config": [{"policy": each.policy, "profiles": each.profiles} for each in files.values()],
+        "plugins": list(map(PluginsWithoutServers, setup.plugin_folders)),
     }
     options = replace(setup, profile=None) if unreadable else setup
     async with options.open(**policies_only if static else {}) as (registry, view):
@@ -85,7 +87,7 @@ def _check_skills(registry: Registry) -> Iterator[Diagnostic]:
     for skills in lookup.skills_by_root(registry).values():
         for skill in skills:
             if file := SkillFile.read(skill):
-                yield from skill_spec.check(file)
+                yield from () if skill.is_command else skill_spec.check(file)
                 # A template can be just shallow enough to load, but too deep to traverse here.
                 with suppress(RecursionError):
                     yield from skill_bodies.check(file)

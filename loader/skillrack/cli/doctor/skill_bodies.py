@@ -94,7 +94,7 @@ def _check_placeholders(file: SkillFile, declared: list[str]) -> Iterator[Diagno
 
 def _check_links(file: SkillFile) -> Iterator[Diagnostic]:
     text = file.skill.text
-    folder = file.skill.folder
+    folder = os.path.dirname(file.skill.path)
     # The parser is slow, so it runs only to confirm that what looks like a broken link is not inside code.
     if not any(_missing_path(folder, inline or defined) for inline, defined in _LINK.findall(text)):
         return

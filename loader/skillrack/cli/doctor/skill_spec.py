@@ -88,7 +88,8 @@ def _inline_collection(header: str) -> int | None:
 
 def _check_name(file: SkillFile) -> Iterator[Diagnostic]:
     skill = file.skill
-    name = unicodedata.normalize("NFKC", skill.tool.original_name)
+    prefix = f"{skill.plugin.name}__" if skill.plugin else ""
+    name = unicodedata.normalize("NFKC", skill.tool.original_name.removeprefix(prefix))
     folder = unicodedata.normalize("NFKC", os.path.basename(skill.folder))
     valid_name = "-".join(re.findall(r"[^\W_]+", name.lower())) or "my-skill"
     if skill.tool.meta.get("name") in (None, ""):

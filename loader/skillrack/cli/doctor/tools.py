@@ -45,6 +45,8 @@ class Origins:
             spec = self._servers[tool.server]
             return Origin(f'server "{spec.id}"', spec.source, spec.line)
         if skill := lookup.find_skill(self._registry, tool):
+            if skill.plugin:
+                return Origin(f'plugin "{skill.plugin.name}"', skill.plugin.folder)
             root = self._roots[skill.path]
             return Origin(f"skills in {os.path.basename(root)}/", root)
         return Origin("functions", "--module") if tool.kind == "python" else Origin("built-ins", "skillrack")

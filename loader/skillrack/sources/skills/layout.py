@@ -9,6 +9,7 @@ from skillrack.sources.skills.skill import Skill, read
 from skillrack.sources.skills.tree import Tree
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.folders import SecondarySkillFolder
+from skillrack.types.plugin import Plugin
 
 
 class Layout:
@@ -21,6 +22,7 @@ class Layout:
         self.tree = Tree(str(path))
         self.yields_names = isinstance(path, SecondarySkillFolder)
         """Whether its skills are renamed when another tool prefers the same name."""
+        self.plugins: set[Plugin] = set()
 
     def is_content(self, name: str) -> bool:
         """Whether a file of this name is read, and not only listed."""

@@ -89,6 +89,8 @@ def read(raw: bytes, path: str, plugin: Plugin | None = None, command: str | Non
     if text.find("\\", 0, len(text) - len(instructions)) >= 0 and (cleaned := remove_tag_characters(meta)) is not meta:
         meta = cleaned
         tag_warning = tag_warning or invisible.warning(None)
+    if command and not instructions:
+        raise DiagnosticError("skill_no_description", "the command has no text.", "Write its instructions in the file.")
     warnings = [tag_warning] if tag_warning else []
     folder = plugin.folder if plugin and command else os.path.dirname(path)
     name = replace_surrogates(command or _text(meta, "name") or os.path.basename(folder))
@@ -153,7 +155,7 @@ def _split(text: str) -> tuple[JsonObject, str]:
 
 
 def _first_line(instructions: str) -> str:
-    return shorten(instructions.partition("\n")[0].strip("# \t"), _MAX_FIRST_LINE_LENGTH)
+    return shorten(instructions.partition("\n")[0].lstrip("#").strip(), _MAX_FIRST_LINE_LENGTH)
 
 
 def _description(meta: JsonObject, default: str) -> str:
