@@ -76,10 +76,11 @@ def test_a_marketplace_gives_its_local_plugins(tmp_path, load):
 
 def test_a_manifest_adds_paths_but_none_outside_the_plugin(tmp_path, load):
     files = {"extra/one.md": "One.", "more/two.md": "Two.", "lib/solo/SKILL.md": skill_text("solo")}
-    plugin = claude_plugin(tmp_path / "kit", files, commands=["./extra/one.md", "./more", "../other"])
+    manifest = {"name": "kit", "commands": ["./extra/one.md", "./more", "../other"], "skills": "./lib/solo"}
+    plugin = claude_plugin(tmp_path / "kit", files | {".claude-plugin/plugin.json": manifest})
     write_files(tmp_path, {"other/secret.md": "Secret."})
     registry = load(plugin)
-    assert user_names(registry) == ["kit__greet", "kit__one", "kit__two"]
+    assert user_names(registry) == ["kit__greet", "kit__one", "kit__solo", "kit__two"]
     assert codes(registry) == ["plugin_bad_path"]
 
 

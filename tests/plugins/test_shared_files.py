@@ -71,6 +71,17 @@ def test_a_command_opens_the_shared_files_once_it_is_invoked(plugin, load):
     assert read(registry, "skills/greet/own.md", "kit__go").error.code == "denied"
 
 
+def test_a_plugin_at_the_top_of_a_marketplace_does_not_read_the_others(tmp_path, load):
+    entries = [{"name": "top", "source": "./"}, {"name": "inner", "source": "./inner"}]
+    write_files(
+        tmp_path, {".claude-plugin/marketplace.json": {"plugins": entries}, "inner/mcp.json": "{}", "a.md": "A."}
+    )
+    write_skill(tmp_path / "skills", "greet")
+    registry = load(tmp_path)
+    assert read(registry, "a.md", "top__greet").text == "A."
+    assert read(registry, "inner/mcp.json", "top__greet").error.code == "denied"
+
+
 def test_a_plugin_that_is_one_skill_does_not_list_its_commands(tmp_path, load):
     files = {"SKILL.md": skill_text("solo"), "notes.md": "Notes.", "commands/go.md": "Go.", "mcp.json": "{}"}
     registry = load(claude_plugin(tmp_path, files, skills=()))

@@ -74,6 +74,7 @@ class PluginLayout(Layout):
     def _others(self, skill: Skill, plugin: Plugin) -> Iterator[str]:
         """Yield the commands, the other skills and the other plugins in the plugin's folder, loaded or not."""
         top = self.tree.folders.get(plugin.folder)
+        plugin_folders = {each.folder for each in self.plugins}
         for folder in top.walk() if top else ():
             if folder.path in self._command_paths and not is_inside(skill.folder, folder.path):
                 yield folder.path
@@ -81,7 +82,7 @@ class PluginLayout(Layout):
             if is_inside(skill.folder, folder.path) or os.path.basename(folder.path) == "skills":
                 continue
             is_own = skill.folder != plugin.folder and is_inside(folder.path, skill.folder)
-            is_plugin = os.path.dirname(CLAUDE_MANIFEST) in folder.children
+            is_plugin = folder.path in plugin_folders or os.path.dirname(CLAUDE_MANIFEST) in folder.children
             if not is_own and (folder.skill_file or is_plugin):
                 yield folder.path
 

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PurePath
 
 from skillrack.sources.skills.folder import is_inside
 
@@ -22,8 +24,13 @@ class Access:
 
     def excludes(self, path: str) -> bool:
         """Whether `path` is one of the excluded paths, or is below one."""
+        folded = PurePath(path.casefold())
+        return not self._folded.isdisjoint((folded, *folded.parents))
+
+    @cached_property
+    def _folded(self) -> set[PurePath]:
         # On macOS and Windows a file can also be opened under another letter case.
-        return any(is_inside(path.casefold(), each.casefold()) for each in self.excluded)
+        return {PurePath(path.casefold()) for path in self.excluded}
 
     def readable(self) -> list[str]:
         """Return the fewest files and folders that make up `root` without the excluded paths. Blocks."""

@@ -81,13 +81,17 @@ class SkillSource(Source):
     def _root_of(self, skill: Skill) -> Root | None:
         return next((root for root in self.roots if root.has(skill)), None)
 
-    def _has_files(self, skill: Skill) -> bool:
-        """Whether the skill has bundled files, or its plugin shared ones."""
-        if self.files(skill, 1):
+    def _has_any_files(self) -> bool:
+        """Whether any skill has bundled files, or any plugin shared ones."""
+        skills = self._active.values()
+        if any(self.files(skill, 1) for skill in skills):
             return True
-        root = self._root_of(skill) if skill.plugin else None
-        folder = root.tree.folders.get(skill.plugin.folder) if root and skill.plugin else None
-        return bool(root and folder and any(_readable_files(root, folder, self.access(skill))))
+        for plugin, skill in {skill.plugin: skill for skill in skills}.items():
+            root = self._root_of(skill)
+            folder = root.tree.folders.get(plugin.folder) if root and plugin else None
+            if root and folder and any(_readable_files(root, folder, self.access(skill))):
+                return True
+        return False
 
     def _publish(self, root: Root, changes: Changes) -> None:
         names = set()
@@ -105,7 +109,7 @@ class SkillSource(Source):
                 bindings.append(self._binding(skill))
             else:
                 removed.append(Identity("skill", "", name))
-        needs_reader = any(map(self._has_files, self._active.values()))
+        needs_reader = self._has_any_files()
         if needs_reader and not self._reader_is_listed:
             bindings.append(self._reader.binding)
         elif self._reader_is_listed and not needs_reader:
