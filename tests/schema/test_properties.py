@@ -119,7 +119,7 @@ async def test_a_provider_gets_valid_schemas_without_hidden_fields(provider, see
             assert "properties" in each.input_schema
             assert_self_contained(each.input_schema)
         offered = dict(declared(provider, adapter.tools(registry)))
-        assert offered.keys() == schemas.keys()
+        assert offered.keys() == {*schemas, "read_result"}
         for schema in offered.values():
             assert_self_contained(schema)
             assert {"secret", "tenant"}.isdisjoint([*schema["properties"], *schema.get("required", ())])

@@ -20,7 +20,14 @@ _MAX_POLICY_DIGESTS = 256
 def view_key(view: View) -> tuple[Hashable, ...]:
     """Equal for views that list the same tools, in this process."""
     scope = scope_of(view)
-    return scope.state, scope.tenant, scope.context.roles, scope.compact, _policies_digest(scope.stack.policies)
+    return (
+        scope.state,
+        scope.tenant,
+        scope.context.roles,
+        scope.compact,
+        scope.code,
+        _policies_digest(scope.stack.policies),
+    )
 
 
 def caller_key(view: View) -> Hashable:

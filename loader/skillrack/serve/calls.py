@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from skillrack.checkpoint.pipeline import CallPipeline
 from skillrack.protocol import elicitation, requests
 from skillrack.protocol.elicitation import Answer
+from skillrack.search.compact import RUN_CODE
 from skillrack.serve import questions
 from skillrack.serve.paused_calls import Outcome, PausedCalls
 from skillrack.serve.questions import AskClient
@@ -76,8 +77,12 @@ class Calls:
         on_progress: OnProgress | None,
     ) -> Outcome:
         client_approves = "form" in request.client.elicitation_modes and scope_of(view).approve is None
-        tokens = self._tokens if client_approves and request.client.modern else None
-        approver = partial(questions.ask_for_approval, ask) if client_approves and not tokens else None
+        # A token has the client repeat the call, which would repeat a program's earlier calls. So a program waits.
+        is_program = _is_program(view, name, arguments)
+        tokens = self._tokens if client_approves and request.client.modern and not is_program else None
+        approver = None
+        if client_approves and not tokens:
+            approver = partial(questions.ask_for_approval, ask, can_restart=not is_program)
         scope = scope_of(view.view(elicit=request.session.elicit, approve=approver))
         pipeline = CallPipeline(scope, name, arguments, on_progress=on_progress, approved=approved)
         previous = CURRENT_ELICIT.set(partial(questions.relay, request, ask))
@@ -124,6 +129,11 @@ async def _record_refusal(view: View, name: str, arguments: Any, answer: Answer)
 
     # The extra layer stops the call even if the tool no longer needs approval.
     return await view.view(policy=Policy(ask="*"), approve=refuse).call(name, arguments)
+
+
+def _is_program(view: View, name: str, arguments: Any) -> bool:
+    tool = target_tool(view, name, arguments) if scope_of(view).code else None
+    return tool is not None and tool.name == scope_of(view).name_of(RUN_CODE)
 
 
 def _has_fixed_arguments(approval: ApprovalRequest) -> bool:

@@ -109,7 +109,7 @@ class PausedCalls:
             call.stop()
             return call.task.result()
         question, answer = asked
-        state = (_NOT_STARTED if question.is_approval else _RUNNING) + secrets.token_urlsafe(24)
+        state = (_NOT_STARTED if question.can_restart else _RUNNING) + secrets.token_urlsafe(24)
         key = _key(call.request, state)
         expiry = asyncio.get_running_loop().call_later(questions.ANSWER_SECONDS, self._expire, key)
         self._pauses[key] = _Pause(call, question, answer, expiry)

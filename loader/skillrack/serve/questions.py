@@ -32,7 +32,8 @@ class ClientQuestion(NamedTuple):
     """The params of `elicitation/create`."""
     key: str = DEFAULT_KEY
     """Its name in `inputRequests`, from 2026 on."""
-    is_approval: bool = False
+    can_restart: bool = False
+    """True if nothing has run yet, so that the call may start again where it is no longer waiting."""
 
 
 AskClient = Callable[[ClientQuestion], Awaitable[Answer]]
@@ -42,7 +43,7 @@ def approval_question(approval: ApprovalRequest) -> ClientQuestion:
     """Show the arguments that will run, without the fixed ones, which the client must not learn."""
     arguments = json.dumps(approval.visible_arguments, indent=2, ensure_ascii=False)
     message = printable(f"{approval.reason}\n\n{arguments}\n\nRun it?")
-    return ClientQuestion({"message": message, "requestedSchema": _APPROVAL_FORM}, is_approval=True)
+    return ClientQuestion({"message": message, "requestedSchema": _APPROVAL_FORM})
 
 
 def is_approved(answer: Answer) -> bool:
@@ -59,9 +60,9 @@ def refusal(name: str, answer: Answer) -> ToolError:
     return ToolError("denied", f"{name} was not run: {reason}.", hint=DO_NOT_RETRY)
 
 
-async def ask_for_approval(ask: AskClient, approval: ApprovalRequest) -> bool:
+async def ask_for_approval(ask: AskClient, approval: ApprovalRequest, *, can_restart: bool) -> bool:
     """An approver that asks the client."""
-    answer = await ask(approval_question(approval))
+    answer = await ask(approval_question(approval)._replace(can_restart=can_restart))
     if not is_approved(answer):
         raise refusal(approval.tool.name, answer)
     return True

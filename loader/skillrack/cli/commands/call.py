@@ -16,6 +16,7 @@ from skillrack.policy import approval
 from skillrack.policy.remembered import RememberedAnswers
 from skillrack.registry import Registry
 from skillrack.schema import text_values
+from skillrack.search.compact import RUN_CODE
 from skillrack.terminal import TerminalApprover
 from skillrack.types import jsondata, limits
 from skillrack.types.errors import ToolError
@@ -23,6 +24,7 @@ from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import sanitize
 from skillrack.types.result import Result, raw_content
 from skillrack.types.text import shorten
+from skillrack.view import scope_of
 
 
 async def command(
@@ -50,6 +52,7 @@ async def command(
       skillrack call summarize-url url=https://example.com
       skillrack call notes__write_note name=todo text="Buy milk"
       skillrack call notes__delete_note --args '{"name": "todo"}' --yes
+      skillrack call run_code code='await notes__list_notes()'
     """
     if timeout is not None and not 0 < timeout < float("inf"):
         raise UsageError(f"--timeout is {timeout:g}.", "Give a number of seconds above 0.")
@@ -58,7 +61,8 @@ async def command(
     answers = _answers_file(setup)
     approve = (lambda _: True) if yes else TerminalApprover(answers) if output.is_interactive() else None
     async with setup.open(lazy=True) as (registry, view):
-        view = caller.apply(view).view(approve=approve)
+        entry = scope_of(view).snapshot.entries.get(name)
+        view = caller.apply(view).view(approve=approve, code=entry is not None and entry.identity == RUN_CODE)
         if tool := await lookup.find_tool(registry, view, name):
             try:
                 arguments = text_values.parse_pairs(pairs, tool.input_schema, arguments)

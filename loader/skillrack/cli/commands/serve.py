@@ -30,6 +30,7 @@ async def command(
         str | None, typer.Option(metavar="[HOST:]PORT", help="Serve HTTP, on loopback unless a host is given.")
     ] = None,
     compact: Annotated[bool, typer.Option("--compact", help="List only search_tools and call_tool.")] = False,
+    code: Annotated[bool, typer.Option("--code", help="Like --compact, with run_code for programs.")] = False,
     lazy: Annotated[bool, typer.Option("--lazy", help="Start each server at its first call.")] = False,
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A name that HTTP clients reach this by. Repeatable.")
@@ -48,7 +49,7 @@ async def command(
       skillrack serve --http 8000 --profile observe
     """
     _refuse_recursion(setup)
-    opening = _open_view(setup, compact, lazy)
+    opening = _open_view(setup, compact, code, lazy)
     if http is not None:
         await _serve_http(opening, http, allow_host or [], allow_origin or [])
     elif allow_host or allow_origin:
@@ -58,9 +59,9 @@ async def command(
 
 
 @asynccontextmanager
-async def _open_view(setup: Setup, compact: bool, lazy: bool) -> AsyncIterator[View]:
+async def _open_view(setup: Setup, compact: bool, code: bool, lazy: bool) -> AsyncIterator[View]:
     async with setup.open(watch=True, lazy=lazy) as opened:
-        yield opened.view.view(compact=compact)
+        yield opened.view.view(compact=compact, code=code)
 
 
 def _refuse_recursion(setup: Setup) -> None:
