@@ -18,7 +18,7 @@ TOOLS = HERE.parent / ".tools"
 PEERS_PYTHON = TOOLS / "peers" / "bin" / "python"
 
 Role = Literal["ours", "peer", "floor"]
-Unit = Literal["seconds", "per second", "bytes", "share"]
+Unit = Literal["seconds", "per second", "bytes", "share", "count"]
 
 
 class Comparison(NamedTuple):

@@ -141,6 +141,8 @@ def _spread(values, unit):
 def _amount(value, unit):
     if unit == "share":
         return f"{_digits(value * 100)}%"
+    if unit == "count":
+        return f"{value:,.0f}"
     if unit == "per second":
         return f"{_digits(value)}/s"
     size, name = next((scale for scale in SCALES[unit] if abs(value) >= scale[0]), SCALES[unit][-1])
