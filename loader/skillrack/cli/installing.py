@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from skillrack.cli import output
-from skillrack.cli.output import Line
+from skillrack.cli.output import Line, Style
 from skillrack.cli.status import CommandError
 from skillrack.cli.table import table
 from skillrack.install.contents import Contents
@@ -18,7 +18,8 @@ from skillrack.install.project import Change
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
 
-_MAX_LINES = 20
+_SHORT_COMMIT_LENGTH = 7
+_MAX_ITEMS = 20
 _MAX_DESCRIPTION = 200
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -125,29 +126,32 @@ def _contents(change: Change) -> Contents:
 
 def _change_lines(change: Change) -> list[Line]:
     action = _action(change)
-    origin = ""
-    if entry := change.new:
-        was = f"{change.old.commit[:7]} -> " if change.old and action == "updated" else ""
-        is_pinned = bool(entry.ref) and entry.commit.startswith(entry.ref.lower())
-        ref = " (pinned)" if is_pinned else f" ({entry.ref})" if entry.ref else ""
-        origin = f"  {was}{entry.commit[:7]}{ref}"
-        if action == "added":
-            origin += f" from {entry.source}, {output.plural(len(change.new_files or ()), 'file')}"
+    style: Style = "dim" if action == "unchanged" else "green"
+    lines: list[Line] = [[(f"{action} ", style), (change.label, "bold"), (_origin(change), "dim")]]
     details = [f"{kind} {path}" for path, kind in _file_changes(change).items()]
     for kind, items in _contents(change).items():
-        # Each server is shown in full, since it will run outside the sandbox.
-        details += (
-            [f"server {each}" for each in items] if kind == "servers" else [f"{kind}: {', '.join(_capped(items))}"]
-        )
-    heading: Line = [
-        (f"{action} ", "dim" if action == "unchanged" else "green"),
-        (change.label, "bold"),
-        (origin, "dim"),
-    ]
-    return [
-        heading,
-        *(line for each in details for line in output.wrap_line([f"  {_one_line(each)}"], output.width(), 4)),
-    ]
+        if kind == "servers":
+            # None is left out, since they will run outside the sandbox.
+            details += (f"server {each}" for each in items)
+        else:
+            details.append(f"{kind}: {', '.join(_capped(items))}")
+    for detail in details:
+        lines += output.wrap_line([f"  {_one_line(detail)}"], output.width(), indent=4)
+    return lines
+
+
+def _origin(change: Change) -> str:
+    new = change.new
+    if new is None:
+        return ""
+    version = new.commit[:_SHORT_COMMIT_LENGTH]
+    if new.ref:
+        version += " (pinned)" if new.ref.lower().startswith(version) else f" ({new.ref})"
+    if change.old is None:
+        return f"  {version} from {new.source}, {output.plural(len(change.new_files or ()), 'file')}"
+    if change.old.hash != new.hash:
+        return f"  {change.old.commit[:_SHORT_COMMIT_LENGTH]} -> {version}"
+    return f"  {version}"
 
 
 def _change_json(change: Change) -> JsonObject:
@@ -166,8 +170,8 @@ def _change_json(change: Change) -> JsonObject:
 
 def _capped(items: Sequence[str]) -> list[str]:
     """The first items, each on one line, so that a file's name cannot pass for a line of ours."""
-    more = [f"and {len(items) - _MAX_LINES:,} more"] if len(items) > _MAX_LINES else []
-    return [*map(_one_line, items[:_MAX_LINES]), *more]
+    more = [f"and {len(items) - _MAX_ITEMS:,} more"] if len(items) > _MAX_ITEMS else []
+    return [*map(_one_line, items[:_MAX_ITEMS]), *more]
 
 
 def _one_line(text: str) -> str:

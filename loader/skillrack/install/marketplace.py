@@ -39,7 +39,7 @@ class Listing:
                     raise InstallError("its marketplace points to a folder on this computer.")
                 ref = text_field(self.source, "sha") or text_field(self.source, "ref") or address.ref
                 return address.at(ref, text_field(self.source, "path") or address.path)
-        hint = "Download it yourself, and load it with --plugin."
+        hint = "Download it yourself, and load it with `skillrack list --plugin DIR`."
         raise InstallError("its marketplace gives a source that is not a git repository.", hint)
 
 

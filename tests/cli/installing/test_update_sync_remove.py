@@ -187,3 +187,27 @@ def test_a_folder_is_replaced_where_the_system_has_no_atomic_exchange(repo, inst
     with open_installer(tmp_path, lambda _: nullcontext(print), force=False) as installer:
         installer.update(["pdf"])
     assert sorted(files("skills/pdf")) == ["SKILL.md", "new.sh", "scripts/fill.py"]
+
+
+def test_a_running_host_sees_each_change_of_a_plugin_as_one_event(run, remote, tmp_path):
+    repo = remote("plugin")
+    skills = {f"skills/{name}/SKILL.md": skill_text(name, "One.") for name in "ab"}
+    repo.commit(skills | {".claude-plugin/plugin.json": '{"name": "notes"}'})
+    write_skill(tmp_path / "skills", "own").with_name("notes.md").touch()
+    (tmp_path / "plugins").mkdir()
+    events = []
+    with Registry(skills=[tmp_path / "skills"], plugins=[tmp_path / "plugins"]) as registry:
+        registry.subscribe(events.append)
+        run("add", "acme/plugin")
+        eventually_sync(lambda: events)
+        assert run("call", "notes__a").out.startswith("One.")
+        repo.commit({"skills/a/SKILL.md": skill_text("a", "Two."), "skills/c/SKILL.md": skill_text("c")})
+        run("update")
+        eventually_sync(lambda: len(events) > 1)
+        run("remove", "notes")
+        eventually_sync(lambda: len(events) > 2)
+    assert events == [
+        CatalogChanged(added=("notes__a", "notes__b")),
+        CatalogChanged(added=("notes__c",), changed=("notes__a",)),
+        CatalogChanged(removed=("notes__a", "notes__b", "notes__c")),
+    ]
