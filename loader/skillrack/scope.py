@@ -15,7 +15,7 @@ from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.search import compact
 from skillrack.state import RegistryState, TenantState
 from skillrack.store import invoked_skills
-from skillrack.types.binding import Invoker
+from skillrack.types.binding import Invoker, ToolBinding
 from skillrack.types.call import Approver, Elicit
 from skillrack.types.context import Context
 from skillrack.types.events import Event
@@ -74,6 +74,23 @@ class Scope:
             # Its description depends on the other tools.
             return next(tool for tool in self.listed_tools() if tool.name == name)
         return found.tool if found else None
+
+    def binding_of(self, name: str) -> ToolBinding | None:
+        found = self.find(name)
+        return found.entry.binding if found else None
+
+    def instructions(self) -> dict[str, str]:
+        """By server id, the instructions of each server that has a tool for this caller."""
+        self.state.require_opened()
+        shared = self.state.catalog.instructions
+        own = self.tenant.catalog.instructions if self.tenant else {}
+        found: dict[str, str] = {}
+        for tool in self.callable_tools() if shared or own else ():
+            if tool.server and tool.server not in found and (tool.server in shared or tool.server in own):
+                entry = self._entry(tool.name)
+                if entry and (text := (shared if entry.trusted else own).get(tool.server)):
+                    found[tool.server] = text
+        return found
 
     def name_of(self, identity: Identity) -> str | None:
         found = self._find_identity(identity)

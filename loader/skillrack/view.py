@@ -8,6 +8,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any, TypeVar, get_args
 
+from skillrack.catalog import instructions
 from skillrack.checkpoint import slash_command
 from skillrack.checkpoint.arguments import Arguments
 from skillrack.checkpoint.pipeline import CallPipeline
@@ -43,6 +44,13 @@ class View:
     def get(self, name: str) -> Tool | None:
         """Return the tool of this name if the view can call it, even if a compact view does not list it; else None."""
         return self._scope.get(name)
+
+    def instructions(self) -> str:
+        """Return text for a system prompt: the instructions of each server that has a tool in this view.
+
+        Each is under its server's id, and together they have at most 20,000 characters. Without any, it is empty.
+        """
+        return instructions.combine(self._scope.instructions())
 
     def search(self, query: str, limit: int = 5) -> list[Tool]:
         """Find tools by what they do. The first search builds the index.

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from skillrack.catalog.naming import resolve_collisions
 from skillrack.catalog.snapshot import Entry, Snapshot
@@ -29,7 +29,10 @@ class Catalog:
     def __init__(self, emit: Callable[[Event], None], *, is_child: bool = False) -> None:
         self._trusted = not is_child
         self.snapshot = Snapshot({})
+        self.instructions: Mapping[str, str] = {}
+        """By server id. It is replaced and never changed, so readers need no lock."""
         self._emit = emit
+        self._fallbacks: dict[Identity, ToolBinding] = {}
         self._lock = threading.Lock()
         self._by_preferred_name: dict[str, dict[Identity, ToolBinding]] = {}
         self._colliding_names: set[str] = set()
@@ -47,10 +50,29 @@ class Catalog:
         if not changes:
             return
         with self._lock:
-            event = self._replace_snapshot(self._assign_names(changes))
-            # Under the lock, so that events keep the order of the changes.
-            if event.added or event.changed or event.removed:
-                self._emit(event)
+            self._apply(
+                changes | {key: each for key, each in self._fallbacks.items() if changes.get(key, each) is None}
+            )
+
+    def set_fallback(self, identity: Identity, binding: ToolBinding | None) -> None:
+        with self._lock:
+            previous = self._fallbacks.pop(identity, None)
+            if binding:
+                self._fallbacks[identity] = binding
+            current = self.find(identity)
+            if current is None or current.binding is previous:
+                self._apply({identity: binding})
+
+    def set_instructions(self, server: str, text: str | None) -> None:
+        with self._lock:
+            others = {id: each for id, each in self.instructions.items() if id != server}
+            self.instructions = others | {server: text} if text else others
+
+    def _apply(self, changes: dict[Identity, ToolBinding | None]) -> None:
+        """Called under the lock, so that events keep the order of the changes."""
+        event = self._replace_snapshot(self._assign_names(changes))
+        if event.added or event.changed or event.removed:
+            self._emit(event)
 
     def emit(self, event: Event) -> None:
         self._emit(event)

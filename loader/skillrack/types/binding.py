@@ -1,6 +1,6 @@
 """The contract between the sources of tools and the core, which do not import each other."""
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -9,6 +9,7 @@ from skillrack.types.call import Question
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.events import Event
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import Identity
 from skillrack.types.result import Result
 from skillrack.types.tool import Tool
@@ -21,6 +22,8 @@ class ToolLookup(Protocol):
     """The tools of the view that a call came through."""
 
     def get(self, name: str) -> Tool | None: ...
+
+    def binding_of(self, name: str) -> "ToolBinding | None": ...
 
     def search(self, query: str, limit: int) -> list[Tool]: ...
 
@@ -59,6 +62,38 @@ class Invocation(Protocol):
         """Whether a question about one of the two calls may be shown to the caller of the other."""
 
 
+class ServerFeatures(Protocol):
+    """What the gateway needs of a server beyond calls. Use it only within a call that has passed the checkpoint."""
+
+    completes: bool
+    """It suggests values for the arguments of its prompts and templates."""
+    sends_updates: bool
+    """It accepts subscriptions to a resource."""
+
+    async def request(self, invocation: Invocation, method: str, params: JsonObject) -> JsonObject:
+        """Send a request that only reads, on the caller's connection. Return its masked result, or raise ToolError."""
+
+    async def subscribe(self, invocation: Invocation, uri: str, on_update: Callable[[str], None]) -> Callable[[], None]:
+        """Have `on_update` called with the URI of each update, on the registry's loop, also after a reconnect.
+
+        Returns a function that ends the subscription. Raises ToolError.
+        """
+
+
+class RemoteFiles(Protocol):
+    """The files of a server's skill."""
+
+    @property
+    def frontmatter(self) -> JsonObject: ...
+
+    @property
+    def files(self) -> Mapping[str, JsonObject]:
+        """The `uri`, `digest` and `size` of each file, by its path in the skill."""
+
+    async def read(self, invocation: Invocation, path: str) -> bytes:
+        """Fetch and verify a file. Text comes without credentials and tag characters. Raises ToolError."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class ToolBinding:
     """A tool's definition and the code that runs it. The catalog renames the tool if its name is taken."""
@@ -79,6 +114,10 @@ class ToolBinding:
     """Checks what a schema cannot, before any approval, and returns the arguments in the form that `run` takes."""
     list_files: Callable[[], dict[str, str]] | None = None
     """Maps each file of a skill, SKILL.md first, from its path in the skill to its path on disk. Blocks."""
+    remote_files: RemoteFiles | None = None
+    """For a server's skill."""
+    server: ServerFeatures | None = None
+    """For a server's prompt, skill or resource reader."""
     roles: frozenset[str] = frozenset()
     """If there are any, the caller needs one of them."""
     hidden_from: frozenset[Invoker] = frozenset()
@@ -115,6 +154,12 @@ class CatalogWriter(Protocol):
 
     def update(self, bindings: Iterable[ToolBinding] = (), removed: Iterable[Identity] = ()) -> None:
         """Add, replace and remove tools, as one change."""
+
+    def set_fallback(self, identity: Identity, binding: ToolBinding | None) -> None:
+        """Set or remove the binding that the catalog has under `identity` while `update` has given it no other."""
+
+    def set_instructions(self, server: str, text: str | None) -> None:
+        """Set or remove a server's instructions."""
 
     def report(self, owner: Hashable, diagnostics: Iterable[Diagnostic] = ()) -> None:
         """Replace all diagnostics that `owner` has reported before."""

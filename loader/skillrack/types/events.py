@@ -24,6 +24,7 @@ class ServerStatus:
         startup_seconds: How long its latest start took.
         error: Why it last failed, until it is ready again.
         required: Whether its entry has `"required": true`.
+        instructions: What it tells a model about its use. `view.instructions()` puts them into a system prompt.
     """
 
     id: str
@@ -35,6 +36,7 @@ class ServerStatus:
     startup_seconds: float | None = None
     error: str | None = None
     required: bool = False
+    instructions: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,6 +31,11 @@ class Identity(NamedTuple):
         return sanitize(self.unsanitized_name)[:MAX_NAME_LENGTH] or "_"
 
 
+def resource_reader(server: str) -> Identity:
+    """The identity of `<server>__read_resource`."""
+    return Identity("resources", server, "read_resource")
+
+
 def strip_server_prefix(server: str, name: str) -> str:
     return name.removeprefix(f"{server}:")
 

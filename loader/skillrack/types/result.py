@@ -19,6 +19,9 @@ T = TypeVar("T")
 Decision = Literal["allowed", "approved", "approval_required", "denied", "refused"]
 """What the checkpoint decided. `refused` is a call that never came to a decision, such as an unknown tool."""
 
+LINK_READER_KEY = "skillrack/reader"
+"""The key in a link's `_meta` for the name of the tool that opens it."""
+
 
 class _LazyBlocks:
     """Keeps text as strings until blocks are asked for, because importing their types slows every command."""
@@ -177,7 +180,8 @@ def block_text(block: ContentBlock | str) -> str:
     if block.type == "text":
         return block.text
     if block.type == "resource_link":
-        return f"[link: {block.name} at {block.uri}]"
+        reader = (block.meta or {}).get(LINK_READER_KEY)
+        return f"[link: {block.name} at {block.uri}{f' (open it with {reader})' if reader else ''}]"
     if block.type == "resource":
         label = f"[file: {block.resource.uri}, {block.resource.mime_type or 'binary'}]"
         return str(getattr(block.resource, "text", label))

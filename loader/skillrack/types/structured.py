@@ -50,6 +50,15 @@ def replace_media_data(text: str, labels: Mapping[str, str]) -> str:
     return _BASE64_IN_TEXT.sub(lambda match: labels.get(match[0]) or labels.get(match[1]) or match[0], text)
 
 
+def _is_message_of(message: Any, payload: str) -> bool:
+    match message:
+        case {"role": str(), "content": {"type": "text", "text": str(text)}, **rest}:
+            return not rest and text.strip() == payload.strip()
+        case {"role": str(), "content": {"type": "image" | "audio" | "resource" | "resource_link"}, **rest}:
+            return not rest
+    return False
+
+
 class _Content:
     """A result's content, prepared for comparison with its data. In doubt, the data counts as not carried."""
 
@@ -59,7 +68,7 @@ class _Content:
         self._text = "\n".join(_payload(part) for part in content if _media_type(part) is None)
 
     def carries(self, data: Any) -> bool:
-        if self._has_value(data):
+        if self._has_value(data) or self._has_messages(data):
             return True
         if not isinstance(data, dict) or len(data) > _MAX_SEARCHED_FIELDS:
             return False
@@ -67,6 +76,15 @@ class _Content:
         if len(data) == 1 and self._has_value(*data.values()):
             return True
         return all(self._has_field(key, value) for key, value in data.items())
+
+    def _has_messages(self, data: Any) -> bool:
+        """Whether `data` is a prompt whose messages are the content, block for block."""
+        if not isinstance(data, dict) or not data.keys() <= {"messages", "description"}:
+            return False
+        messages = data.get("messages")
+        if not isinstance(messages, list) or len(messages) != len(self._payloads):
+            return False
+        return all(map(_is_message_of, messages, self._payloads))
 
     def _has_value(self, value: Any) -> bool:
         if value in self._values or value in self._payloads:

@@ -26,6 +26,7 @@ class Tool:
         destructive: Whether it declares that it may destroy data; None if it does not say.
         meta: A skill's frontmatter or a server tool's `_meta`, as JSON data.
         annotations: The MCP annotations that the three flags come from.
+        icons: The MCP icons of a server's tool or prompt.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Tool:
     destructive: bool | None = None
     meta: dict[str, Any] = field(default_factory=dict)
     annotations: dict[str, Any] = field(default_factory=dict)
+    icons: tuple[dict[str, Any], ...] = ()
 
     def __hash__(self) -> int:
         return hash(self.name)
