@@ -246,6 +246,30 @@ async def test_closing_the_registry_ends_programs_and_their_workers(registry, vi
     await eventually(lambda: not any(is_running(worker.pid) for worker in workers))
 
 
+async def test_one_user_cannot_hold_every_worker(view, events, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROGRAMS_PER_USER", 1)
+    ann, bob = (view.view(context=Context(user_id=name)) for name in ("ann", "bob"))
+    running = asyncio.create_task(run(ann, "await hang()"))
+    await eventually(lambda: events)
+    assert (await run(ann, "1")).error.code == "unavailable"
+    assert (await run(bob, "1")).text == "1"
+    running.cancel()
+    await asyncio.wait([running])
+    assert (await run(ann, "1")).text == "1"
+
+
+async def test_a_program_can_be_cancelled_at_any_moment(view):
+    choose = random.Random(3)
+    programs = ["while True: print('a')", "while True: await echo()", "import time\ntime.sleep(20)", "while True: pass"]
+    for _ in range(40):
+        running = asyncio.create_task(run(view, choose.choice(programs)))
+        await asyncio.wait([running], timeout=choose.random() / 50)
+        running.cancel()
+        done, _ = await asyncio.wait([running], timeout=10)
+        assert done
+    assert (await run(view, "1")).text == "1"
+
+
 async def test_inner_calls_are_audited_under_the_programs_id(tools, tmp_path):
     path = tmp_path / "audit.jsonl"
     async with Registry(tools=tools, middleware=[AuditLog(path), RateLimit(concurrent=1)]) as registry:

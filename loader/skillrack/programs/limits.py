@@ -6,9 +6,12 @@ from skillrack.types.limits import MIB
 MAX_SECONDS = 30
 MAX_MEMORY = 256 * MIB
 MAX_CALLS = 200
+MAX_CODE_CHARS = 1_000_000
 MAX_PRINTED_CHARS = 10_000_000
 # In one call's arguments, or in the last value. Converting them blocks the host's loop.
 MAX_ITEMS = 1_000_000
 # Each program holds a worker process, also while it waits for a person. Further ones wait for a worker.
-MAX_WORKERS = 32
+MAX_WORKERS = 64
 WORKER_WAIT_SECONDS = 30
+# So that one user cannot hold every worker.
+MAX_PROGRAMS_PER_USER = 32

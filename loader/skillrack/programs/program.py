@@ -19,7 +19,7 @@ from skillrack.types import jsondata
 from skillrack.types.errors import ToolError
 from skillrack.types.limits import format_size
 from skillrack.types.result import Result, replace_result
-from skillrack.types.text import did_you_mean
+from skillrack.types.text import did_you_mean, shorten
 
 _UNDEFINED_NAME = re.compile(r"name '(\w+)' is not defined$")
 _SCRIPT_NAME = 'File "<python-input-0>", '
@@ -103,7 +103,8 @@ class Program:
             hint = did_you_mean(name[1], (tool.name for tool in self._scope.callable_tools()))
         elif isinstance(exception, TypeError | AttributeError) and "'coroutine'" in str(exception):
             hint = "Put `await` before the call."
-        return ToolError("execution", f"The program failed.\n{error.display().replace(_SCRIPT_NAME, '')}", hint=hint)
+        traceback = shorten(error.display(), limits.MAX_PRINTED_CHARS).replace(_SCRIPT_NAME, "")
+        return ToolError("execution", f"The program failed.\n{traceback}", hint=hint)
 
     def _with_record(self, error: ToolError) -> ToolError:
         calls = self._queue.calls

@@ -37,7 +37,8 @@ Limits: {limits.MAX_SECONDS} s, {format_size(limits.MAX_MEMORY)}, {limits.MAX_CA
 class ProgramSource(Source):
     def __init__(self, context: SourceContext) -> None:
         self._context = context
-        tool = builtin_tool(RUN_CODE.name, _DESCRIPTION, {"code": {"type": "string"}}, ["code"])
+        code = {"type": "string", "maxLength": limits.MAX_CODE_CHARS}
+        tool = builtin_tool(RUN_CODE.name, _DESCRIPTION, {"code": code}, ["code"])
         # Each inner call has its own timeout, and a person may take minutes to approve one.
         self._binding = ToolBinding(
             tool, self._run, timeout=MAX_CALL_SECONDS, is_meta_tool=True, yields_name=True, exempt_from_tiers=True
@@ -45,7 +46,8 @@ class ProgramSource(Source):
         self._pool: AsyncMonty | None = None
         self._pool_lock = asyncio.Lock()
         self._resources = AsyncExitStack()
-        self._programs: set[Program] = set()
+        self._programs: dict[Program, tuple[str | None, str | None]] = {}
+        """The tenant and user of each running program."""
         self._closed = False
 
     async def load(self) -> None:
@@ -63,14 +65,18 @@ class ProgramSource(Source):
 
         assert isinstance(invocation, Execution)
         pool = self._pool or await run_on(self._context.runner.loop, self._open_pool())
+        user = invocation.context.tenant, invocation.context.user_id
+        if any(user) and list(self._programs.values()).count(user) >= limits.MAX_PROGRAMS_PER_USER:
+            message = f"The program was not run: the limit of {limits.MAX_PROGRAMS_PER_USER} for each user is reached."
+            raise ToolError("unavailable", message, hint="Retry when one of your programs has ended.")
         program = Program(invocation)
-        self._programs.add(program)
+        self._programs[program] = user
         try:
             if self._closed:
                 raise _closed_error()
             return await program.run(pool)
         finally:
-            self._programs.discard(program)
+            del self._programs[program]
 
     async def _open_pool(self) -> AsyncMonty:
         from pydantic_monty import AsyncMonty
