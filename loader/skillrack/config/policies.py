@@ -1,11 +1,12 @@
 """Reads the policy and profiles of a config. Anything that may be a misplaced or misspelled restriction is an error."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from skillrack.config.dialects import CONTAINERS, is_entry
 from skillrack.config.document import Document, duplicate_keys
+from skillrack.types.context_values import parse_fixed_value
 from skillrack.types.errors import ConfigError
 from skillrack.types.policy import Policy
 from skillrack.types.text import is_typo
@@ -67,4 +68,12 @@ def _object(value: Any) -> Mapping[str, Any]:
 
 
 def _policy(value: Any) -> Policy:
-    return value if isinstance(value, Policy) else Policy(**{str(key): item for key, item in _object(value).items()})
+    if isinstance(value, Policy):
+        return value
+    policy = Policy(**{str(key): item for key, item in _object(value).items()})
+    # Only in a config: a value that the host's code gives may be a user's text, and has functions for this.
+    fixed = {
+        pattern: {path: parse_fixed_value(each) for path, each in values.items()}
+        for pattern, values in policy.fixed_arguments.items()
+    }
+    return replace(policy, fixed_arguments=fixed)

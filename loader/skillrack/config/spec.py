@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
+from skillrack.config.address_guard import AddressGuard
 from skillrack.config.schema import LAUNCH_FIELDS, ClientCredentials, ServerEntry
 from skillrack.config.variables import Variables, read_env_file
 from skillrack.types import jsondata
@@ -43,6 +44,18 @@ class ServerSpec:
     """Why it cannot be started."""
     diagnostics: tuple[Diagnostic, ...] = field(default=(), compare=False, repr=False)
     """The problems in its entry."""
+    guard: AddressGuard | None = field(default=None, compare=False, repr=False)
+    """Limits where a tenant's server may be. The host's own servers have none."""
+
+    @property
+    def trusted(self) -> bool:
+        """False for a tenant's server, which gets nothing of the host's: no login, cache or trace context."""
+        return self.guard is None
+
+    @property
+    def uses_cache(self) -> bool:
+        """Whether what it lists is kept on disk."""
+        return self.client is None and self.trusted
 
     @property
     def usable(self) -> bool:

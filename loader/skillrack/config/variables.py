@@ -9,6 +9,7 @@ from pathlib import Path
 
 from skillrack.config.textfile import read_text
 from skillrack.types import limits
+from skillrack.types.context_values import CONTEXT_FIELDS, CONTEXT_VARIABLE
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.text import shorten
 
@@ -16,8 +17,6 @@ from skillrack.types.text import shorten
 MAX_VARIABLE_DEPTH = 20
 # Text that variables may add to one entry. Operating systems limit a command line and its environment to about this.
 MAX_EXPANDED_SIZE = 1 * limits.MIB
-
-CONTEXT_VARIABLE = re.compile(r"\$\{context:(token|user_id|agent_id|thread_id|metadata\.[^{}]+)\}")
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*+"
 _REFERENCE = re.compile(
@@ -208,7 +207,7 @@ def _unset(name: str, value: str | None = None, explanation: str | None = None) 
 def _unsupported(expression: str) -> DiagnosticError:
     hint = f"Use ${{NAME}} or ${{NAME:-default}}, and set NAME in the environment or in .env. {_ESCAPE_HINT}"
     if expression.startswith("context:"):
-        hint = 'Only "user_headers" can use it, with token, user_id, agent_id, thread_id or metadata.KEY.'
+        hint = f'Only "user_headers" can use it, with {CONTEXT_FIELDS}.'
     # What follows the name in ${TOKEN:text} may be a secret that was meant as a default.
     shown = re.sub(r"^([A-Z][A-Z0-9_]*+:).+", r"\1...", expression, flags=re.DOTALL)
     return DiagnosticError("server_variable_unset", f"${{{shorten(shown)}}} cannot be expanded here.", hint)

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, Literal, get_args
 
 from skillrack.types import jsondata
+from skillrack.types.context_values import ContextTemplate
 from skillrack.types.errors import ConfigError
 from skillrack.types.rules import ANY_FIELD, Rule, RuleSyntaxError, parse_rule
 from skillrack.types.text import as_tuple, did_you_mean
@@ -100,7 +101,7 @@ class Policy:
     def _key(self) -> tuple[object, ...]:
         """Equal policies share what is compiled from them. Values compare as JSON, because in Python `1 == True`."""
         fixed = tuple(
-            (pattern, path, id(value) if callable(value) else jsondata.compact(value))
+            (pattern, path, _fixed_key(value))
             for pattern, values in self.fixed_arguments.items()
             for path, value in values.items()
         )
@@ -117,6 +118,8 @@ class FilePolicy:
     profiles: Mapping[str, Policy] = field(default_factory=dict)
     auto_approve: frozenset[tuple[str, str]] = frozenset()
     """Server and tool, from the servers' own entries."""
+    server_roles: frozenset[tuple[str, frozenset[str]]] = frozenset()
+    """Server and the roles of which its callers need one, from the servers' own entries."""
 
 
 ConfigPolicy = tuple[FilePolicy, ...]
@@ -129,6 +132,12 @@ def is_exact(pattern: str) -> bool:
 
 def is_selector(pattern: str) -> bool:
     return pattern.startswith(("kind:", "server:"))
+
+
+def _fixed_key(value: Any) -> object:
+    if isinstance(value, ContextTemplate):
+        return value
+    return id(value) if callable(value) else jsondata.compact(value)
 
 
 def _texts(key: str, value: Any) -> tuple[str, ...]:

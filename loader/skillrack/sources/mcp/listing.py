@@ -8,7 +8,7 @@ from typing import Any
 from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
 from skillrack.protocol.jsonrpc import replace_infinity
 from skillrack.sources.mcp.session import Session
-from skillrack.types import limits
+from skillrack.types import jsondata, limits
 from skillrack.types.diagnostic import DiagnosticError
 
 REPORT_TO_AUTHOR = "This is a bug in the server. Report it to its author."
@@ -20,6 +20,9 @@ _ZERO_TTL_SECONDS = 1.0
 # A list is used for at least this many times as long as it took to fetch, so that a slow one costs a tenth at most.
 _MIN_AGE_FACTOR = 10
 _MAX_TTL_MS = 24 * 3600 * 1000
+# A tenant's lists stay in the memory that all tenants share.
+MAX_TENANT_ITEMS = 1_000
+MAX_TENANT_BYTES = 4 * limits.MIB
 
 
 @dataclass
@@ -60,6 +63,8 @@ async def fetch(session: Session, method: str, key: str) -> Listing:
     began = time.monotonic()
     cursors: set[str] = set()
     cursor = None
+    max_items = limits.SERVER_TOOLS if session.trusted else MAX_TENANT_ITEMS
+    size = 0
     while True:
         try:
             page = await session.request(method, {} if cursor is None else {"cursor": cursor})
@@ -75,12 +80,15 @@ async def fetch(session: Session, method: str, key: str) -> Listing:
         if cursor == "" and items == listing.items[: len(items)] and items:
             # Servers written in Go end with an empty cursor, and answer it with the first page.
             break
+        if not session.trusted and (size := size + len(jsondata.compact(items))) > MAX_TENANT_BYTES:
+            message = f"its list of {key} is past the limit of {limits.format_size(MAX_TENANT_BYTES)}."
+            raise DiagnosticError("server_bad_listing", message, f"Have the server list fewer {key}.")
         listing.items += items
         if isinstance(ttl_ms := page.get("ttlMs"), int | float):
             listing.ttl = min(listing.ttl, max(min(ttl_ms, _MAX_TTL_MS), 0) / 1000)
         cursor = page.get("nextCursor")
-        if len(listing.items) > limits.SERVER_TOOLS:
-            reason = f"it is past the limit of {limits.SERVER_TOOLS:,} {key}"
+        if len(listing.items) > max_items:
+            reason = f"it is past the limit of {max_items:,} {key}"
         elif not isinstance(cursor, str) or (cursor == "" and cursor in cursors):
             break
         elif cursor in cursors:
@@ -90,7 +98,7 @@ async def fetch(session: Session, method: str, key: str) -> Listing:
         else:
             cursors.add(cursor)
             continue
-        del listing.items[limits.SERVER_TOOLS :]
+        del listing.items[max_items:]
         message = f"its list of {key} is incomplete: {reason}."
         listing.problems.append(DiagnosticError("server_bad_listing", message, REPORT_TO_AUTHOR))
         break

@@ -47,6 +47,7 @@ class Session:
         self.protocol_version: str | None = None
         self.pid: int | None = None
         self.uses_param_headers = False
+        self.trusted = spec.trusted
         self._spec = spec
         self._on_tools_changed = on_tools_changed
         self._ask = ask
@@ -126,7 +127,7 @@ class Session:
         """
         token = next(self._progress_tokens)
         params["_meta"] = {"progressToken": token, **self._envelope}
-        if trace_context := trace.current():
+        if trace_context := self._trace_context():
             params["_meta"] |= trace_context
         self._calls[token] = call
         try:
@@ -147,8 +148,12 @@ class Session:
         return result
 
     async def _send(self, method: str, params: JsonObject) -> JsonObject:
-        meta = self._envelope | (trace.current() or {})
+        meta = self._envelope | (self._trace_context() or {})
         return await self.transport.request(method, params | {"_meta": meta} if meta else params)
+
+    def _trace_context(self) -> dict[str, str] | None:
+        """Baggage may hold anything that the host knows about the request, so a tenant's server gets none."""
+        return trace.current() if self.trusted else None
 
     async def _recover(self, error: RpcError, method: str, params: JsonObject, call: ServerCall) -> JsonObject:
         """Handle an error for a call's first request. If the user accepts the pages that it names, repeat it once."""

@@ -25,6 +25,8 @@ _BACKOFF = (0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
 _ON_DEMAND_SECONDS = 1.0
 # A connection that has answered a call, or lasted this long, was not part of a crash loop.
 _STABLE_SECONDS = 10.0
+# A host may add thousands of tenants' servers as it starts, and has not that many sockets to spare.
+_TENANT_UNUSED_SECONDS = 1.0
 
 
 class Supervisor:
@@ -175,8 +177,9 @@ class Supervisor:
                 spec = replace(self.spec, masker=self.masker)
                 failure = ConnectionFailure.from_error(spec, error, self._connector.stderr_tail(), started=started)
                 self._last_failure = failure
-                # A program that keeps failing is left until it is called. A remote server may come back at any time.
-                give_up = failures >= len(_BACKOFF) and self.spec.entry.command is not None
+                # A program that keeps failing is left until it is called, and so is a tenant's server. The host's own
+                # remote server may come back at any time.
+                give_up = failures >= len(_BACKOFF) and (self.spec.entry.command is not None or not self.spec.trusted)
                 if not started:
                     self._release_waiters(failure)
                 self._set("restarting" if has_ever_started and not give_up else "failed", failure.diagnostic)
@@ -216,6 +219,8 @@ class Supervisor:
             if (session.health.state == "silent") != (self.diagnostic is not None):
                 self._set("ready", None if self.diagnostic else unresponsive(self.spec))
             idle_timeout = self.spec.entry.idle_timeout_seconds
+            if not self.spec.trusted and not self.has_answered:
+                idle_timeout = _TENANT_UNUSED_SECONDS
             idle_at = math.inf if idle_timeout is None or self.calls else self.last_used + idle_timeout
             if (self._stopping and not (self.calls and self._drain)) or time.monotonic() >= idle_at:
                 return

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from skillrack.config.credentials import credentials
 from skillrack.config.spec import ServerSpec
-from skillrack.config.variables import CONTEXT_VARIABLE
 from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.types.context import Context
+from skillrack.types.context_values import CONTEXT_VARIABLE, context_value
 from skillrack.types.errors import ToolError
 
 MAX_USERS = 200
@@ -22,6 +22,7 @@ _VALID_HEADER_VALUE = re.compile(r"[!-~]+(?: +[!-~]+)*")
 class _Key(NamedTuple):
     """One user has several connections if a value differs between calls, as `thread_id` does."""
 
+    tenant: str | None
     user_id: str | None
     values: tuple[str, ...]
 
@@ -34,9 +35,8 @@ def values(spec: ServerSpec, context: Context) -> dict[str, str]:
     """
     found = {}
     for name in CONTEXT_VARIABLE.findall("\n".join(spec.entry.user_headers.values())):
-        field, _, key = name.partition(".")
-        value = context.metadata.get(key) if key else getattr(context, field)
-        if value is None or value == "":
+        value = context_value(context, name)
+        if value is None:
             message = f'Server "{spec.id}" needs the caller\'s {name}, and there is none.'
             raise ToolError("denied", message, {"missing": name}, "Ask the user to sign in.")
         if not _VALID_HEADER_VALUE.fullmatch(str(value)):
@@ -70,7 +70,7 @@ class Users:
             ToolError: `denied` as in `values`, or `unavailable` if there is no room for another connection.
         """
         filled = values(spec, context)
-        key = _Key(context.user_id, tuple(filled.values()))
+        key = _Key(context.tenant, context.user_id, tuple(filled.values()))
         if key not in self._supervisors:
             if len(self._supervisors) >= MAX_USERS:
                 self._make_room(spec, key)
@@ -89,8 +89,8 @@ class Users:
             self._retire(self._supervisors.pop(min(unused, key=lambda key: self._supervisors[key].last_used)))
             return
         # A user's first connection may pass the limit, so that one user's many connections lock nobody out.
-        users = {key.user_id or key for key in self._supervisors}
-        if len(users) >= MAX_USERS or new.user_id in users:
+        users = {(key.tenant, key.user_id) if key.user_id else key for key in self._supervisors}
+        if len(users) >= MAX_USERS or (new.tenant, new.user_id) in users:
             message = f'The call was not sent: server "{spec.id}" is at the limit of {MAX_USERS} users at once.'
             raise ToolError("unavailable", message, hint="Try again in a moment.")
 

@@ -33,7 +33,7 @@ class HttpConnector:
     ) -> None:
         self._spec = spec
         self._new_session = new_session
-        self._pool = _pools.setdefault((context, spec.id), ConnectionPool(context.runner.threads))
+        self._pool = _pools.setdefault((context, spec.id), ConnectionPool(context.runner.threads, spec.guard))
         self._credentials = Credentials(spec, self._pool, context.runner.threads, personal=personal)
         self.secrets = self._credentials.tokens
 

@@ -30,7 +30,8 @@ class Credentials:
         self._personal = personal
         self._oauth: OAuth | None = None
         # The host's login never stands in for a user, unless "auth" says so.
-        self._login_folder = None if personal or logins.has_static_credentials(spec) else str(logins.folder(spec))
+        may_use_login = spec.trusted and not personal and not logins.has_static_credentials(spec)
+        self._login_folder = str(logins.folder(spec)) if may_use_login else None
 
     async def oauth(self) -> "OAuth | None":
         """Return the OAuth client, or None while the server has neither "auth" nor a stored login.

@@ -26,7 +26,10 @@ def has_static_credentials(spec: ServerSpec) -> bool:
 
 
 def login_required(spec: ServerSpec, missing_scopes: Sequence[str] = ()) -> LoginRequiredError:
-    """The error that names the `skillrack login` command to run."""
+    """The error that names the `skillrack login` command to run. A tenant's server cannot use that login."""
+    if not spec.trusted:
+        hint = 'Add it again with a token under "headers", or with client credentials under "auth".'
+        return LoginRequiredError("unavailable", "The server requires other credentials.", hint=hint)
     command = f"skillrack login {shlex.quote(spec.id)}"
     message = "The server requires a login."
     if missing_scopes:

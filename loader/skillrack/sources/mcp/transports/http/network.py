@@ -1,5 +1,6 @@
 """The one place that opens connections for a remote server: to the server, to its OAuth endpoints, and to proxies."""
 
+import asyncio
 import os
 import select
 import ssl
@@ -15,6 +16,8 @@ import aiohttp
 from aiohttp.connector import Connection
 from yarl import URL
 
+from skillrack.config import address_guard
+from skillrack.config.address_guard import AddressGuard, AddressRefusedError
 from skillrack.runtime.threads import ThreadPool
 from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 from skillrack.sources.mcp.transports.http.proxies import proxy_for
@@ -30,6 +33,8 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, connect=15)
 _KEEPALIVE_SECONDS = 4.0
 # aiohttp's default of 8 KiB is too small for some cookies and OAuth challenges.
 _MAX_HEADER_BYTES = 64 * limits.KIB
+# Of the addresses of a tenant's server. Each may take the time for connecting.
+_MAX_ADDRESSES_TRIED = 4
 _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -70,16 +75,16 @@ def is_event_stream(response: aiohttp.ClientResponse) -> bool:
 class ConnectionPool:
     """The sockets to one server. Its users share them, so that a new user needs no TLS handshake and no buffers."""
 
-    def __init__(self, threads: ThreadPool) -> None:
+    def __init__(self, threads: ThreadPool, guard: AddressGuard | None = None) -> None:
         self._threads = threads
+        self._guard = guard
         self._connector: _Connector | None = None
         self._open_clients = 0
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator["HttpClient"]:
         """Open a client with cookies of its own. The sockets are closed when the last client is."""
-        # No limit on sockets here: a reply to a server's question must not queue behind the calls that wait for it.
-        connector = self._connector or _Connector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
+        connector = self._connector or (_GuardedConnector(self._guard, self._threads) if self._guard else _Connector())
         self._connector = connector
         self._open_clients += 1
         try:
@@ -159,8 +164,9 @@ def _tls_context(*cache_key: str | None) -> ssl.SSLContext:
 class _Connector(aiohttp.TCPConnector):
     """Every request passes `connect` before any of it is written, whether its socket is new or reused."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self) -> None:
+        # No limit on sockets here: a reply to a server's question must not queue behind the calls that wait for it.
+        super().__init__(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
         self.proxy_variables = getproxies()
         self._used: WeakSet[object] = WeakSet()
 
@@ -178,6 +184,47 @@ class _Connector(aiohttp.TCPConnector):
             if not _is_stale(connection):
                 return connection
             connection.close()
+
+
+class _GuardedConnector(_Connector):
+    """For a tenant's server. It connects to the very address that it has checked, and gives a proxy that address too.
+
+    If aiohttp or the proxy resolved the name again, it could get another answer.
+    """
+
+    def __init__(self, guard: AddressGuard, threads: ThreadPool) -> None:
+        super().__init__()
+        self._guard = guard
+        self._threads = threads
+
+    async def connect(
+        self, req: aiohttp.ClientRequest, traces: list[Any], timeout: aiohttp.ClientTimeout
+    ) -> Connection:
+        url = req.url
+        host = url.raw_host or ""
+        if self._guard.is_allowed(host, url.port):
+            return await super().connect(req, traces, timeout)
+        addresses = await self._checked_addresses(url.scheme, host)
+        # The certificate is still checked against the name, and the Host header has been set already.
+        req.server_hostname = host.removesuffix(".")
+        for address in addresses[:_MAX_ADDRESSES_TRIED]:
+            req.url = url.with_host(address)
+            try:
+                return await super().connect(req, traces, timeout)
+            except UnreachableError as error:
+                failure = error
+        # The error would name the proxy, which is an internal address.
+        raise UnreachableError("the proxy made no connection to it") if req.proxy else failure
+
+    async def _checked_addresses(self, scheme: str, host: str) -> list[str]:
+        try:
+            address_guard.check_url(scheme, host)
+            async with asyncio.timeout(_TIMEOUT.connect):
+                return await self._threads.run(address_guard.public_addresses, host, owner=self._guard)
+        except AddressRefusedError as error:
+            raise UnreachableError(str(error)) from None
+        except TimeoutError:
+            raise UnreachableError(f"the name {host} was not resolved in time") from None
 
 
 def _is_stale(connection: Connection) -> bool:

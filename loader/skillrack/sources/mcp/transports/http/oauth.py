@@ -108,9 +108,8 @@ class OAuth:
 
     async def _configure(self) -> sdk.UserAuth:
         client = self._spec.entry.auth
-        store = sdk.FileOAuthStore(logins.folder(self._spec), encryption_key=None)
         if not isinstance(client, ClientCredentials):
-            return self._new_auth(store)
+            return self._new_auth(self._stored_logins())
         scopes = client.scope.split() if client.scope else None
         if client.grant == "client_credentials":
             registered = await self._registered_client(client)
@@ -129,7 +128,10 @@ class OAuth:
             redirect_uri=client.redirect_uri,
             allow_fixed_redirect_uri=client.redirect_uri is not None,
         )
-        return self._new_auth(store, settings, metadata_url)
+        return self._new_auth(self._stored_logins(), settings, metadata_url)
+
+    def _stored_logins(self) -> sdk.OAuthStore:
+        return sdk.FileOAuthStore(logins.folder(self._spec), encryption_key=None)
 
     def _new_auth(
         self, store: sdk.OAuthStore, settings: sdk.ServerSettings | None = None, metadata_url: str | None = None
@@ -164,13 +166,20 @@ class OAuth:
 
     async def _first_issuer(self, client: ClientCredentials) -> str:
         """The issuer receives the secret. So the server may name it once, and cannot name another one later."""
+        if not self._spec.trusted:
+            # A tenant leaves no file behind, so here that holds only until the server is added again.
+            return await self._discover_issuer()
         path = logins.folder(self._spec).parent / f"issuer-{jsondata.digest([self._url, client.client_id])[:32]}"
         try:
             return (await self._threads.run(read_bounded, path, _MAX_ISSUER_BYTES))[0].decode()
         except FileNotFoundError:
-            discovery = await self._new_auth(sdk.InMemoryOAuthStore()).discover()
-            await self._threads.run(write_private, path, discovery.authorization_server.issuer)
-            return discovery.authorization_server.issuer
+            issuer = await self._discover_issuer()
+            await self._threads.run(write_private, path, issuer)
+            return issuer
+
+    async def _discover_issuer(self) -> str:
+        discovery = await self._new_auth(sdk.InMemoryOAuthStore()).discover()
+        return discovery.authorization_server.issuer
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
