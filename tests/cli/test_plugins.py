@@ -53,6 +53,20 @@ def test_a_locked_plugin_that_is_missing_says_how_to_restore_it(run, tmp_path):
     assert "skillrack sync" in run("list").err
 
 
+def test_a_running_command_follows_the_lock(start, tmp_path):
+    write_skill(tmp_path / "skills", "own")
+    write_lock(tmp_path)
+    watch = start("watch", size=None)
+    watch.wait_for("1 skill")
+    claude_plugin(tmp_path / "plugins/unlisted", name="unlisted")
+    claude_plugin(tmp_path / "plugins/kit", {".mcp.json": {"api": echo_entry()}})
+    write_lock(tmp_path, "kit")
+    watch.wait_for("kit__greet")
+    watch.wait_for("waits for approval")
+    assert "unlisted" not in watch.text
+    assert "api__read" not in watch.text
+
+
 def test_doctor_passes_a_good_plugin(run, tmp_path):
     claude_plugin(
         tmp_path / "kit", {"commands/go.md": "See [it](../a.md).", "a.md": "A.", ".mcp.json": {"a": echo_entry()}}

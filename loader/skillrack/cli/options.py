@@ -16,7 +16,7 @@ from skillrack.search.semantic.local import DEFAULT_MODEL
 from skillrack.sources.functions.decorator import DeclarationError
 from skillrack.types.binding import Invoker
 from skillrack.types.context import Context
-from skillrack.types.folders import SecondarySkillFolder
+from skillrack.types.folders import LockedPlugins, SecondarySkillFolder
 from skillrack.types.policy import Policy, Tier
 from skillrack.view import View
 
@@ -175,4 +175,7 @@ class Setup:
             "policy": Policy(tier=self.tier),
             "watch": False,
         }
+        if overrides.get("watch") and self.names_no_source and os.path.exists(LOCK):
+            # So that plugins which are installed or removed later apply too.
+            arguments["plugins"] = LockedPlugins("plugins")
         return Registry(**arguments | overrides)

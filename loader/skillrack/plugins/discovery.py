@@ -3,14 +3,17 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from skillrack.config.document import Document, lookup
+from skillrack.config.lockfile import LOCK_NAME, installed_folder, read_lock
 from skillrack.config.textfile import TransientReadError
 from skillrack.plugins.package import COMPONENTS, MANIFESTS, Package, path_in, read_document, read_package
 from skillrack.runtime.watcher import stamps
 from skillrack.sources.skills.folder import is_ignored_folder
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.errors import ConfigError
+from skillrack.types.folders import LockedPlugins
 from skillrack.types.text import shorten
 
 # The largest public marketplaces have a few hundred. Each is read again when any of them changes.
@@ -69,7 +72,9 @@ def discover(path: str, previous: Discovery | None = None) -> Discovery:
         try:
             package = found.packages[key] = read_package(folder, listing)
         except ConfigError as error:
-            found.report(error, "Its last good version stays in use." if key in last_good else "The plugin is not loaded.")
+            found.report(
+                error, "Its last good version stays in use." if key in last_good else "The plugin is not loaded."
+            )
             if key in last_good:
                 found.packages[key] = last_good[key]
         else:
@@ -85,7 +90,12 @@ def _candidates(path: str, found: Discovery) -> Iterator[tuple[str, Document | N
     def has_any(folder: str, names: tuple[str, ...]) -> bool:
         return any(found.exists(folder, name) for name in names)
 
-    if not found.exists(path) or not os.path.isdir(path):
+    if isinstance(path, LockedPlugins):
+        lock = Path(path).with_name(LOCK_NAME)
+        names = read_lock(lock).installed["plugins"] if found.exists(str(lock)) else ()
+        for name in names:
+            yield from _candidates(str(installed_folder(lock, "plugins", name)), found)
+    elif not found.exists(path) or not os.path.isdir(path):
         hint = "Check the path. If skillrack.lock lists the plugin, run `skillrack sync`."
         found.diagnostics.append(Diagnostic("warning", "plugin_missing", path, "there is no such folder.", hint))
     elif has_any(path, MANIFESTS):
@@ -115,7 +125,9 @@ def _subfolders(path: str) -> list[str]:
 def _listed(root: str, marketplace: Document, found: Discovery) -> Iterator[tuple[str, Document]]:
     entries = marketplace.data.get("plugins")
     if not isinstance(entries, list):
-        raise ConfigError('"plugins" is not a list.', 'Write "plugins": [{"name": ..., "source": ...}].', marketplace.source)
+        raise ConfigError(
+            '"plugins" is not a list.', 'Write "plugins": [{"name": ..., "source": ...}].', marketplace.source
+        )
     plugin_root = str(lookup(marketplace.data, "metadata", "pluginRoot") or "")
     remote = []
     for entry in entries:

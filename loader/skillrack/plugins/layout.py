@@ -21,6 +21,7 @@ class PluginLayout(Layout):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.yields_names = True
+        self._path = path
         self._discovery = Discovery(must_retry=True)
         self._skill_paths: dict[str, Plugin] = {}
         self._command_paths: dict[str, Plugin] = {}
@@ -34,7 +35,7 @@ class PluginLayout(Layout):
     def update(self) -> Iterable[str]:
         if not self._discovery.is_stale():
             return ()
-        self._discovery = discover(self.tree.root.path, self._discovery)
+        self._discovery = discover(self._path, self._discovery)
         plugins = [package.plugin for package in self._discovery.packages.values()]
         changed = {plugin.folder for plugin in self.plugins.symmetric_difference(plugins)}
         self.plugins = set(plugins)

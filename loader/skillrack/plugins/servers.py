@@ -19,7 +19,7 @@ from skillrack.plugins.package import AGENT_SERVERS, CLAUDE_SERVERS, Package, pa
 from skillrack.types import jsondata
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ConfigError
-from skillrack.types.folders import PluginsWithoutServers
+from skillrack.types.folders import PluginsWithoutServers, absolute_folder
 from skillrack.types.plugin import Plugin
 from skillrack.types.policy import Policy
 
@@ -28,7 +28,7 @@ _EMPTY = File({}, Policy(), {}, (), (), ())
 
 def plugin_origin(path: str | os.PathLike[str]) -> Origin:
     """Return the config that holds the servers of the plugin, or the folder of plugins, at `path`."""
-    absolute = os.path.abspath(os.path.expanduser(path))
+    absolute = absolute_folder(path)
     servers = _PluginServers(absolute, include=not isinstance(path, PluginsWithoutServers))
     return Origin(os.fspath(path), Path(absolute), reader=servers.read)
 
@@ -59,7 +59,9 @@ class _PluginServers:
             try:
                 files[key] = _with_data_folder(read_servers(package), package.plugin)
             except ConfigError as error:
-                found.report(error, "Its servers stay as they were." if key in self._files else "Its servers are not loaded.")
+                found.report(
+                    error, "Its servers stay as they were." if key in self._files else "Its servers are not loaded."
+                )
                 if key in self._files:
                     files[key] = self._files[key]
         self._files = files
@@ -128,7 +130,9 @@ def _claude_servers(package: Package) -> File:
     declared = package.manifest.data.get("mcpServers") or []
     items = list(declared) if isinstance(declared, list) else [declared]
     default = os.path.join(plugin.folder, CLAUDE_SERVERS)
-    if os.path.lexists(default) and not any(isinstance(item, str) and path_in(plugin.folder, item) == default for item in items):
+    if os.path.lexists(default) and not any(
+        isinstance(item, str) and path_in(plugin.folder, item) == default for item in items
+    ):
         items.append(CLAUDE_SERVERS)
     if not items:
         return _EMPTY

@@ -12,10 +12,19 @@ class PluginsWithoutServers(str):
     """A plugin, or a folder of plugins, whose servers are left out."""
 
 
+class LockedPlugins(str):
+    """A project's folder of plugins, of which only those are loaded that the lock file beside it lists."""
+
+
+_MARKED = (SecondarySkillFolder, PluginsWithoutServers, LockedPlugins)
+
+
+def absolute_folder(folder: str | os.PathLike[str]) -> str:
+    """Return `folder` as an absolute path that keeps its mark."""
+    path = os.path.abspath(os.path.expanduser(folder))
+    return type(folder)(path) if isinstance(folder, _MARKED) else path
+
+
 def absolute_folders(folders: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """Return each folder once, as an absolute path that keeps its mark."""
-    paths = []
-    for folder in folders:
-        path = os.path.abspath(os.path.expanduser(folder))
-        paths.append(type(folder)(path) if isinstance(folder, SecondarySkillFolder | PluginsWithoutServers) else path)
-    return list(dict.fromkeys(paths))
+    """Return each folder once, as an absolute path."""
+    return list(dict.fromkeys(map(absolute_folder, folders)))
