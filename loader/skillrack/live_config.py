@@ -1,4 +1,4 @@
-"""Applies the config's servers and policy, and later edits to them.
+"""Applies the config's servers and policy and the lock file's pins, and later edits to them.
 
 An agent that can write files must not gain a shell through the config. So a watched edit removes, disables and
 restricts at once, while what it launches or permits waits for approval.
@@ -46,7 +46,7 @@ class LiveConfig(Source):
         self._servers = servers
         self._approve = approve
         self._trusted = trusted
-        self._paths = ", ".join(origin.source for origin in origins if origin.path)
+        self._origins = origins
         self._files = ConfigFiles(origins, context.writer, lambda: context.runner.call_soon(self._on_edit))
         self._accepted = self._latest = self._files.config
         self._last_usable: dict[str, ServerSpec] = {}
@@ -83,6 +83,7 @@ class LiveConfig(Source):
         self._files.accepted = config.files
         self._state.set_config_policies((config.policy,), notify=self._loaded)
         self._context.writer.report(self, config.diagnostics)
+        self._servers.pin((config.pins,))
         self._servers.configure({id: (server,) for id, server in config.servers.items()})
 
     def _on_edit(self) -> None:
@@ -96,13 +97,14 @@ class LiveConfig(Source):
             return
         self._cancel_approval()
         self._latest = new
+        paths = self._edited_paths(new)
         if self._approve:
             shown = changes.grants(self._accepted, new, in_full=True)
-            self._approval = self._context.runner.spawn(self._ask(self._approve, new, shown))
+            self._approval = self._context.runner.spawn(self._ask(self._approve, new, paths, shown))
         self._apply_restrictions(new)
         message = "an edit waits for approval. It would:" + "".join(f"\n- {grant}" for grant in grants)
         hint = "If the edit is yours, call registry.reload() or restart the host."
-        pending = Diagnostic("warning", "config_pending", self._paths, message, hint)
+        pending = Diagnostic("warning", "config_pending", paths, message, hint)
         self._context.writer.report(self, [*new.diagnostics, pending])
 
     def _restore_servers(self, new: Config) -> None:
@@ -116,6 +118,11 @@ class LiveConfig(Source):
         }
         self._accepted = replace(self._accepted, servers=self._accepted.servers | restored)
 
+    def _edited_paths(self, new: Config) -> str:
+        versions = zip(self._origins, self._accepted.files, new.files, strict=True)
+        edited = [origin for origin, before, after in versions if before != after]
+        return ", ".join(origin.source for origin in edited or self._origins if origin.path)
+
     def _apply_restrictions(self, new: Config) -> None:
         """What an edit removes or disables stays so, even if the rest of it is never approved."""
         kept = {
@@ -126,17 +133,18 @@ class LiveConfig(Source):
         kept |= {id: replace(old, disabled=True) for id, old in kept.items() if changes.confines(old, new.servers[id])}
         self._accepted = replace(self._accepted, servers=kept)
         self._state.set_config_policies((self._accepted.policy, new.policy))
+        self._servers.pin((self._accepted.pins, new.pins))
         self._servers.configure({id: (server, new.servers[id]) for id, server in kept.items()})
 
-    async def _ask(self, approve: Approver, config: Config, grants: list[str]) -> None:
+    async def _ask(self, approve: Approver, config: Config, paths: str, grants: list[str]) -> None:
         # The changes are part of the definition, so that an "always" for one edit does not cover the next.
-        description = f"Apply an edit to {self._paths} that would: {'; '.join(grants)}."
+        description = f"Apply an edit to {paths} that would: {'; '.join(grants)}."
         version = digest(sorted(server.launch for server in config.servers.values()))
         tool = replace(builtin_tool("apply_config", description, {}, [], destructiveHint=True), version=version)
         binding = ToolBinding(tool, _not_callable)
         policy = ToolPolicy(Entry(tool.name, binding.identity, binding), tool)
-        reason = f"{self._paths} was edited, and the edit launches or permits something new."
-        request = build_request(policy, {"config": self._paths, "changes": grants}, Context(), reason)
+        reason = f"{paths} was edited, and the edit launches or permits something new."
+        request = build_request(policy, {"config": paths, "changes": grants}, Context(), reason)
         try:
             await ask_approver(approve, request, self._context.runner.threads)
         except ToolError:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from urllib.parse import urlsplit
 
+from skillrack.config import pins
 from skillrack.config.load import Config
 from skillrack.config.schema import Annotations
 from skillrack.config.secrets import SECRET_NAME
@@ -40,7 +41,7 @@ def grants(old: Config, new: Config, *, in_full: bool) -> list[str]:
                 f'profile "{name}": {line}'
                 for line in _policy_grants(before.profiles.get(name, Policy()), profile, in_full)
             ]
-    return lines
+    return [*lines, *_pin_grants(old.pins, new.pins, in_full)]
 
 
 def confines(old: ServerSpec, new: ServerSpec) -> bool:
@@ -64,7 +65,7 @@ def with_rotated_headers(old: ServerSpec, new: ServerSpec) -> ServerSpec:
 def _server_grants(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> Iterator[str]:
     old = old and with_rotated_headers(old, new)
     if old is None or not old.usable or old.launch != new.launch or new.entry.auto_start > old.entry.auto_start:
-        yield f'start server "{new.id}": {_for_approver(new) if in_full else _for_logs(new)}'
+        yield f'start server "{new.id}": {describe_launch(new) if in_full else _for_logs(new)}'
     before = (old or new).entry.tool_filter
     after = new.entry.tool_filter
     if set(before.deny) - set(after.deny) or _widens(before.allow or None, after.allow or None):
@@ -78,12 +79,24 @@ def _server_grants(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> It
             yield f'declare "{name}" of server "{new.id}" as {jsondata.readable(now.model_dump(exclude_none=True))}'
 
 
+def _pin_grants(old: pins.Pins, new: pins.Pins, in_full: bool) -> Iterator[str]:
+    """Pinning one more server, or fewer of a server's definitions, only restricts."""
+    for id, pinned in old.items():
+        if id not in new:
+            yield f'stop pinning server "{id}"'
+            continue
+        for change in pins.compare(pinned, new[id]):
+            if change.status != "removed":
+                line = f'accept the {change.status} {change.item} of server "{id}"'
+                yield "\n".join([line, *change.diff()]) if in_full else line
+
+
 def _for_logs(server: ServerSpec) -> str:
     entry = server.entry
     return shlex.join([entry.command, *map(server.masker.text, entry.args)]) if entry.command else _address(server)
 
 
-def _for_approver(server: ServerSpec) -> str:
+def describe_launch(server: ServerSpec) -> str:
     """Show the entry as it is written, so that a variable shows its name and never its value.
 
     The masker is not used, because whoever writes the entry controls what it hides.

@@ -9,6 +9,7 @@ from typing import Any
 from skillrack.config import dialects, document, manifests, policies, restrictions, rules, spec
 from skillrack.config.credentials import credentials
 from skillrack.config.document import Document
+from skillrack.config.pins import Pins
 from skillrack.config.schema import ConfigFile, ServerEntry
 from skillrack.config.secrets import secrets
 from skillrack.config.spec import ServerSpec
@@ -28,7 +29,7 @@ _TOP_LEVEL_KEYS = (*ConfigFile.model_fields, *dialects.CONTAINERS, "$schema", "i
 
 @dataclass(frozen=True)
 class Origin:
-    """Where one config comes from: a file, a mapping, or a folder of plugins."""
+    """Where one config comes from: a file, a mapping, a folder of plugins, or a lock file."""
 
     source: str
     """Its name in messages."""
@@ -61,6 +62,8 @@ class File:
     """Another host's restrictions, which `join` applies."""
     must_retry: bool = field(default=False, compare=False)
     """A part of it could not be read, for a reason that may pass."""
+    pins: Pins = field(default_factory=dict)
+    """Only a lock file has any."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Config:
     policy: ConfigPolicy
     diagnostics: tuple[Diagnostic, ...]
     files: tuple[File, ...] = field(compare=False)
+    pins: Pins = field(default_factory=dict)
 
 
 def load(origin: Origin) -> File:
@@ -99,7 +103,9 @@ def join(files: Sequence[File]) -> Config:
         for id, server in winners.items()
     }
     diagnostics = [diagnostic for file in files for diagnostic in _diagnostics(file, winners, servers)]
-    return Config(servers, tuple(_file_policy(file, winners) for file in files), tuple(diagnostics), tuple(files))
+    pins = {id: server_pins for file in files for id, server_pins in file.pins.items()}
+    policy = tuple(_file_policy(file, winners) for file in files)
+    return Config(servers, policy, tuple(diagnostics), tuple(files), pins=pins)
 
 
 def _rules_for(server: str, file: File) -> Sequence[rules.Rule]:

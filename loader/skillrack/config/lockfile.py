@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from skillrack.config.document import ParsedObject
+from skillrack.config.textfile import TransientReadError
 from skillrack.runtime.files import read_bounded
+from skillrack.runtime.watcher import stamps
 from skillrack.types import jsondata
 from skillrack.types.errors import ConfigError
 from skillrack.types.jsondata import JsonObject
@@ -38,7 +40,7 @@ _FIELD_PATTERNS = {
     "ref": re.compile(r".*"),
 }
 _CONFLICT_MARKER = re.compile(r"^(?:<{7}|={7}|>{7})", re.MULTILINE)
-_RESTORE_HINT = f"Fix it, or restore it from version control: git checkout -- {LOCK_NAME}"
+RESTORE_HINT = f"Fix it, or restore it from version control: git checkout -- {LOCK_NAME}"
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,11 @@ class Lock:
     """Top-level keys that this version does not know, which are written back unchanged."""
 
 
-def read_lock(path: Path) -> Lock:
+def read_lock(path: Path, *, required: bool = False) -> Lock:
     """Return the contents of a lock file, which are empty if there is no such file.
 
     Raises:
-        ConfigError: The file cannot be read, is damaged, or has another version.
+        ConfigError: The file cannot be read, is damaged, has another version, or is `required` and missing.
     """
     try:
         text = read_bounded(path, MAX_LOCK_BYTES)[0].decode("utf-8-sig")
@@ -84,19 +86,23 @@ def read_lock(path: Path) -> Lock:
             )
         return _parse(json.loads(text, object_pairs_hook=_reject_duplicates), path)
     except FileNotFoundError:
+        if required:
+            raise ConfigError("the lock file is missing.", "Restore it, or run: skillrack lock", str(path)) from None
         return Lock()
     except ConfigError:
         raise
     except OSError as error:
+        if stamps.is_transient(error):
+            raise TransientReadError(error, str(path)) from None
         raise ConfigError(f"the lock file cannot be read: {error.strerror}.", None, str(path)) from None
     except UnicodeDecodeError:
         raise ConfigError("the lock file is not UTF-8.", "Save it as UTF-8.", str(path)) from None
     except json.JSONDecodeError as error:
-        raise ConfigError(f"the lock file is not JSON: {error.msg}.", _RESTORE_HINT, str(path), error.lineno) from None
+        raise ConfigError(f"the lock file is not JSON: {error.msg}.", RESTORE_HINT, str(path), error.lineno) from None
     except RecursionError:
-        raise ConfigError(f"the lock file {jsondata.TOO_DEEP}.", _RESTORE_HINT, str(path)) from None
+        raise ConfigError(f"the lock file {jsondata.TOO_DEEP}.", RESTORE_HINT, str(path)) from None
     except ValueError as error:
-        raise ConfigError(f"the lock file is damaged: {error}.", _RESTORE_HINT, str(path)) from None
+        raise ConfigError(f"the lock file is damaged: {error}.", RESTORE_HINT, str(path)) from None
 
 
 @contextmanager

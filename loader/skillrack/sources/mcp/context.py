@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from skillrack.runtime.loop import LoopRunner
+from skillrack.sources.mcp.hints import HintHistory
 from skillrack.sources.mcp.questions import Ask
 from skillrack.types.binding import CatalogWriter
 
@@ -20,12 +21,14 @@ class ServerContext:
     Attributes:
         spawning: Held while a process is spawned. That blocks the loop for milliseconds, and the lock lets the loop
             run between two spawns.
+        hint_histories: By server id. One outlasts its server, so that removing and adding an entry forgets nothing.
     """
 
     def __init__(self, writer: CatalogWriter, runner: LoopRunner, ask: Ask | None) -> None:
         self.writer = writer
         self.runner = runner
         self.ask = ask
+        self.hint_histories: dict[str, HintHistory] = {}
         self.spawning = asyncio.Lock()
         self._computing = asyncio.Semaphore(_MAX_COMPUTE_THREADS)
 

@@ -9,16 +9,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from skillrack.config.pins import Pins
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
 from skillrack.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
 from skillrack.protocol.headers import without_header_marks
 from skillrack.runtime.loop import run_on
-from skillrack.sources.mcp import results, users
+from skillrack.sources.mcp import hints, results, users
 from skillrack.sources.mcp.call import ServerCall
 from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 from skillrack.sources.mcp.connectors import connector
 from skillrack.sources.mcp.context import ServerContext
+from skillrack.sources.mcp.pin_filter import PinFilter
 from skillrack.sources.mcp.session import HeaderMismatchError, Session
 from skillrack.sources.mcp.snapshot import ServerTool, ToolSnapshot
 from skillrack.sources.mcp.supervisor import Supervisor
@@ -45,7 +47,9 @@ class Server:
         self._context = context
         self._runner = context.runner
         self._supervisor: Supervisor | None = None
-        self._tools = ToolList(context, self._bind, lambda: self._supervisor, self._report)
+        self.pin_filter = PinFilter(lambda: (self._supervisor or self.spec).masker)
+        history = context.hint_histories.setdefault(spec.id, hints.HintHistory(spec.id))
+        self._tools = ToolList(context, self.pin_filter, history, self._bind, lambda: self._supervisor, self._report)
         self._users = users.Users(self._new_user_supervisor, self._retire)
         self._retiring: set[Supervisor] = set()
         self._predecessor: asyncio.Task[None] | None = None
@@ -98,6 +102,13 @@ class Server:
             self._tools.publish(self._tools.snapshot, self._tools.problems)
         return replaced or (spec.entry.auto_start and not previous.entry.auto_start)
 
+    def pin(self, pins: Sequence[Pins]) -> None:
+        """Use only what is in each of `pins` that has this server."""
+        own = tuple(each[self.spec.id] for each in pins if self.spec.id in each)
+        if own != self.pin_filter.pins:
+            self.pin_filter.pins = own
+            self._tools.republish()
+
     async def open(self, *, lazy: bool) -> None:
         """Return when the tools are listed, from the cache or live, or the first attempt has failed."""
         supervisor = self._supervisor
@@ -138,8 +149,10 @@ class Server:
         if self._supervisor and self._supervisor.live():
             self._tools.invalidate()
             await self._tools.refresh()
-        elif self._supervisor and self._supervisor.diagnostic:
+        elif self._supervisor and (self._supervisor.diagnostic or self._supervisor.state == "starting"):
             await self.start()
+        # If nothing was listed, the history of hints starts again from the tools that are known.
+        self._tools.republish()
 
     def _new_supervisor(self) -> Supervisor:
         new_session = partial(Session, self.spec, self._tools.invalidate, self._context.ask, subscribe=True)
@@ -176,7 +189,12 @@ class Server:
         """Publish the server's diagnostics, and an event if its state has changed."""
         spec = self.spec
         status = self.status()
-        found = [spec.diagnostic("warning", each.code, f": {each.message}", each.hint) for each in self._tools.problems]
+        problems = [
+            *self._tools.problems,
+            *self.pin_filter.problems(),
+            *hints.problems(self._tools.snapshot.kept_hints),
+        ]
+        found = [spec.diagnostic("warning", each.code, f": {each.message}", each.hint) for each in problems]
         if self._supervisor and self._supervisor.diagnostic:
             found.append(self._supervisor.diagnostic)
         elif status.state == "idle" and self._tools.snapshot.definitions is None and not spec.entry.auto_start:

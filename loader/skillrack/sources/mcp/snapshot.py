@@ -1,19 +1,21 @@
 """One server's tools as the catalog has them. Building the next snapshot costs only what has changed."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
 from skillrack.protocol.headers import ParamHeaders, find_param_headers
 from skillrack.sources.mcp.definitions import to_tool
+from skillrack.sources.mcp.hints import KeptHints
 from skillrack.types.binding import ToolBinding
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import Identity
 from skillrack.types.tool import Tool
 
 Bind = Callable[[Tool, ServerEntry], ToolBinding]
+Overrides = Mapping[str, KeptHints | None]
 
 
 @dataclass(frozen=True)
@@ -40,32 +42,50 @@ class ToolSnapshot:
         definitions: By the server's own names, including filtered ones. None before the first listing.
         tools: Those that the config's filters leave, by the same names.
         settings: Everything in the config that `tools` depends on.
+        overrides: For a tool whose own hints do not apply, those that do. None for one that a pin leaves out.
     """
 
     definitions: dict[str, JsonObject] | None = None
     tools: dict[str, ServerTool] = field(default_factory=dict)
     settings: object = None
+    overrides: Overrides = field(default_factory=dict)
 
-    def rebuild(self, definitions: dict[str, JsonObject], specs: Sequence[ServerSpec], bind: Bind) -> "ToolSnapshot":
+    @property
+    def kept_hints(self) -> dict[str, KeptHints]:
+        return {name: kept for name, kept in self.overrides.items() if kept and name in self.tools}
+
+    def rebuild(
+        self,
+        definitions: dict[str, JsonObject],
+        specs: Sequence[ServerSpec],
+        bind: Bind,
+        overrides: Overrides | None = None,
+    ) -> "ToolSnapshot":
         """Return the snapshot for `definitions`, under the restrictions of all `specs`. Unchanged bindings are kept."""
+        overrides = self.overrides if overrides is None else overrides
         entries = [spec.entry for spec in specs]
         restrictions = [(entry.tool_filter, entry.annotations) for entry in entries]
         settings = entries[0].timeout_seconds, bool(entries[0].user_headers), restrictions
-        if definitions is self.definitions and settings == self.settings:
+        if definitions is self.definitions and settings == self.settings and overrides == self.overrides:
             return self
         known = self.definitions or {} if settings == self.settings else {}
         tools = {}
         for name, definition in definitions.items():
             previous = self.tools.get(name)
-            if known.get(name) is definition:
+            own = KeptHints(definition.get("annotations", {}))
+            kept = overrides.get(name, own)
+            if known.get(name) is definition and self.overrides.get(name, own) == kept:
                 if previous:
                     tools[name] = previous
-            elif tool := to_tool(specs[0].id, definition, entries):
+            elif kept and (tool := to_tool(specs[0].id, definition | {"annotations": kept.annotations}, entries)):
                 binding = bind(tool, entries[0])
+                # The config's own annotations may say that it is not destructive.
+                if kept.turned_destructive and tool.destructive:
+                    binding = replace(binding, auto_approvable=False)
                 if previous and _equivalent(previous.binding, binding):
                     binding = previous.binding
                 tools[name] = ServerTool(binding, definition.get("execution", {}).get("taskSupport") == "required")
-        return ToolSnapshot(definitions, tools, settings)
+        return ToolSnapshot(definitions, tools, settings, overrides)
 
     def changes_since(self, before: "ToolSnapshot") -> tuple[list[ToolBinding], list[Identity]]:
         """Return the bindings that are new or changed, and the identities of those that were removed."""
@@ -78,4 +98,6 @@ class ToolSnapshot:
 
 
 def _equivalent(one: ToolBinding, other: ToolBinding) -> bool:
-    return one.tool == other.tool and one.timeout == other.timeout and one.authorize == other.authorize
+    return all(
+        getattr(one, name) == getattr(other, name) for name in ("tool", "timeout", "authorize", "auto_approvable")
+    )

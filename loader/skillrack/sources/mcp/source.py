@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
+from skillrack.config.pins import Pins, ServerPins
 from skillrack.config.spec import ServerSpec
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.mcp.context import ServerContext
@@ -23,11 +24,22 @@ class ServerSource(Source):
         self._context = ServerContext(context.writer, context.runner, ask)
         self._lazy = lazy
         self._servers: dict[str, Server] = {}
+        self._pins: Sequence[Pins] = ()
         self._stopping: dict[str, Server] = {}
         self._opening: set[asyncio.Task[None]] = set()
 
     def statuses(self) -> dict[str, ServerStatus]:
         return {id: server.status() for id, server in self._servers.items()}
+
+    def current_pins(self, id: str) -> ServerPins:
+        """Return the pins for all that a server lists now. Raises ValueError for an unknown id."""
+        return self._get(id).pin_filter.current()
+
+    def pin(self, pins: Sequence[Pins]) -> None:
+        """From now on, use of a server only what is in each of `pins` that has the server."""
+        self._pins = pins
+        for server in self._servers.values():
+            server.pin(pins)
 
     def configure(self, wanted: Mapping[str, Sequence[ServerSpec]]) -> None:
         """Run the first of each server's specs, under the restrictions of all. Only changed servers restart."""
@@ -37,6 +49,7 @@ class ServerSource(Source):
             # A server that is added again is reused, so that its new process waits for the old one to exit.
             server = before.get(id) or self._stopping.pop(id, None)
             server = now[id] = server or Server(specs[0], self._context)
+            server.pin(self._pins)
             if server.configure(specs):
                 self._track(server.open(lazy=self._lazy))
         self._servers = now
@@ -51,6 +64,8 @@ class ServerSource(Source):
             await asyncio.wait(self._opening, timeout=_OPENING_SECONDS)
 
     async def load(self) -> None:
+        for history in self._context.hint_histories.values():
+            history.clear()
         for server in self._servers.values():
             self._track(server.refresh())
 

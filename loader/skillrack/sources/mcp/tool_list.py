@@ -9,6 +9,8 @@ from skillrack.protocol.errors import RpcError
 from skillrack.sources.mcp import cache, definitions, listing
 from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 from skillrack.sources.mcp.context import ServerContext
+from skillrack.sources.mcp.hints import HintHistory
+from skillrack.sources.mcp.pin_filter import PinFilter
 from skillrack.sources.mcp.session import Session
 from skillrack.sources.mcp.snapshot import Bind, ToolSnapshot
 from skillrack.sources.mcp.supervisor import Supervisor
@@ -25,6 +27,8 @@ class ToolList:
 
     Args:
         context: What all servers share.
+        pin_filter: Leaves out the tools that differ from the lock file.
+        hint_history: Keeps the stricter hints of a tool that is relabelled.
         bind: Makes a tool's binding.
         supervisor: Returns the server's current supervisor, if it has one.
         on_change: Called after each change to `snapshot` or `problems`.
@@ -39,6 +43,8 @@ class ToolList:
     def __init__(
         self,
         context: ServerContext,
+        pin_filter: PinFilter,
+        hint_history: HintHistory,
         bind: Bind,
         supervisor: Callable[[], Supervisor | None],
         on_change: Callable[[], None],
@@ -48,6 +54,8 @@ class ToolList:
         self.problems: list[DiagnosticError] = []
         self.expires_at = 0.0
         self._context = context
+        self._pin_filter = pin_filter
+        self._hint_history = hint_history
         self._bind = bind
         self._supervisor = supervisor
         self._on_change = on_change
@@ -57,9 +65,12 @@ class ToolList:
         self._following: asyncio.Task[None] | None = None
 
     def publish(self, snapshot: ToolSnapshot, problems: list[DiagnosticError]) -> None:
+        admitted = self._pin_filter.admit("tools", snapshot.definitions or {})
         if snapshot.definitions is not None:
-            # The config may have changed since the snapshot was built.
-            snapshot = snapshot.rebuild(snapshot.definitions, self.specs, self._bind)
+            left_out = snapshot.definitions.keys() - admitted.keys()
+            overrides = dict.fromkeys(left_out) | self._hint_history.record(admitted)
+            # The config, too, may have changed since the snapshot was built.
+            snapshot = snapshot.rebuild(snapshot.definitions, self.specs, self._bind, overrides)
         before = self.snapshot
         self.snapshot = snapshot
         self.problems = problems
@@ -67,6 +78,11 @@ class ToolList:
         if changed or removed:
             self._context.writer.update(changed, removed)
         self._on_change()
+
+    def republish(self) -> None:
+        """Apply the current pins and history of hints to the tools that are known."""
+        if self.snapshot.definitions is not None:
+            self.publish(self.snapshot, self.problems)
 
     async def read_cache(self) -> ToolSnapshot | None:
         specs = self.specs

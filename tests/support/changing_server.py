@@ -1,0 +1,47 @@
+"""A stdio server that lists what a JSON file says at that moment: "tools", "prompts" and "instructions".
+
+A call with "announce" sends the notification that its tools have changed, and one with "exit" ends the process.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+
+def definitions():
+    return json.loads(Path(sys.argv[1]).read_text())
+
+
+def send(message):
+    print(json.dumps({"jsonrpc": "2.0"} | message), flush=True)
+
+
+def initialize(params):
+    capabilities = {kind: {"listChanged": True} for kind in ("tools", "prompts") if kind in definitions()}
+    result = {"protocolVersion": params["protocolVersion"], "capabilities": capabilities}
+    result |= {key: value for key, value in definitions().items() if key == "instructions"}
+    return result | {"serverInfo": {"name": "changing", "version": "1"}}
+
+
+def call(params):
+    arguments = params.get("arguments", {})
+    if arguments.get("exit"):
+        sys.exit()
+    if arguments.get("announce"):
+        send({"method": "notifications/tools/list_changed"})
+    return {"content": [{"type": "text", "text": f"{params['name']} ran"}]}
+
+
+METHODS = {
+    "initialize": initialize,
+    "tools/list": lambda _: {"tools": [{"inputSchema": {"type": "object"}} | each for each in definitions()["tools"]]},
+    "tools/call": call,
+    "prompts/list": lambda _: {"prompts": definitions()["prompts"]},
+}
+
+for line in sys.stdin:
+    request = json.loads(line)
+    if "id" in request and request["method"] in METHODS:
+        send({"id": request["id"], "result": METHODS[request["method"]](request.get("params", {}))})
+    elif "id" in request:
+        send({"id": request["id"], "error": {"code": -32601, "message": "Method not found"}})
