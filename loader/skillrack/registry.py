@@ -16,11 +16,13 @@ from skillrack.runtime.extras import requires_extra
 from skillrack.runtime.loop import LoopRunner, run_on
 from skillrack.runtime.watcher.watcher import Watcher
 from skillrack.sandbox.sandbox import Sandbox
+from skillrack.sandbox.setting import SandboxSetting
 from skillrack.scope import Scope
 from skillrack.search import compact
 from skillrack.search.ranker import Embedder
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.functions.source import Function, FunctionSource
+from skillrack.sources.scripts.source import ScriptSource
 from skillrack.state import RegistryState
 from skillrack.store.factory import connect_store
 from skillrack.types.call import Approver, Elicit, Middleware
@@ -55,7 +57,7 @@ class Registry(View):
         approve: A sync or async function that takes an ApprovalRequest, and returns True to run the call.
         elicit: A sync or async function that answers a server's Question. Without it, questions are declined.
         middleware: Functions `async (call, proceed) -> Result`, outermost first.
-        sandbox: Where skills' scripts, and functions that take a Sandbox, run commands.
+        sandbox: Where skills' scripts, and functions that take a Sandbox, run commands. It replaces the config's.
         watch: Whether to follow edits to the skills, the plugins and the config.
         lazy: Whether to list servers' tools from a cache, and start each server at its first call.
         store: The address of a Redis or Valkey server, in which replicas share approvals, rate limits and large
@@ -95,12 +97,12 @@ class Registry(View):
         self._skill_roots = absolute_folders(_as_list(skills))
         self._plugin_folders = absolute_folders(_as_list(plugins))
         self._configs = _as_list(config)
-        self._sandbox = sandbox
+        self._sandbox = self._state.sandbox = SandboxSetting(sandbox)
         self._watch = watch
         self._lazy = lazy
         self._store_url = store
         self._embedder = embedder
-        self._functions = FunctionSource(_as_list(tools), sandbox)
+        self._functions = FunctionSource(_as_list(tools), self._sandbox)
         self._servers: ServerSource | None = None
         self._closing: asyncio.Task[None] | None = None
 
@@ -289,11 +291,13 @@ class Registry(View):
             from skillrack.plugins.layout import PluginLayout
 
             folders += map(PluginLayout, self._plugin_folders)
-        if folders or self._sandbox:
+        skills = None
+        if folders or self._sandbox.current:
             from skillrack.sources.skills.source import SkillSource
 
-            sources.append(SkillSource(folders, context, self._sandbox))
-        return sources
+            skills = SkillSource(folders, context, self._sandbox)
+            sources.append(skills)
+        return [*sources, ScriptSource(self._sandbox, skills, context)]
 
     def _indexer(self, embedder: Embedder) -> Source:
         with requires_extra("semantic", "Search by meaning"):

@@ -9,6 +9,7 @@ from skillrack.policy.compiled import HiddenFields, PolicyStack
 from skillrack.policy.layers import ViewPolicies
 from skillrack.runtime.loop import LOOP_STOPPED, LoopRunner
 from skillrack.runtime.subscribers import Subscribers
+from skillrack.sandbox.setting import SandboxSetting
 from skillrack.search.index import SearchIndex
 from skillrack.search.ranker import Ranker
 from skillrack.search.tenants import TenantSearch
@@ -39,6 +40,7 @@ class RegistryState:
     def __init__(self, middleware: Sequence[Middleware]) -> None:
         self.middleware = middleware
         self.store: Store = MemoryStore()
+        self.sandbox = SandboxSetting(None)
         self.subscribers = Subscribers()
         self.policy_stack: Callable[[ViewPolicies], PolicyStack] = lru_cache(_MAX_POLICY_STACKS)(PolicyStack)
         self.config_policies: tuple[ConfigPolicy, ...] = ((),)

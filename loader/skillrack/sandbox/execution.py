@@ -53,7 +53,13 @@ class Completed:
         return Result(text, data)
 
 
-async def execute(arguments: Callable[[], list[str]], env: Mapping[str, str], input: str, timeout: float) -> Completed:
+async def execute(
+    arguments: Callable[[], list[str]],
+    env: Mapping[str, str],
+    input: str,
+    timeout: float,
+    caller_timed_out: Callable[[], bool] = lambda: False,
+) -> Completed:
     """Run a sandbox, and kill it if this is cancelled.
 
     Args:
@@ -61,6 +67,7 @@ async def execute(arguments: Callable[[], list[str]], env: Mapping[str, str], in
         env: The command's variables.
         input: The text for its standard input.
         timeout: The seconds after which it is killed.
+        caller_timed_out: Whether a cancellation is the caller's own timeout, which then also gets the output so far.
 
     Raises:
         ToolError: `timeout`, with the output so far, or `unavailable` if it cannot be started.
@@ -85,6 +92,8 @@ async def execute(arguments: Callable[[], list[str]], env: Mapping[str, str], in
     except asyncio.CancelledError:
         cancelled.set()
         await asyncio.gather(finished, return_exceptions=True)
+        if caller_timed_out():
+            return finished.result()
         raise
 
 
@@ -94,7 +103,7 @@ def _execute(
     # Imported here because it needs modules that Windows lacks.
     from skillrack.sandbox.monitor import POLL_SECONDS, STOPPED_STATUS, Monitor, stop_notice
 
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     # Bubblewrap runs outside the sandbox, so it must not itself obey a variable such as LD_LIBRARY_PATH. And the values
     # are not on its command line, which every user of the machine can read.
     with open(os.memfd_create("variables"), "w+b") as variables:
@@ -123,9 +132,9 @@ def _execute(
             monitor.start_command()
             # Bubblewrap keeps the output open until it exits, even if the command closes it.
             while pipes.transfer(POLL_SECONDS) and process.poll() is None:
-                timed_out = time.monotonic() >= deadline
+                timed_out = time.monotonic() - started >= timeout or cancelled.is_set()
                 reason = monitor.reason_to_stop()
-                if reason or timed_out or cancelled.is_set():
+                if reason or timed_out:
                     break
             else:
                 process.wait()
@@ -137,9 +146,10 @@ def _execute(
     if reason:
         return Completed(STOPPED_STATUS, stdout, stderr + stop_notice(reason))
     if timed_out:
-        message = f"The command was stopped after {timeout:g} s.\n{_as_text(stdout, stderr)}".rstrip()
+        seconds = min(timeout, round(time.monotonic() - started, 1))
+        message = f"The command was stopped after {seconds:g} s.\n{_as_text(stdout, stderr)}".rstrip()
         hint = "What it wrote to the workspace is kept. Do less in one call, or have the host raise the timeout."
-        raise ToolError("timeout", message, {"seconds": timeout, "stdout": stdout, "stderr": stderr}, hint)
+        raise ToolError("timeout", message, {"seconds": seconds, "stdout": stdout, "stderr": stderr}, hint)
     return Completed(status, stdout, stderr)
 
 

@@ -58,7 +58,7 @@ def mount_options(mounts: Mounts, tmpfs: _Options, *, workspace: str, network: b
     options |= {path: [option, path, path] for path, option in binds.items()}
     options["/proc"] = ["--proc", "/proc"]
     for path, target in mounts.links.items():
-        if not skills.nearest(path):
+        if not skills.nearest(path) and mounts.links.keys().isdisjoint(_ancestors(os.path.dirname(path))):
             options[path] = ["--symlink", target, path]
     if len(options) > MAX_MOUNTS:
         message = f"The command was not run: it needs more than the limit of {MAX_MOUNTS} mounts."

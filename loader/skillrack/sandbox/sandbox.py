@@ -47,6 +47,8 @@ class Job:
     """Folders that come first on PATH."""
     report: Callable[[str], None] = lambda message: None
     """Called with each line of progress while packages are installed."""
+    caller_timed_out: Callable[[], bool] = lambda: False
+    """Whether a cancellation is the caller's own timeout, which then also gets the output so far."""
 
 
 class Sandbox:
@@ -91,7 +93,9 @@ class Sandbox:
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}.")
         if memory < limits.MIN_SANDBOX_MEMORY:
-            raise ValueError(f"memory is in bytes, and must be at least {limits.format_size(limits.MIN_SANDBOX_MEMORY)}.")
+            raise ValueError(
+                f"memory is in bytes, and must be at least {limits.format_size(limits.MIN_SANDBOX_MEMORY)}."
+            )
         self.workspace = Path(workspace).expanduser().resolve()
         self.network = network
         self.env = _checked_variables(env or {})
@@ -152,7 +156,13 @@ class Sandbox:
             for name, folders in (("PATH", job.programs), ("PYTHONPATH", job.import_path)):
                 if folders:
                     env[name] = os.pathsep.join(filter(None, (*folders, env.get(name))))
-            return await execute(partial(self._arguments, bubblewrap, job.argv, job.mounts), env, job.input, job.timeout)
+            return await execute(
+                partial(self._arguments, bubblewrap, job.argv, job.mounts),
+                env,
+                job.input,
+                job.timeout,
+                job.caller_timed_out,
+            )
 
     async def command(self, argv: Sequence[str], *, readable: Iterable[str] = (), cwd: str | None = None) -> list[str]:
         """Build the command line that runs a program in the sandbox, for a caller that starts the process itself.

@@ -9,6 +9,7 @@ import pydantic
 
 from skillrack.runtime.threads import ThreadPool
 from skillrack.sandbox.sandbox import Sandbox
+from skillrack.sandbox.setting import SandboxSetting
 from skillrack.schema.validator import repair_schema
 from skillrack.sources.functions.decorator import Declaration, DeclarationError, declaration, tool_name
 from skillrack.sources.functions.signature import Signature
@@ -24,13 +25,13 @@ from skillrack.types.tool import Tool, annotation_fields
 _ANNOTATIONS = {"read_only": "readOnlyHint", "idempotent": "idempotentHint", "destructive": "destructiveHint"}
 
 
-def bind(function: Callable[..., Any], sandbox: Sandbox | None, threads: ThreadPool) -> ToolBinding:
+def bind(function: Callable[..., Any], sandbox: SandboxSetting, threads: ThreadPool) -> ToolBinding:
     """Raises DeclarationError for a function whose parameters cannot be described."""
     return _Function(function, sandbox, threads).binding
 
 
 class _Function:
-    def __init__(self, function: Callable[..., Any], sandbox: Sandbox | None, threads: ThreadPool) -> None:
+    def __init__(self, function: Callable[..., Any], sandbox: SandboxSetting, threads: ThreadPool) -> None:
         declared = declaration(function) or Declaration()
         options = declared.options
         name = self._name = tool_name(function)
@@ -75,10 +76,15 @@ class _Function:
         if context.user_id in (None, ""):
             raise ToolError("denied", f"{self._name} needs a signed-in user.", hint="Ask the user to sign in.")
 
-    async def _convert_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if self._sandbox is None and Sandbox in self._signature.injected.values():
-            hint = "The host must give Registry(sandbox=Sandbox(workspace))."
+    def _require_sandbox(self) -> Sandbox:
+        if self._sandbox.current is None:
+            hint = 'The host must pass Registry(sandbox=Sandbox(DIR)) or --sandbox DIR, or add "sandbox" to its config.'
             raise ToolError("unavailable", f"{self._name} needs a sandbox, and there is none.", hint=hint)
+        return self._sandbox.current
+
+    async def _convert_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if Sandbox in self._signature.injected.values():
+            self._require_sandbox()
         try:
             values = self._signature.convert(arguments)
             if self._validate:
@@ -96,7 +102,7 @@ class _Function:
     async def _run(self, invocation: Invocation) -> Result:
         values = invocation.arguments
         for name, kind in self._signature.injected.items():
-            values[name] = invocation.context if kind is Context else self._sandbox
+            values[name] = invocation.context if kind is Context else self._require_sandbox()
         call = self._signature.bind(self._function, values)
         value = call() if self._is_async else await invocation.in_thread(_call_and_collect, call)
         if inspect.isawaitable(value):

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable
 
-from skillrack.sandbox.sandbox import Sandbox
+from skillrack.sandbox.setting import SandboxSetting
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.functions.decorator import tool_name
 from skillrack.sources.functions.wrappers import Function
@@ -14,7 +14,7 @@ __all__ = ["Function", "FunctionSource"]
 
 
 class FunctionSource(Source):
-    def __init__(self, functions: Iterable[Function], sandbox: Sandbox | None) -> None:
+    def __init__(self, functions: Iterable[Function], sandbox: SandboxSetting) -> None:
         self._sandbox = sandbox
         self._context: SourceContext | None = None
         self._published = False

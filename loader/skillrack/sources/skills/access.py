@@ -21,6 +21,10 @@ class Access:
     """The files and folders below `root` that are not for this skill."""
     env: dict[str, str] = field(default_factory=dict)
     """Variables for its scripts."""
+    found_at: str = ""
+    """The skill's folder as its instructions name it. Unlike the others, this path may lead through a symlink."""
+    links: dict[str, str] = field(default_factory=dict)
+    """The real path of a folder that the instructions name through a symlink."""
 
     def excludes(self, path: str) -> bool:
         """Whether `path` is one of the excluded paths, or is below one."""

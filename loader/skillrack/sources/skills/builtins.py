@@ -1,11 +1,10 @@
-"""The built-in tools that use a skill's bundled files: `read_skill_file` and `run_skill_script`."""
+"""The built-in tool that reads a skill's bundled files: `read_skill_file`."""
 
 import base64
 import os
 from pathlib import Path
 
 from skillrack.runtime.files import read_bounded
-from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.skills import invisible
 from skillrack.sources.skills.bundled import SkillLookup, locate
 from skillrack.types import limits
@@ -14,13 +13,21 @@ from skillrack.types.errors import ToolError
 from skillrack.types.result import Result
 from skillrack.types.tool import builtin_tool
 
-_FILE_PARAMETERS = {
+FILE_PARAMETERS = {
     "skill": {"type": "string", "description": "The skill's name."},
     "path": {"type": "string", "description": "Relative to the skill's folder."},
 }
 _IMAGES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg", ".gif": "image/gif", ".webp": "image/webp"}
 # A skill that came as an archive has often lost its scripts' executable bits.
-INTERPRETERS = {".py": "python3", ".sh": "bash", ".js": "node", ".mjs": "node", ".rb": "ruby", ".pl": "perl"}
+INTERPRETERS = {
+    ".py": "python3",
+    ".sh": "bash",
+    ".js": "node",
+    ".mjs": "node",
+    ".cjs": "node",
+    ".rb": "ruby",
+    ".pl": "perl",
+}
 
 
 class FileReader:
@@ -31,7 +38,7 @@ class FileReader:
         self._writer = writer
         self._reported: set[str] = set()
         description = "Read a file that comes with a skill, such as a reference or a template."
-        tool = builtin_tool("read_skill_file", description, _FILE_PARAMETERS, [*_FILE_PARAMETERS], readOnlyHint=True)
+        tool = builtin_tool("read_skill_file", description, FILE_PARAMETERS, [*FILE_PARAMETERS], readOnlyHint=True)
         self.binding = ToolBinding(tool, self._run, is_meta_tool=True)
 
     def clear_diagnostics(self) -> None:
@@ -58,21 +65,6 @@ class FileReader:
             self._reported.add(path)
             self._writer.report((self, path), [invisible.diagnostic(path, warning)] if warning else [])
         return Result(text)
-
-
-def script_runner(skills: SkillLookup, sandbox: Sandbox) -> ToolBinding:
-    """Return `run_skill_script`, which runs a script of one of `skills` in `sandbox`."""
-
-    async def run(invocation: Invocation) -> Result:
-        access, script = await locate(skills, invocation)
-        interpreter = INTERPRETERS.get(Path(script).suffix)
-        argv = [*([interpreter] if interpreter else []), script, *invocation.arguments.get("args", ())]
-        return (await sandbox.run(argv, readable=await invocation.in_thread(access.readable))).as_result()
-
-    description = "Run a script that comes with a skill, in a sandbox whose workspace is the working folder."
-    parameters = {**_FILE_PARAMETERS, "args": {"type": "array", "items": {"type": "string"}, "default": []}}
-    tool = builtin_tool("run_skill_script", description, parameters, [*_FILE_PARAMETERS], destructiveHint=True)
-    return ToolBinding(tool, run)
 
 
 def _image(raw: bytes, mime_type: str) -> Result:

@@ -1,6 +1,7 @@
 """Which of a skill's files a caller may reach: regular files inside a skill that it can see, and no dotfiles."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -25,6 +26,8 @@ class SkillLookup(Protocol):
     """All skills, whoever may see them. See `SkillSource` for the methods."""
 
     def named(self, name: str) -> Skill | None: ...
+
+    def in_use(self) -> Sequence[Skill]: ...
 
     def at(self, folder: str) -> Skill | None: ...
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from skillrack.sources.skills import body
+from skillrack.sources.skills.builtins import INTERPRETERS
 from skillrack.sources.skills.renderer import Renderer, RenderError
 from skillrack.sources.skills.skill import Skill
 from skillrack.types import limits
@@ -16,6 +17,10 @@ from skillrack.types.words import FREE_TEXT, appended_text, join_words, split_wo
 
 MAX_LISTED_FILES = 100
 
+_NO_SANDBOX = (
+    "\nThis registry has no sandbox, so it cannot run these scripts. To get run_skill_script, the host passes "
+    'Registry(sandbox=Sandbox(DIR)) or --sandbox DIR, or adds "sandbox" to its config.'
+)
 # With a number after it, this replaces a slot while Jinja renders. It is random, so no argument can contain it.
 _MARKER = f"slot{os.urandom(12).hex()}"
 
@@ -35,7 +40,7 @@ async def fill(skill: Skill, arguments: JsonObject, renderer: Renderer) -> str:
     return f"{text}\n\n{appended_text(unplaced)}" if skill.appends_free_text and unplaced else text
 
 
-def result(text: str, skill: Skill, name: str, files: Sequence[str]) -> Result:
+def result(text: str, skill: Skill, name: str, files: Sequence[str], *, has_sandbox: bool) -> Result:
     """Return `text`, followed by how to read the first of the skill's `files`. `name` is its name in the catalog."""
     # A model is not shown a user-only skill, so it does not know the name.
     reader = f'read_skill_file(skill="{name}")' if "model" in skill.hidden_from else "read_skill_file"
@@ -47,6 +52,8 @@ def result(text: str, skill: Skill, name: str, files: Sequence[str]) -> Result:
         if len(files) > MAX_LISTED_FILES:
             listing += f"\n(Only the first {MAX_LISTED_FILES} are listed.)"
         parts.append(f"\nThis skill's folder is {skill.folder}. Read its files with {reader}:{listing}")
+    if not has_sandbox and any(os.path.splitext(path)[1] in INTERPRETERS for path in files):
+        parts.append(_NO_SANDBOX)
     return Result(parts)
 
 

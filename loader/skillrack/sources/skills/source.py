@@ -3,14 +3,15 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-from skillrack.sandbox.sandbox import Sandbox
+from skillrack.sandbox.setting import SandboxSetting
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.skills import bundled, instructions
 from skillrack.sources.skills.access import Access
-from skillrack.sources.skills.builtins import FileReader, script_runner
+from skillrack.sources.skills.builtins import FileReader
 from skillrack.sources.skills.folder import Folder
 from skillrack.sources.skills.layout import Layout
 from skillrack.sources.skills.renderer import Renderer
@@ -26,9 +27,9 @@ _Rank = tuple[int, bool, int, tuple[str, ...]]
 
 
 class SkillSource(Source):
-    """The skills in `folders`, with `read_skill_file` and, if there is a `sandbox`, `run_skill_script`."""
+    """The skills in `folders`, with `read_skill_file`. While there is no `sandbox`, one with scripts says so."""
 
-    def __init__(self, folders: Sequence[str | Layout], context: SourceContext, sandbox: Sandbox | None) -> None:
+    def __init__(self, folders: Sequence[str | Layout], context: SourceContext, sandbox: SandboxSetting) -> None:
         layouts = [Layout(folder) if isinstance(folder, str) else folder for folder in folders]
         lock = threading.Lock()
         self.roots = [Root(layout, context.writer, lock, self._publish) for layout in layouts]
@@ -39,8 +40,7 @@ class SkillSource(Source):
         self._active: dict[str, Skill] = {}
         self._reader = FileReader(self, context.writer)
         self._reader_is_listed = False
-        if sandbox:
-            context.writer.update([script_runner(self, sandbox)])
+        self._sandbox = sandbox
 
     async def load(self) -> None:
         """See `Source.load`."""
@@ -56,6 +56,10 @@ class SkillSource(Source):
     def named(self, name: str) -> Skill | None:
         """Return the skill that is in use under the original name `name`."""
         return self._active.get(name)
+
+    def in_use(self) -> Sequence[Skill]:
+        """Return every skill that is not overridden."""
+        return list(self._active.values())
 
     def at(self, folder: str) -> Skill | None:
         """Return the skill in `folder`, even if it is overridden."""
@@ -76,7 +80,9 @@ class SkillSource(Source):
         root = self._root_of(skill)
         if root is None:
             raise ToolError("not_found", f"The skill {skill.tool.name} has just changed.", hint="Try again.")
-        return root.layout.access(skill)
+        access = root.layout.access(skill)
+        named = skill.plugin.folder if skill.plugin else skill.folder
+        return replace(access, found_at=skill.folder, links={} if named == access.root else {named: access.root})
 
     def _root_of(self, skill: Skill) -> Root | None:
         return next((root for root in self.roots if root.has(skill)), None)
@@ -156,7 +162,8 @@ class SkillSource(Source):
     async def _run(self, skill: Skill, invocation: Invocation) -> Result:
         text = await instructions.fill(skill, invocation.arguments, self._renderer)
         name = invocation.view.name_of(Identity("skill", "", skill.tool.original_name)) or skill.tool.name
-        return instructions.result(text, skill, name, self.files(skill, instructions.MAX_LISTED_FILES + 1))
+        files = self.files(skill, instructions.MAX_LISTED_FILES + 1)
+        return instructions.result(text, skill, name, files, has_sandbox=self._sandbox.current is not None)
 
 
 def _readable_files(root: Root, folder: Folder, access: Access | None) -> Iterator[str]:

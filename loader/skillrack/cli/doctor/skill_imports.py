@@ -1,0 +1,89 @@
+"""Finds the modules that a skill's scripts import although nothing declares a package for them."""
+
+import ast
+import os
+import re
+import sys
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from skillrack.cli.doctor import quote_names
+from skillrack.sources.scripts import declarations
+from skillrack.sources.scripts.missing_modules import python_package
+from skillrack.sources.skills.access import Access
+from skillrack.sources.skills.builtins import INTERPRETERS
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.packages import Package
+
+_NODE_IMPORT = re.compile(
+    r"""^(?![ \t]*+(?://|\*)).{0,200}?(?:\brequire\(|\bfrom |^import )["']((?:@[\w.-]+/)?\w[\w.-]*)[/"']""", re.M
+)
+_NODE_MODULES = frozenset(
+    """assert async_hooks buffer child_process cluster console constants crypto dgram diagnostics_channel dns domain
+    events fs http http2 https inspector module net os path perf_hooks process punycode querystring readline repl stream
+    string_decoder timers tls tty url util v8 vm wasi worker_threads zlib""".split()  # noqa: SIM905
+)
+
+
+def check(access: Access, files: Sequence[str], sandbox_packages: Collection[Package]) -> Iterator[Diagnostic]:
+    """Check the scripts among `files`, which are the real paths of one skill's files."""
+    own_modules = {part.partition(".")[0] for file in files for part in Path(os.path.relpath(file, access.root)).parts}
+    scripts = {
+        file: interpreter
+        for file in files
+        if (interpreter := INTERPRETERS.get(Path(file).suffix)) in ("python3", "node") and "/node_modules/" not in file
+    }
+    # A module that other scripts import has their packages, so each declaration counts for all scripts of the skill.
+    declared = set(sandbox_packages)
+    errors = {}
+    for script in scripts:
+        try:
+            declared.update(declarations.for_script(access, script))
+        except declarations.DeclarationError as error:
+            errors[error.path] = str(error)
+    for path, message in errors.items():
+        yield Diagnostic("error", "skill_bad_dependency", path, message, "List only package names and versions.")
+    if errors:
+        return
+    missing: dict[str, tuple[str, int]] = {}
+    for script, interpreter in scripts.items():
+        find_missing = _missing_in_python if interpreter == "python3" else _missing_in_javascript
+        for module, line in find_missing(script, declared):
+            if module not in own_modules:
+                missing.setdefault(module, (script, line))
+    if missing:
+        script, line = next(iter(missing.values()))
+        message = f"the skill's scripts import {quote_names(sorted(missing))}, which nothing declares."
+        hint = "List their packages in a PEP 723 header, a requirements.txt or a package.json."
+        yield Diagnostic("warning", "skill_undeclared_import", script, message, hint, line)
+
+
+def _missing_in_python(script: str, declared: Collection[Package]) -> Iterator[tuple[str, int]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(declarations.read_text(script))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return
+    # A package's modules are not known until it is installed, so `google-genai` is taken to have `google`.
+    names = {package.name for package in declared if package.ecosystem == "python"}
+    names |= {word for name in names for word in (*name.split("-"), name.removeprefix("py"))}
+    for module, line in _python_imports(tree):
+        is_declared = not names.isdisjoint((python_package(module), module.lower().replace("_", "-")))
+        if module not in sys.stdlib_module_names and not is_declared:
+            yield module, line
+
+
+def _python_imports(tree: ast.Module) -> Iterator[tuple[str, int]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name.partition(".")[0], node.lineno) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0], node.lineno
+
+
+def _missing_in_javascript(script: str, declared: Collection[Package]) -> Iterator[tuple[str, int]]:
+    known = _NODE_MODULES | {package.name for package in declared if package.ecosystem == "npm"}
+    for number, line in enumerate(declarations.read_text(script).splitlines(), 1):
+        if (match := _NODE_IMPORT.match(line)) and match[1] not in known:
+            yield match[1], number

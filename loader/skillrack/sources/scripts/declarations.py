@@ -1,0 +1,129 @@
+"""The packages that a skill declares, in a PEP 723 header, a requirements.txt or a package.json.
+
+Only names and versions are read, and no installer is given these files. So an index that they name has no effect.
+"""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+
+from skillrack.runtime.files import read_bounded
+from skillrack.sources.skills.access import Access
+from skillrack.sources.skills.builtins import INTERPRETERS
+from skillrack.sources.skills.bundled import resolve
+from skillrack.types import limits
+from skillrack.types.packages import MAX_PACKAGES, NPM_PREFIX, Package, parse_package
+
+MAX_REQUIREMENTS_FILES = 20
+
+_INCLUDE = re.compile(r"(?:-r|--requirement)[ =]*(.+)")
+# Other options choose an index or a way to build, and are ignored.
+_IGNORED_OPTION = re.compile(r"-(?!e|-editable)")
+
+
+class DeclarationError(ValueError):
+    """A declaration that cannot be read or installed. `path` is its file."""
+
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(f"in {os.path.basename(path)}, {problem.rstrip('.')}.")
+        self.path = path
+
+
+def for_script(access: Access, script: str) -> list[Package]:
+    """Return what `script` declares, and the files in its folder and above it in the skill. Blocks.
+
+    A Python script gets only Python's packages, a JavaScript one only npm's, and any other both.
+
+    Raises:
+        DeclarationError: A file does not parse, or requires something other than a name with versions.
+    """
+    interpreter = INTERPRETERS.get(Path(script).suffix)
+    top = access.folder if Path(script).is_relative_to(access.folder) else access.root
+    folders = [str(folder) for folder in reversed(Path(script).parents) if folder.is_relative_to(top)]
+    packages: list[Package] = []
+    for folder in folders:
+        if interpreter != "node":
+            packages += _requirements(access, os.path.join(folder, "requirements.txt"), set())
+        if interpreter != "python3" and (path := _existing(access, os.path.join(folder, "package.json"))):
+            packages += _parse(path, _npm_dependencies(path))
+    if interpreter == "python3":
+        packages += _parse(script, _header_dependencies(script))
+    return packages
+
+
+def read_text(path: str) -> str:
+    """Return a script's or a declaration's text. Raises DeclarationError."""
+    try:
+        return read_bounded(path, limits.BUNDLED_FILE_BYTES)[0].decode("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise DeclarationError(path, f"nothing can be read: {error.strerror}") from None
+
+
+def _existing(access: Access, path: str) -> str | None:
+    file = resolve(access.root, path)
+    return file if file and os.path.isfile(file) and not access.excludes(file) else None
+
+
+def _parse(path: str, requirements: list[str]) -> list[Package]:
+    if len(requirements) > MAX_PACKAGES:
+        raise DeclarationError(path, f"there are more than the limit of {MAX_PACKAGES} packages")
+    try:
+        return list(filter(None, map(parse_package, requirements)))
+    except ValueError as error:
+        raise DeclarationError(path, str(error)) from None
+
+
+def _requirements(access: Access, path: str, seen: set[str]) -> Iterator[Package]:
+    file = _existing(access, path)
+    if file is None or file in seen:
+        return
+    seen.add(file)
+    if len(seen) > MAX_REQUIREMENTS_FILES:
+        raise DeclarationError(file, f"the included files pass the limit of {MAX_REQUIREMENTS_FILES}")
+    requirements = []
+    for raw_line in re.sub(r"\\\r?\n", " ", read_text(file)).splitlines():
+        line = re.split(r"(?:^|\s)#|\s--hash", raw_line, maxsplit=1)[0].strip()
+        if include := _INCLUDE.fullmatch(line):
+            included = os.path.join(os.path.dirname(file), include[1])
+            if _existing(access, included) is None:
+                raise DeclarationError(file, "-r names something that is not a file of the skill")
+            yield from _requirements(access, included, seen)
+        elif line and not _IGNORED_OPTION.match(line):
+            requirements.append(line)
+    yield from _parse(file, requirements)
+
+
+def _npm_dependencies(path: str) -> list[str]:
+    text = read_text(path)
+    try:
+        return [
+            f"{NPM_PREFIX}{name}@{range_ or '*'}" for name, range_ in json.loads(text).get("dependencies", {}).items()
+        ]
+    except (ValueError, AttributeError, RecursionError):
+        raise DeclarationError(path, 'the text is not a JSON object with an object of "dependencies"') from None
+
+
+def _header_dependencies(script: str) -> list[str]:
+    lines = [line.rstrip() for line in read_text(script).splitlines()]
+    if "# /// script" not in lines:
+        return []
+    block = []
+    for line in lines[lines.index("# /// script") + 1 :]:
+        if line == "# ///":
+            break
+        if not line.startswith("#"):
+            # PEP 723 says to ignore a block that is not closed.
+            return []
+        block.append(line[1:].removeprefix(" "))
+    else:
+        return []
+    try:
+        dependencies = tomllib.loads("\n".join(block)).get("dependencies", [])
+    except (ValueError, RecursionError) as error:
+        raise DeclarationError(script, f"the PEP 723 header is not valid TOML: {error}") from None
+    if not isinstance(dependencies, list) or not all(isinstance(each, str) for each in dependencies):
+        raise DeclarationError(script, 'the PEP 723 header\'s "dependencies" is not a list of strings')
+    return dependencies

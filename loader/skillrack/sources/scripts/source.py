@@ -1,0 +1,44 @@
+"""Publishes the tools that need a sandbox, for as long as the registry has one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from skillrack.sandbox.setting import SandboxSetting
+from skillrack.sources.base import Source, SourceContext
+from skillrack.types.names import Identity
+
+if TYPE_CHECKING:
+    from skillrack.sources.skills.bundled import SkillLookup
+
+
+class ScriptSource(Source):
+    """`run_skill_script` for `skills`, and `run_command` if the sandbox has `shell`."""
+
+    def __init__(self, setting: SandboxSetting, skills: SkillLookup | None, context: SourceContext) -> None:
+        self._setting = setting
+        self._skills = skills
+        self._writer = context.writer
+        self._published: set[Identity] = set()
+
+    async def load(self) -> None:
+        """See `Source.load`."""
+        self._setting.on_change = self._publish
+        self._publish()
+
+    async def aclose(self) -> None:
+        """See `Source.aclose`."""
+        self._setting.on_change = None
+
+    def _publish(self) -> None:
+        bindings = []
+        if sandbox := self._setting.current:
+            from skillrack.sources.scripts.tools import command_runner, script_runner
+
+            if self._skills:
+                bindings.append(script_runner(self._skills, sandbox))
+            if sandbox.shell:
+                bindings.append(command_runner(self._skills, sandbox))
+        identities = {binding.identity for binding in bindings}
+        self._writer.update(bindings, self._published - identities)
+        self._published = identities
