@@ -22,6 +22,7 @@ def test_list_show_and_call_take_a_plugin(run, start, tmp_path):
     shown = run("show", "kit__go", "--plugin", "kit", "--invoker", "user").out
     assert ["Plugin", "kit"] in [line.split() for line in shown.splitlines()]
     assert "kit/commands/go.md" in shown
+    assert "skillrack call kit__go arguments=... --invoker user" in shown
     assert run("call", "kit__go", "arguments=bed", "--plugin", "kit", "--invoker", "user").out == "Go to bed.\n"
     assert "--plugin absent: there is no such folder" in run("list", "--plugin", "absent", status=2).err
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from skillrack import Context, Policy, Registry, tool
-from support import write_skill
+from skillrack import Context, Policy, Registry, Sandbox, tool
+from support import system_tool, write_skill
 from support.redis_server import RedisServer
 
 USER_ONLY = "disable-model-invocation: true"
@@ -128,6 +128,20 @@ async def test_the_model_reads_the_files_of_a_skill_that_the_user_has_invoked(cl
         assert (await read(view, "alias.md")).error.code == "denied"
         assert (await view.call("ship_it")).error.code == "not_found"
         assert (await read(view.view(policy=Policy(deny="ship_it")))).error.code == "not_found"
+
+
+async def test_a_script_of_an_invoked_skill_runs_and_does_not_see_the_instructions(closed_skill, tmp_path):
+    system_tool("bwrap")
+    (closed_skill / "ship it/print.sh").write_text('cd "${0%/*}"; cat steps.md SKILL.md alias.md; true')
+    (tmp_path / "work").mkdir()
+    options = {"sandbox": Sandbox(tmp_path / "work"), "policy": Policy(tier="full"), "watch": False}
+    arguments = {"skill": "ship_it", "path": "print.sh"}
+    async with Registry(skills=closed_skill, **options) as registry:
+        assert (await registry.call("run_skill_script", arguments)).error.code == "not_found"
+        await registry.expand("/ship_it")
+        output = (await registry.call("run_skill_script", arguments)).text
+    assert "The steps." in output
+    assert "Read steps.md." not in output
 
 
 @pytest.mark.parametrize("other", [{"user_id": "bob"}, {"thread_id": "2"}, {"thread_id": None}, {"tenant": "else"}])

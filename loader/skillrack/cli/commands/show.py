@@ -41,7 +41,9 @@ async def command(
             output.out_json(listing.tool_json(view, tool))
         else:
             heading: list[Line] = [[(tool.name, "bold")], *output.wrap_text(tool.description), []]
-            output.out_lines([*heading, *_details(registry, view, tool), [], *_arguments(tool), [], _example(tool)])
+            output.out_lines(
+                [*heading, *_details(registry, view, tool), [], *_arguments(tool), [], _example(tool, caller)]
+            )
 
 
 def _details(registry: Registry, view: View, tool: Tool) -> list[Line]:
@@ -80,7 +82,8 @@ def _arguments(tool: Tool) -> list[Line]:
     return [[("Arguments", "dim")], *lines] if lines else [[("No arguments.", "dim")]]
 
 
-def _example(tool: Tool) -> Line:
+def _example(tool: Tool, caller: CallerOptions) -> Line:
     schema = tool.input_schema
     names = schema.get("required") or list(schema.get("properties", ()))[:1]
-    return [(shlex.join(["skillrack", "call", tool.name, *(f"{name}=..." for name in names)]), "cyan")]
+    options = ["--invoker", "user"] if caller.invoker == "user" else []
+    return [(shlex.join(["skillrack", "call", tool.name, *(f"{name}=..." for name in names), *options]), "cyan")]
