@@ -108,6 +108,11 @@ class Scope:
             self.state.store, self.context, identity
         )
 
+    def would_have(self, entry: Entry) -> bool:
+        """Whether an entry that is not in the catalog would exist for this caller."""
+        policy = self.policy
+        return self._is_for_caller(policy, entry) and policy.permits(entry)
+
     def callable_tools(self) -> tuple[Tool, ...]:
         """What a full view lists, even if this one is compact."""
         return self._listing(None)
