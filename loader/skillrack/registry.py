@@ -259,6 +259,8 @@ class Registry(View):
             await self._close()
             runner.threads.close()
             raise
+        finally:
+            state.opening.set_result(None)
 
     async def _add_source(self, source: Source) -> None:
         if not self._state.closed:

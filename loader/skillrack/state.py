@@ -1,6 +1,7 @@
 """What all views of one registry share. It exists before the registry opens, so views can be made at any time."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -36,6 +37,8 @@ class RegistryState:
     runner: LoopRunner
     catalog: Catalog
     execution_ids: ExecutionIds
+    opening: Future[None]
+    """Done when `Registry.open` has ended, also if it failed."""
 
     def __init__(self, middleware: Sequence[Middleware]) -> None:
         self.middleware = middleware
@@ -60,8 +63,13 @@ class RegistryState:
         self.execution_ids = ExecutionIds()
         self.config_policies = ((),)
         self.sources = []
+        self.opening = Future()
         self.was_opened = True
         self.closed = False
+
+    @property
+    def is_opening(self) -> bool:
+        return self.was_opened and not self.opening.done()
 
     def require_opened(self) -> None:
         if not self.was_opened:

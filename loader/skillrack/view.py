@@ -187,7 +187,7 @@ class View:
         stack = parent.stack
         if added := [layer for layer in (profile, policy) if layer is not None]:
             stack = state.policy_stack((*stack.policies, *added))
-        if profile is not None and state.was_opened:
+        if profile is not None and state.was_opened and not state.is_opening:
             stack.compile(state.config_policies)
         scope = Scope(
             state,
