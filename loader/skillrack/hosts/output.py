@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from skillrack.types import limits
 from skillrack.types.media import detect_media_type, image_size
 from skillrack.types.result import Result, block_text, media_blocks, raw_content
-from skillrack.types.structured import additional_text, media_labels, replace_media_data
+from skillrack.types.structured import additional_text, may_hold_base64, media_labels, replace_media_data
 from skillrack.types.text import replace_surrogates
 
 if TYPE_CHECKING:
@@ -121,7 +121,8 @@ def _media(block: ContentBlock, accepted: MediaLimits) -> Media | None:
 
 def _join_texts(parts: list[str | Media], result: Result) -> list[str | Media]:
     """Join adjacent texts and drop blank ones, which providers reject."""
-    labels = media_labels(result.structured, raw_content(result))
+    may_repeat_media = any(isinstance(part, str) and may_hold_base64(part) for part in parts)
+    labels = media_labels(result.structured, raw_content(result)) if may_repeat_media else {}
     joined: list[str | Media] = []
     for is_text, group in groupby(parts, key=lambda part: isinstance(part, str)):
         if not is_text:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from skillrack.types import jsondata
@@ -24,6 +25,8 @@ _MIN_MEDIA_CHARS = 64
 # The signature of MP3 is two bytes, which a random token has too often.
 _MIN_MP3_CHARS = 1024
 
+_LONG_RUN = b"x" * (_MIN_MEDIA_CHARS - 2)
+_RUN_TABLE = bytes(ord(" " if byte in b' "' else "x") for byte in range(256))
 _CONTAINERS = (dict, list, tuple)
 _BASE64 = re.compile(r"(?:data:[\w.+/-]+;base64,)?([A-Za-z0-9+/\r\n]++={0,2})\s*")
 _BASE64_IN_TEXT = re.compile(rf"(?:data:[\w.+/-]{{1,100}};base64,)?([A-Za-z0-9+/]{{{_MIN_MEDIA_CHARS - 2},}}={{0,2}})")
@@ -33,7 +36,17 @@ def additional_text(data: Any, content: Sequence[ContentBlock | str]) -> str:
     """Return `data` as JSON text, or "" if it is None or `content` already carries it."""
     if data is None or (any(map(_payload, content)) and _Content(content).carries(data)):
         return ""
+    if all(_media_type(part) is None for part in content):
+        # The encoder fails on a value that only `_for_model` can convert.
+        with suppress(TypeError):
+            if not may_hold_base64(text := jsondata.readable(data)):
+                return text
     return jsondata.readable(_for_model(data, media_labels(data, content)))
+
+
+def may_hold_base64(text: str) -> bool:
+    """Whether `text` has a long run without a space or a quote. This is far cheaper than a search of the data."""
+    return _LONG_RUN in text.encode(errors="replace").translate(_RUN_TABLE)
 
 
 def media_labels(data: Any, content: Sequence[ContentBlock | str]) -> dict[str, str]:
@@ -68,13 +81,13 @@ class _Content:
         self._text = "\n".join(_payload(part) for part in content if _media_type(part) is None)
 
     def carries(self, data: Any) -> bool:
+        # Structured data used to have to be an object, so servers wrap other values: {"result": 5}.
+        if isinstance(data, dict) and len(data) == 1 and self._has_value(*data.values()):
+            return True
         if self._has_value(data) or self._has_messages(data):
             return True
         if not isinstance(data, dict) or len(data) > _MAX_SEARCHED_FIELDS:
             return False
-        # Structured data used to have to be an object, so servers wrap other values: {"result": 5}.
-        if len(data) == 1 and self._has_value(*data.values()):
-            return True
         return all(self._has_field(key, value) for key, value in data.items())
 
     def _has_messages(self, data: Any) -> bool:
