@@ -106,3 +106,4 @@ def test_an_author_tries_a_program_on_the_command_line(tmp_path):
 
     assert "approval_required" in call().stderr
     assert call("--yes").stdout == "42\n"
+    assert "subset of Python" in subprocess.check_output([rig.SKILLRACK, "show", "run_code"], cwd=tmp_path, text=True)

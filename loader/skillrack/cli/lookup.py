@@ -6,6 +6,7 @@ from skillrack.catalog.snapshot import Entry
 from skillrack.cli import output
 from skillrack.cli.status import CommandError
 from skillrack.registry import Registry
+from skillrack.search.compact import RUN_CODE
 from skillrack.types.events import ServerStatus
 from skillrack.types.names import sanitize
 from skillrack.types.text import shorten, similar_names
@@ -28,6 +29,12 @@ async def find_tool(registry: Registry, view: View, name: str) -> Tool | None:
             with output.spinner(f"Starting {server.id}"):
                 await registry.start_server(server.id)
     return view.get(name)
+
+
+def view_for(view: View, name: str) -> View:
+    """`view`, or its code view if `name` is the built-in run_code, which only that has."""
+    entry = scope_of(view).snapshot.entries.get(name)
+    return view.view(code=True) if entry and entry.identity == RUN_CODE else view
 
 
 def not_found_error(registry: Registry, view: View, name: str) -> CommandError:

@@ -16,7 +16,6 @@ from skillrack.policy import approval
 from skillrack.policy.remembered import RememberedAnswers
 from skillrack.registry import Registry
 from skillrack.schema import text_values
-from skillrack.search.compact import RUN_CODE
 from skillrack.terminal import TerminalApprover
 from skillrack.types import jsondata, limits
 from skillrack.types.errors import ToolError
@@ -24,7 +23,6 @@ from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import sanitize
 from skillrack.types.result import Result, raw_content
 from skillrack.types.text import shorten
-from skillrack.view import scope_of
 
 
 async def command(
@@ -61,8 +59,7 @@ async def command(
     answers = _answers_file(setup)
     approve = (lambda _: True) if yes else TerminalApprover(answers) if output.is_interactive() else None
     async with setup.open(lazy=True) as (registry, view):
-        entry = scope_of(view).snapshot.entries.get(name)
-        view = caller.apply(view).view(approve=approve, code=entry is not None and entry.identity == RUN_CODE)
+        view = lookup.view_for(caller.apply(view), name).view(approve=approve)
         if tool := await lookup.find_tool(registry, view, name):
             try:
                 arguments = text_values.parse_pairs(pairs, tool.input_schema, arguments)

@@ -33,7 +33,7 @@ async def command(
       skillrack show summarize-url --json
     """
     async with setup.open(lazy=True) as (registry, view):
-        view = caller.apply(view)
+        view = lookup.view_for(caller.apply(view), name)
         tool = await lookup.find_tool(registry, view, name)
         if tool is None:
             raise lookup.not_found_error(registry, view, name)
