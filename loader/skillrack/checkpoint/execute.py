@@ -16,7 +16,7 @@ from skillrack.runtime.loop import run_on
 from skillrack.types import limits
 from skillrack.types.binding import Invocation
 from skillrack.types.call import OnProgress, Question
-from skillrack.types.context import CURRENT_CONTEXT
+from skillrack.types.context import CURRENT_CONTEXT, user_key
 from skillrack.types.errors import ToolError, unexpected_error
 from skillrack.types.result import Result
 
@@ -84,7 +84,8 @@ class Execution:
         return result if result.error else await check_output(self._entry, result, runner.threads)
 
     async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
-        return await self.view.state.runner.threads.run(function, *args, owner=self._entry.identity)
+        threads = self.view.state.runner.threads
+        return await threads.run(function, *args, owner=self._entry.identity, user=user_key(self.context))
 
     def same_caller(self, other: Invocation) -> bool:
         if not isinstance(other, Execution):
@@ -149,7 +150,7 @@ class Execution:
         self._open_questions += 1
         self._restart_timeout()
         try:
-            asking = self.view.state.runner.threads.call(self.view.elicit, question)
+            asking = self.view.state.runner.threads.call(self.view.elicit, question, user=user_key(self.context))
             return await self._loop.create_task(asking, context=self._variables.copy())
         finally:
             self._open_questions -= 1

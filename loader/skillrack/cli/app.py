@@ -6,12 +6,12 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Annotated, Any
 
 import typer
 
 from skillrack.cli import commands, logs, output
-from skillrack.cli.options import CallerOptions, Setup
 from skillrack.cli.status import INTERRUPTED, USAGE_ERROR, CommandError, UsageError
 from skillrack.types.errors import ConfigError
 from skillrack.types.version import __version__
@@ -28,6 +28,7 @@ _ORDER = (
     "test",
     "login",
     "serve",
+    "connect",
     "add",
     "update",
     "remove",
@@ -95,7 +96,7 @@ def _help(command: Callable[..., Any]) -> dict[str, Any]:
 def _typer_command(command: Callable[..., Any]) -> Callable[..., None]:
     """Wrap `command` for typer: make it sync, and expand each group of options into separate parameters."""
     own = inspect.signature(command, eval_str=True).parameters
-    groups = {name: each.annotation for name, each in own.items() if each.annotation in (Setup, CallerOptions)}
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     def run(**given: Any) -> None:

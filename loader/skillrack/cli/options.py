@@ -1,7 +1,7 @@
 """The options that commands share, and the registry and view that they describe."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,11 +141,18 @@ class Setup:
             raise UsageError(f"There is no ./{SKILLS} and no ./{CONFIG} here.", GETTING_STARTED_HINT)
 
     @asynccontextmanager
-    async def open(self, **overrides: Any) -> AsyncIterator[Opened]:
-        """Open the registry for the block. `overrides` are arguments of `Registry`; `watch` is off by default."""
+    async def open(
+        self, before_opening: Callable[[View], None] | None = None, **overrides: Any
+    ) -> AsyncIterator[Opened]:
+        """Open the registry for the block. `overrides` are arguments of `Registry`; `watch` is off by default.
+
+        `before_opening` gets the view at once, for a server that takes requests while the registry opens.
+        """
         model = self.embedding_model or (DEFAULT_MODEL if self.semantic else None)
         embedder = indexing.create_embedder(model) if model else None
         registry = self._registry({"embedder": embedder} | overrides)
+        if before_opening:
+            before_opening(registry.view(profile=self.profile))
         try:
             try:
                 spinner = (

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from skillrack.store.base import CURRENT_STORE
 from skillrack.types import jsondata
 from skillrack.types.call import Call, Proceed
-from skillrack.types.context import current_context
+from skillrack.types.context import current_context, user_key
 from skillrack.types.errors import ConfigError, ToolError
 from skillrack.types.result import Result
 
@@ -42,8 +42,7 @@ class RateLimit:
         if call.dry_run:
             return await proceed(call)
         store = CURRENT_STORE.get()
-        caller = [None if each is None else str(each) for each in (call.context.tenant, call.context.user_id)]
-        key = jsondata.digest([*caller, self._window, self._concurrent])
+        key = jsondata.digest([*user_key(call.context), self._window, self._concurrent])
         # A nested call would otherwise wait for the slot that its own parent holds.
         slots = None if current_context() else self._concurrent
         async with store.hold_slot(key, slots) if slots else nullcontext(True) as has_slot:

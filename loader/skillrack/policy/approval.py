@@ -8,7 +8,7 @@ from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.runtime.threads import ThreadPool
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest, Approver
-from skillrack.types.context import Context
+from skillrack.types.context import Context, user_key
 from skillrack.types.errors import ToolError
 
 log = logging.getLogger("skillrack")
@@ -59,7 +59,7 @@ async def ask_approver(approver: Approver, request: ApprovalRequest, threads: Th
     """Return if the approver agrees, and raise `denied` otherwise."""
     name = request.tool.name
     try:
-        answer = await threads.call(approver, request)
+        answer = await threads.call(approver, request, user=user_key(request.context))
     except ToolError as error:
         raise ToolError("denied", error.message, error.details, error.hint) from error
     except (Exception, SystemExit) as error:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from skillrack.store.base import MAX_STORED_BYTES, Store
 from skillrack.types import jsondata
-from skillrack.types.context import Context
+from skillrack.types.context import Context, user_key
 from skillrack.types.errors import ToolError
 from skillrack.types.names import Identity
 
@@ -48,5 +48,4 @@ async def load(store: Store, context: Context, id: str) -> StoredResult | None:
 
 
 def _key(id: str, context: Context) -> str:
-    owner = [None if each is None else str(each) for each in (context.tenant, context.user_id)]
-    return jsondata.digest(["result", _FORMAT_VERSION, id, *owner])
+    return jsondata.digest(["result", _FORMAT_VERSION, id, *user_key(context)])

@@ -31,6 +31,7 @@ class _Job:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     owner: Hashable
+    user: Hashable
     variables: contextvars.Context
     outcome: "asyncio.Future[_Outcome]"
     finished: bool = False
@@ -46,14 +47,16 @@ class ThreadPool:
         self._lock = threading.Lock()
         self._closed = False
 
-    async def run(self, function: Callable[..., T], *args: Any, owner: Hashable = None) -> T:
+    async def run(self, function: Callable[..., T], *args: Any, owner: Hashable = None, user: Hashable = None) -> T:
         """Run `function` in a thread, with the caller's context variables.
 
-        Raises `unavailable` while too many abandoned jobs of the same `owner` are still running.
+        Raises `unavailable` while too many abandoned jobs of the same `owner` are still running. A `user` who
+        has none of them is still served, so that one user's stuck calls do not stop the others.
         """
-        job = _Job(function, args, owner, contextvars.copy_context(), asyncio.get_running_loop().create_future())
+        job = _Job(function, args, owner, user, contextvars.copy_context(), asyncio.get_running_loop().create_future())
         with self._lock:
-            if len(self._abandoned.get(owner, ())) >= _MAX_ABANDONED:
+            stuck = self._abandoned.get(owner, ())
+            if len(stuck) >= _MAX_ABANDONED and any(each.user == user for each in stuck):
                 message = f"It was not run: the limit of {_MAX_ABANDONED} earlier calls that are stuck is reached."
                 raise ToolError("unavailable", message, hint="Retry later. The host must find out why they hang.")
             inbox = self._idle.popitem()[1] if self._idle else None
@@ -72,10 +75,11 @@ class ThreadPool:
             raise error
         return value  # type: ignore[no-any-return]
 
-    async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
+    async def call(self, hook: Callable[..., Any], *args: Any, user: Hashable = None) -> Any:
         """Run a host's hook: an async one in this task, a sync one in a thread."""
         # By id, as a hook need not be hashable. An abandoned job keeps its hook alive, so the id is not reused.
-        value = hook(*args) if inspect.iscoroutinefunction(hook) else await self.run(hook, *args, owner=id(hook))
+        is_async = inspect.iscoroutinefunction(hook)
+        value = hook(*args) if is_async else await self.run(hook, *args, owner=id(hook), user=user)
         return await value if inspect.isawaitable(value) else value
 
     def close(self) -> None:

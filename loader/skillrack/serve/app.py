@@ -12,7 +12,8 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from skillrack.protocol import jsonrpc
-from skillrack.serve import plain
+from skillrack.runtime.extras import requires_extra
+from skillrack.serve import plain, readiness
 from skillrack.serve.approval_tokens import ApprovalTokens
 from skillrack.serve.gateway import Gateway
 from skillrack.serve.guard import Authenticate, Guard, HttpError, bearer_token
@@ -20,8 +21,8 @@ from skillrack.serve.listings import ListingCache
 from skillrack.serve.protected_resource import METADATA_PATH, ProtectedResource
 from skillrack.serve.streamable import StreamableHttp
 from skillrack.types.context import Context
-from skillrack.types.errors import require_type
-from skillrack.view import View
+from skillrack.types.errors import ConfigError, require_type
+from skillrack.view import View, scope_of
 
 _Handler = Callable[[Request, View, Send], Awaitable[None]]
 
@@ -34,10 +35,11 @@ def create_app(
     allowed_origins: str | Iterable[str] = (),
     secret: str | None = None,
 ) -> Starlette:
-    """Make an ASGI app that serves MCP at `/mcp`, beside `GET` and `POST /tools`, and `GET /healthz`.
+    """Make an ASGI app that serves MCP at `/mcp`, beside `/tools`, `/metrics`, `/healthz` and `/readyz`.
 
     Args:
-        view: The registry or view to serve. The host opens and closes the registry.
+        view: The registry or view to serve. The host opens and closes the registry. While it is opening,
+            requests wait.
         authenticate: A sync or async function that takes the request, and returns the caller's Context, or None
             to refuse. It may also return a view, which then serves the request in place of `view`.
         allowed_hosts: The names by which clients reach the app, besides localhost.
@@ -57,7 +59,9 @@ def create_app(
     routes = [
         Route("/mcp", _GuardedEndpoint(view, guard, {"POST": mcp.post, "GET": mcp.get})),
         Route("/tools", _GuardedEndpoint(view, guard, {"POST": plain.post, "GET": partial(plain.get, ListingCache())})),
+        Route("/metrics", _GuardedEndpoint(view, guard, {"GET": _metrics_handler(view)}, waits=False)),
         Route("/healthz", _health),
+        Route("/readyz", partial(_readiness, view)),
         *(Route(path, partial(_resource_metadata, guard)) for path in (METADATA_PATH, f"{METADATA_PATH}/mcp")),
     ]
     return Starlette(routes=routes, exception_handlers={HttpError: _error_response})
@@ -92,7 +96,9 @@ def bearer(token: str, context: Context | None = None) -> Callable[[Request], Aw
 class _GuardedEndpoint:
     """An endpoint whose handlers get only requests that pass the guard, each with its caller's own view."""
 
-    def __init__(self, view: View, guard: Guard, handlers: dict[str, _Handler]) -> None:
+    def __init__(self, view: View, guard: Guard, handlers: dict[str, _Handler], *, waits: bool = True) -> None:
+        """With `waits`, a request that arrives while the registry is opening is served once it is open."""
+        self._waits = waits
         self._view = view
         self._guard = guard
         self._handlers = handlers
@@ -104,7 +110,30 @@ class _GuardedEndpoint:
             methods = sorted(self._handlers)
             raise HttpError(405, f"Use {' or '.join(methods)}.", {"Allow": ", ".join(methods)})
         view = caller if isinstance(caller, View) else self._view.view(context=caller)
+        if self._waits and scope_of(view).state.is_opening:
+            await readiness.wait_for_opening(view)
+            if scope_of(view).state.closed:
+                raise HttpError(503, "The registry did not open. The gateway's log says why.")
         await handler(request, view, send)
+
+
+def _metrics_handler(view: View) -> _Handler:
+    try:
+        with requires_extra("metrics", "/metrics"):
+            from skillrack.serve.metrics import Metrics
+    except ConfigError as error:
+        message = f"{error.message} {error.hint}"
+
+        async def refuse(request: Request, view: View, send: Send) -> None:
+            raise HttpError(501, message)
+
+        return refuse
+    return Metrics(view).get
+
+
+async def _readiness(view: View, request: Request) -> Response:
+    status = readiness.status(view)
+    return JSONResponse({"status": status}, 200 if status == "ready" else 503)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -11,6 +11,7 @@ from hashlib import sha256
 from typing import Any
 
 from skillrack.policy.layers import ViewPolicies
+from skillrack.types.context import user_key
 from skillrack.types.policy import Policy
 from skillrack.view import View, scope_of
 
@@ -32,12 +33,7 @@ def view_key(view: View) -> tuple[Hashable, ...]:
 
 def caller_key(view: View) -> Hashable:
     """Equal for the requests of one user through equal views, in this process."""
-    return view_key(view), user_key(view)
-
-
-def user_key(view: View) -> tuple[str, str]:
-    context = scope_of(view).context
-    return repr(context.tenant), repr(context.user_id)
+    return view_key(view), user_key(scope_of(view).context)
 
 
 def view_digest(view: View) -> str:

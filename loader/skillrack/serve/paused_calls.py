@@ -11,13 +11,15 @@ from skillrack.protocol.elicitation import Answer
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.runtime.threads import resolve_future
 from skillrack.serve import questions
-from skillrack.serve.callers import caller_key, user_key
+from skillrack.serve.callers import caller_key
 from skillrack.serve.questions import AskClient, ClientQuestion
 from skillrack.serve.request import ClientRequest
 from skillrack.types import jsondata
 from skillrack.types.call import OnProgress
+from skillrack.types.context import user_key
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.result import Result
+from skillrack.view import scope_of
 
 # Past this many, further questions are cancelled.
 MAX_PAUSED_CALLS = 10_000
@@ -113,11 +115,11 @@ class PausedCalls:
         key = _key(call.request, state)
         expiry = asyncio.get_running_loop().call_later(questions.ANSWER_SECONDS, self._expire, key)
         self._pauses[key] = _Pause(call, question, answer, expiry)
-        self._count_by_user[user_key(call.request.view)] += 1
+        self._count_by_user[_user(call.request)] += 1
         return elicitation.input_required(question.key, question.params, state)
 
     def _is_full_for(self, request: ClientRequest) -> bool:
-        has_reserve = self._count_by_user[user_key(request.view)] < _RESERVED_PAUSED_CALLS
+        has_reserve = self._count_by_user[_user(request)] < _RESERVED_PAUSED_CALLS
         return len(self._pauses) >= MAX_PAUSED_CALLS and not has_reserve
 
     def _expire(self, key: Hashable) -> None:
@@ -125,11 +127,15 @@ class PausedCalls:
 
     def _remove(self, key: Hashable) -> _Pause:
         pause = self._pauses.pop(key)
-        user = user_key(pause.call.request.view)
+        user = _user(pause.call.request)
         self._count_by_user[user] -= 1
         if not self._count_by_user[user]:
             del self._count_by_user[user]
         return pause
+
+
+def _user(request: ClientRequest) -> Hashable:
+    return user_key(scope_of(request.view).context)
 
 
 def _key(request: ClientRequest, state: str) -> Hashable:

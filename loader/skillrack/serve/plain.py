@@ -6,6 +6,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.types import Send
 
+from skillrack.policy.approval import ask_approver
 from skillrack.protocol import jsonrpc
 from skillrack.serve import calls, guard
 from skillrack.serve.guard import HttpError
@@ -39,12 +40,13 @@ async def post(request: Request, view: View, send: Send) -> None:
 async def _approve_while_connected(approve: Approver, view: View, http: Request, approval: ApprovalRequest) -> bool:
     """A caller who has given up may retry, so a late approval must not run the first call as well."""
     disconnected = asyncio.create_task(_wait_for_disconnect(http))
-    asking = asyncio.create_task(scope_of(view).state.runner.threads.call(approve, approval))
+    asking = asyncio.create_task(ask_approver(approve, approval, scope_of(view).state.runner.threads))
     try:
         await asyncio.wait([disconnected, asking], return_when="FIRST_COMPLETED")
         if disconnected.done():
             raise ToolError("denied", f"{approval.tool.name} was not run: its caller left before it was approved.")
-        return asking.result() is True
+        asking.result()
+        return True
     finally:
         disconnected.cancel()
         asking.cancel()

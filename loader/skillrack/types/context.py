@@ -69,6 +69,11 @@ def current_context() -> Context | None:
     return CURRENT_CONTEXT.get()
 
 
+def user_key(context: Context) -> tuple[str | None, ...]:
+    """Tells users apart. Two tenants may use the same id."""
+    return tuple(None if each is None else str(each) for each in (context.tenant, context.user_id))
+
+
 class ExecutionIds:
     """Ids that are unique across processes. A counter after a random prefix is ten times cheaper than a UUID."""
 

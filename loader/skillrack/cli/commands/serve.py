@@ -2,36 +2,29 @@
 
 import asyncio
 import os
-import signal
 import socket
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Annotated
 
 import typer
 
-from skillrack.cli import output
+from skillrack.cli import output, serving
+from skillrack.cli.identity import TOKEN_VARIABLE, IdentityOptions
 from skillrack.cli.options import Setup
+from skillrack.cli.serving import ServiceOptions
 from skillrack.cli.status import CommandError, UsageError
-from skillrack.runtime.threads import resolve_future
-from skillrack.view import View
 
-_TOKEN_VARIABLE = "SKILLRACK_TOKEN"
 _SECRET_VARIABLE = "SKILLRACK_SECRET"
-# After SIGTERM: as long as a call may take by default.
-_DRAIN_SECONDS = 60
 # After the client has disconnected: enough to answer what was piped in.
 _DISCONNECT_SECONDS = 5
 
 
 async def command(
     setup: Setup,
+    service: ServiceOptions,
+    identity: IdentityOptions,
     http: Annotated[
         str | None, typer.Option(metavar="[HOST:]PORT", help="Serve HTTP, on loopback unless a host is given.")
     ] = None,
-    compact: Annotated[bool, typer.Option("--compact", help="List only search_tools and call_tool.")] = False,
-    code: Annotated[bool, typer.Option("--code", help="Like --compact, with run_code for programs.")] = False,
-    lazy: Annotated[bool, typer.Option("--lazy", help="Start each server at its first call.")] = False,
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A name that HTTP clients reach this by. Repeatable.")
     ] = None,
@@ -41,27 +34,22 @@ async def command(
 ) -> None:
     """Serve every skill, server and function as one MCP server.
 
-    It speaks on stdio, or with --http at /mcp, beside GET and POST /tools. HTTP needs the bearer token in
-    SKILLRACK_TOKEN; without one, a fresh token is printed.
+    It speaks on stdio, or with --http at /mcp, beside GET and POST /tools. HTTP needs a JWT from
+    --oidc-issuer, or else the bearer token in SKILLRACK_TOKEN; without either, a fresh token is printed.
 
     Examples:
       skillrack serve --compact
       skillrack serve --http 8000 --profile observe
     """
     _refuse_recursion(setup)
-    opening = _open_view(setup, compact, code, lazy)
     if http is not None:
-        await _serve_http(opening, http, allow_host or [], allow_origin or [])
+        await _serve_http(setup, service, identity, http, allow_host or [], allow_origin or [])
     elif allow_host or allow_origin:
         raise UsageError("--allow-host and --allow-origin have no meaning on stdio.", "Add --http PORT.")
+    elif identity != IdentityOptions():
+        raise UsageError("The options for an issuer have no meaning on stdio.", "Add --http PORT.")
     else:
-        await _serve_stdio(opening)
-
-
-@asynccontextmanager
-async def _open_view(setup: Setup, compact: bool, code: bool, lazy: bool) -> AsyncIterator[View]:
-    async with setup.open(watch=True, lazy=lazy) as opened:
-        yield opened.view.view(compact=compact, code=code)
+        await _serve_stdio(setup, service)
 
 
 def _refuse_recursion(setup: Setup) -> None:
@@ -78,22 +66,22 @@ def _refuse_recursion(setup: Setup) -> None:
             raise UsageError(message, "Give the gateway a config of its own with --config, without this entry.")
 
 
-async def _serve_stdio(opening: AbstractAsyncContextManager[View]) -> None:
+async def _serve_stdio(setup: Setup, service: ServiceOptions) -> None:
     from skillrack.serve.pipes import Pipes
 
     # First, so that not even a module's import can write to the client.
     pipes = Pipes()
 
     async def serve() -> None:
-        async with opening as view:
+        async with setup.open(**service.registry_arguments()) as opened:
             from skillrack.serve.stdio import StdioServer
 
-            await StdioServer(view, pipes).serve(_stop_signal(), _DRAIN_SECONDS)
+            await StdioServer(service.apply(opened.view), pipes).serve(serving.stop_signal(), serving.DRAIN_SECONDS)
 
-    serving = asyncio.create_task(serve())
-    pipes.closed.add_done_callback(lambda _: asyncio.get_running_loop().call_later(_DISCONNECT_SECONDS, serving.cancel))
+    task = asyncio.create_task(serve())
+    pipes.closed.add_done_callback(lambda _: asyncio.get_running_loop().call_later(_DISCONNECT_SECONDS, task.cancel))
     try:
-        await serving
+        await task
     except asyncio.CancelledError:
         # If the client is still there, this is Ctrl-C.
         if not pipes.closed.done():
@@ -101,33 +89,29 @@ async def _serve_stdio(opening: AbstractAsyncContextManager[View]) -> None:
 
 
 async def _serve_http(
-    opening: AbstractAsyncContextManager[View], address: str, hosts: list[str], origins: list[str]
+    setup: Setup, service: ServiceOptions, identity: IdentityOptions, address: str, hosts: list[str], origins: list[str]
 ) -> None:
-    import secrets
+    from skillrack.serve import create_app, uvicorn_server
 
     host, port = _parse_address(address)
-    given = os.environ.get(_TOKEN_VARIABLE, "").strip()
+    authenticate, fresh_token = identity.authenticator()
     secret = os.environ.get(_SECRET_VARIABLE) or None
-    token = given or secrets.token_urlsafe(32)
-    with _bind(host, port) as listener:
-        async with opening as view:
-            from skillrack.serve import bearer, create_app, uvicorn_server
-
+    # uvicorn raises the signal again when it is done, which must not end us before our servers.
+    stop = serving.stop_signal()
+    with _listen(host, port) as listener:
+        async with serving.opening_in_background(setup, service, stop) as view:
             try:
                 app = create_app(
                     view,
-                    authenticate=bearer(token),
+                    authenticate=authenticate,
                     allowed_hosts=[host, *hosts],
                     allowed_origins=origins,
                     secret=secret,
                 )
             except ValueError as error:
                 raise UsageError(f"{_SECRET_VARIABLE}: {error}") from None
-            # uvicorn raises the signal again when it is done, which must not end us before our servers.
-            stop = _stop_signal()
-            listener.listen()
-            _announce(host, listener, None if given else token)
-            await uvicorn_server.serve(app, listener, stop, _DRAIN_SECONDS)
+            _announce(host, listener, fresh_token)
+            await uvicorn_server.serve(app, listener, stop, serving.DRAIN_SECONDS)
 
 
 def _parse_address(address: str) -> tuple[str, int]:
@@ -137,12 +121,13 @@ def _parse_address(address: str) -> tuple[str, int]:
     return host or "127.0.0.1", int(port)
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Bind early, so that a port in use is reported before servers start. Connections are refused until `listen`."""
+def _listen(host: str, port: int) -> socket.socket:
+    """This comes first, so that a port in use is reported before servers start."""
     bound = socket.socket(socket.AF_INET6 if host.startswith("[") else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind((host.strip("[]"), port))
+        bound.listen()
     except OSError as error:
         bound.close()
         raise CommandError(
@@ -158,12 +143,5 @@ def _announce(host: str, listener: socket.socket, fresh_token: str | None) -> No
     if not ip_address(address).is_loopback:
         output.say(("warning: ", "yellow"), "other machines can connect, and HTTP is not encrypted. Put TLS in front.")
     if fresh_token:
-        output.say("Token: ", (fresh_token, "bold"), (f" (set {_TOKEN_VARIABLE} to choose your own)", "dim"))
+        output.say("Token: ", (fresh_token, "bold"), (f" (set {TOKEN_VARIABLE} to choose your own)", "dim"))
     output.say("Serving MCP at ", (f"http://{host}:{port}/mcp", "bold"), " and plain JSON at /tools")
-
-
-def _stop_signal() -> asyncio.Future[None]:
-    loop = asyncio.get_running_loop()
-    stop: asyncio.Future[None] = loop.create_future()
-    loop.add_signal_handler(signal.SIGTERM, resolve_future, stop, None)
-    return stop

@@ -3,24 +3,22 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
 from typing import Any
-from urllib.request import getproxies
 
 import aiohttp
 from aiohttp import ClientWebSocketResponse, WSCloseCode, WSMsgType
-from yarl import URL
 
 from skillrack.protocol import jsonrpc
 from skillrack.serve import changes
 from skillrack.serve.platos import messages
 from skillrack.serve.platos.calls import PlatformCalls
 from skillrack.serve.platos.outbox import Outbox
-from skillrack.sources.mcp.transports.http.proxies import proxy_for
-from skillrack.types import limits
+from skillrack.serve.platos.platform import CLOSE_SECONDS, Platform, describe_error
+from skillrack.serve.readiness import wait_for_opening
 from skillrack.types.errors import require_type
-from skillrack.view import View
+from skillrack.view import View, scope_of
 
 log = logging.getLogger("skillrack")
 
@@ -28,14 +26,10 @@ log = logging.getLogger("skillrack")
 _HEARTBEAT_SECONDS = 30
 _FIRST_BACKOFF_SECONDS = 1
 _MAX_BACKOFF_SECONDS = 60
-_CONNECT_SECONDS = 15
 # After a connection that lasted this long, the backoff starts anew.
 _STABLE_SECONDS = 10
 # A link that is never idle must still register changed tools.
 _IDLE_WAIT_SECONDS = 60
-_CLOSE_SECONDS = 2
-
-_HTTP_SCHEMES = {"ws": "http", "wss": "https", "http": "http", "https": "https"}
 
 
 async def connect(view: View, url: str, secret: str) -> None:
@@ -51,26 +45,21 @@ async def connect(view: View, url: str, secret: str) -> None:
         RuntimeError: The registry is not open.
     """
     require_type("view", view, View)
-    await PlatosLink(view, url, secret).run(asyncio.get_running_loop().create_future(), 0)
+    platform = Platform(url, secret)
+    link = PlatosLink(view, platform, lambda: log.info("Connected to Platos at %s.", platform))
+    await link.run(asyncio.get_running_loop().create_future(), 0)
 
 
 class PlatosLink:
-    def __init__(self, view: View, url: str, secret: str) -> None:
-        """Raises ValueError, which quotes neither the address nor the secret."""
-        secret = secret.strip()
-        if not (secret and secret.isascii() and secret.isprintable()):
-            raise ValueError("The secret is empty, or has a character that a header cannot carry.")
+    def __init__(self, view: View, platform: Platform, on_connected: Callable[[], None]) -> None:
         self._view = view
-        self._url = _socket_url(url)
-        self._proxy = proxy_for(self._url, getproxies())
-        self._headers = {"Authorization": f"Bearer {secret}"}
+        self._platform = platform
+        self._on_connected = on_connected
         self._outbox = Outbox()
         self._calls = PlatformCalls(view, self._outbox)
 
     async def run(self, stop: asyncio.Future[None], drain_seconds: float) -> None:
         """Serve until `stop` is done. Running calls then have `drain_seconds` to finish and be answered."""
-        # So that a registry which is not open raises now, and not at the first connection.
-        self._view.tools()
         connecting = asyncio.create_task(self._stay_connected())
         try:
             await asyncio.wait([stop, connecting], return_when="FIRST_COMPLETED")
@@ -82,7 +71,7 @@ class PlatosLink:
             self._calls.refuse_new_calls()
             self._calls.cancel()
             try:
-                await self._wait_until_answered(_CLOSE_SECONDS)
+                await self._wait_until_answered(CLOSE_SECONDS)
             finally:
                 connecting.cancel()
                 self._outbox.log_undelivered()
@@ -96,42 +85,32 @@ class PlatosLink:
                     await self._outbox.emptied.wait()
 
     async def _stay_connected(self) -> None:
+        state = scope_of(self._view).state
+        state.require_opened()
+        await wait_for_opening(self._view)
         delay = _FIRST_BACKOFF_SECONDS
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_CONNECT_SECONDS)) as session:
-            while True:
-                connected_at = None
-                try:
-                    async with self._open_socket(session) as socket:
-                        connected_at = time.monotonic()
-                        if await self._serve(socket):
-                            delay = _FIRST_BACKOFF_SECONDS
-                            continue
-                    reason = f"the connection was closed with code {socket.close_code}"
-                except (aiohttp.ClientError, OSError) as error:
-                    reason = _describe(error)
-                if connected_at is not None and time.monotonic() - connected_at > _STABLE_SECONDS:
-                    delay = _FIRST_BACKOFF_SECONDS
-                log.warning("Not connected to Platos at %s: %s. Retrying in %d s.", self._url.origin(), reason, delay)
-                await asyncio.sleep(delay)
-                delay = min(delay * 2, _MAX_BACKOFF_SECONDS)
-
-    def _open_socket(self, session: aiohttp.ClientSession) -> Any:
-        return session.ws_connect(
-            self._url,
-            headers=self._headers,
-            proxy=self._proxy,
-            timeout=aiohttp.ClientWSTimeout(ws_close=_CLOSE_SECONDS),
-            max_msg_size=limits.MESSAGE_BYTES,
-            # aiohttp's pings find a dead connection. The outbox needs to see the pongs to its own.
-            heartbeat=_HEARTBEAT_SECONDS,
-            autoping=False,
-        )
+        while not state.closed:
+            connected_at = None
+            try:
+                async with self._platform.open_socket() as socket:
+                    connected_at = time.monotonic()
+                    if await self._serve(socket):
+                        delay = _FIRST_BACKOFF_SECONDS
+                        continue
+                reason = f"the connection was closed with code {socket.close_code}"
+            except (aiohttp.ClientError, OSError) as error:
+                reason = describe_error(error)
+            if connected_at is not None and time.monotonic() - connected_at > _STABLE_SECONDS:
+                delay = _FIRST_BACKOFF_SECONDS
+            log.warning("Not connected to Platos at %s: %s. Retrying in %d s.", self._platform, reason, delay)
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, _MAX_BACKOFF_SECONDS)
 
     async def _serve(self, socket: ClientWebSocketResponse) -> bool:
         """Return True if the tools have changed, and False if the connection was lost."""
         registration = messages.registration(self._view)
         await socket.send_frame(registration, WSMsgType.TEXT)
-        log.info("Connected to Platos at %s.", self._url.origin())
+        self._on_connected()
         reading = asyncio.create_task(self._read(socket))
         outdated = asyncio.create_task(self._wait_for_change(registration))
         writers: list[Coroutine[Any, Any, None]] = [self._outbox.send_to(socket), _send_heartbeats(socket)]
@@ -143,7 +122,7 @@ class PlatosLink:
             if outdated in done:
                 # `socket.close` would discard the calls that are already on their way to us.
                 await socket.send_frame(WSCloseCode.OK.to_bytes(2), WSMsgType.CLOSE)
-            await asyncio.wait([reading], timeout=_CLOSE_SECONDS)
+            await asyncio.wait([reading], timeout=CLOSE_SECONDS)
             for task in done:
                 task.result()
             return outdated in done
@@ -187,26 +166,3 @@ async def _send_heartbeats(socket: ClientWebSocketResponse) -> None:
     while True:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
         await socket.send_frame(messages.HEARTBEAT, WSMsgType.TEXT)
-
-
-def _socket_url(text: str) -> URL:
-    try:
-        url = URL(text.strip())
-    except ValueError:
-        url = URL()
-    if url.scheme not in _HTTP_SCHEMES or not url.host or url.user or url.password:
-        raise ValueError("The platform's address is not valid. Write https://HOST, without a user name.")
-    path = f"{url.raw_path.rstrip('/')}/ws/sdk"
-    return url.with_scheme(_HTTP_SCHEMES[url.scheme]).with_path(path, encoded=True, keep_query=True)
-
-
-def _describe(error: Exception) -> str:
-    # aiohttp's own text may quote the address, whose query may hold a key.
-    match error:
-        case aiohttp.ClientResponseError(status=401 | 403):
-            return f"it refused the secret (HTTP {error.status})"
-        case aiohttp.ClientResponseError():
-            return f"it answered HTTP {error.status} instead of opening a WebSocket"
-        case aiohttp.ClientConnectorError():
-            return f"it could not be reached ({error.os_error})"
-    return f"the connection failed ({type(error).__name__})"

@@ -1,0 +1,121 @@
+"""What `serve` and `connect` share: the options for running a service, and its signals."""
+
+import asyncio
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from skillrack.cli import logs, output
+from skillrack.cli.options import Setup
+from skillrack.cli.status import UsageError
+from skillrack.registry import Registry
+from skillrack.runtime.threads import resolve_future
+from skillrack.types.call import Middleware
+from skillrack.types.errors import ConfigError
+from skillrack.view import View
+
+# After SIGTERM: as long as a call may take by default.
+DRAIN_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    compact: Annotated[bool, typer.Option("--compact", help="List only search_tools and call_tool.")] = False
+    code: Annotated[bool, typer.Option("--code", help="Like --compact, with run_code for programs.")] = False
+    lazy: Annotated[bool, typer.Option("--lazy", help="Start each server at its first call.")] = False
+    audit: Annotated[str | None, typer.Option("--audit", metavar="FILE", help="Append a line for each call.")] = None
+    rate_limit: Annotated[
+        str | None, typer.Option("--rate-limit", metavar="RATE", help="Calls for each user, such as 60/minute.")
+    ] = None
+    max_concurrent: Annotated[
+        int | None, typer.Option("--max-concurrent", metavar="N", min=1, help="Calls at once for each user.")
+    ] = None
+    store: Annotated[
+        str | None,
+        typer.Option("--store", metavar="URL", envvar="SKILLRACK_STORE", help="The Redis server that replicas share."),
+    ] = None
+
+    def registry_arguments(self) -> dict[str, Any]:
+        """Raises UsageError or ConfigError."""
+        return {"watch": True, "lazy": self.lazy, "store": self.store, "middleware": self._middleware()}
+
+    def apply(self, view: View) -> View:
+        return view.view(compact=self.compact, code=self.code)
+
+    def _middleware(self) -> list[Middleware]:
+        middleware: list[Middleware] = []
+        if self.rate_limit is not None or self.max_concurrent:
+            from skillrack.middleware.rate_limit import RateLimit
+
+            middleware.append(RateLimit(self.rate_limit, self.max_concurrent))
+        if self.audit is not None:
+            from skillrack.middleware.audit import AuditLog
+
+            try:
+                # First, so that it records what the rate limit refuses.
+                middleware.insert(0, AuditLog(self.audit))
+            except OSError as error:
+                raise UsageError(
+                    f"--audit {self.audit}: {error.strerror}.", "Name a file that you can write."
+                ) from None
+        return middleware
+
+
+def stop_signal() -> asyncio.Future[None]:
+    """A future that is done at SIGTERM."""
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[None] = loop.create_future()
+    loop.add_signal_handler(signal.SIGTERM, resolve_future, stop, None)
+    return stop
+
+
+@asynccontextmanager
+async def opening_in_background(
+    setup: Setup, service: ServiceOptions, stop: asyncio.Future[None]
+) -> AsyncIterator[View]:
+    """Yield the view while its registry is still opening. If that fails, set `stop`, and raise after the block."""
+    created: asyncio.Future[View] = asyncio.get_running_loop().create_future()
+    reload_requested = _reload_signal()
+
+    async def keep_open() -> None:
+        async with setup.open(created.set_result, **service.registry_arguments()) as opened:
+            await _reload_when_requested(opened.registry, reload_requested)
+
+    task = asyncio.create_task(keep_open())
+    task.add_done_callback(lambda _: resolve_future(stop, None))
+    try:
+        either: list[asyncio.Future[Any]] = [created, task]
+        await asyncio.wait(either, return_when="FIRST_COMPLETED")
+        if task.done():
+            task.result()
+        yield service.apply(created.result())
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+
+def _reload_signal() -> asyncio.Event:
+    """An event that is set at SIGHUP. On a terminal that signal means that it was closed, and still ends us."""
+    requested = asyncio.Event()
+    if not any(map(os.isatty, range(3))):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, requested.set)
+    return requested
+
+
+async def _reload_when_requested(registry: Registry, requested: asyncio.Event) -> NoReturn:
+    while True:
+        await requested.wait()
+        requested.clear()
+        try:
+            await registry.reload()
+        except ConfigError as error:
+            logs.show_diagnostic(error.diagnostic())
+        else:
+            output.say("Reloaded.")

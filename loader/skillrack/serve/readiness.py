@@ -1,0 +1,33 @@
+"""Whether the registry can serve calls yet, for `/readyz` and for requests that arrive while it is opening."""
+
+import asyncio
+
+from skillrack.sources.mcp.source import ServerSource
+from skillrack.types.events import ServerStatus
+from skillrack.view import View, scope_of
+
+# An idle server starts at its next call, which a load balancer would never send to a replica that is not ready.
+_READY_STATES = ("ready", "idle")
+
+
+def server_statuses(view: View) -> list[ServerStatus]:
+    """The registry's own servers, whether or not the view can see them."""
+    source = scope_of(view).state.source(ServerSource)
+    return list(source.statuses().values()) if source else []
+
+
+def status(view: View) -> str:
+    """One word, which names no server, as anyone may ask."""
+    state = scope_of(view).state
+    if not state.was_opened or state.is_opening:
+        return "opening"
+    if state.closed:
+        return "closed"
+    is_ready = all(server.state in _READY_STATES for server in server_statuses(view) if server.required)
+    return "ready" if is_ready else "unavailable"
+
+
+async def wait_for_opening(view: View) -> None:
+    state = scope_of(view).state
+    if state.is_opening:
+        await asyncio.shield(asyncio.wrap_future(state.opening))
