@@ -10,12 +10,14 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from skillrack.catalog.snapshot import Entry
-from skillrack.config import changes
+from skillrack.config import changes, sandbox
 from skillrack.config.files import ConfigFiles
 from skillrack.config.load import Config, Origin
+from skillrack.config.schema import SandboxSettings
 from skillrack.config.spec import ServerSpec
 from skillrack.policy.approval import ask_approver, build_request
 from skillrack.policy.tool_policy import ToolPolicy
+from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.mcp.source import ServerSource
 from skillrack.state import RegistryState
@@ -52,6 +54,7 @@ class LiveConfig(Source):
         self._last_usable: dict[str, ServerSpec] = {}
         """The accepted remote servers, as they were before their entry or a secret last failed to load."""
         self._approval: asyncio.Task[None] | None = None
+        self._sandbox: SandboxSettings | None = None
         self._loaded = False
         self._closed = False
 
@@ -82,6 +85,7 @@ class LiveConfig(Source):
         }
         self._files.accepted = config.files
         self._state.set_config_policies((config.policy,), notify=self._loaded)
+        self._set_sandbox(config.sandbox)
         self._context.writer.report(self, config.diagnostics)
         self._servers.pin((config.pins,))
         self._servers.configure({id: (server,) for id, server in config.servers.items()})
@@ -91,6 +95,9 @@ class LiveConfig(Source):
         if new == self._latest or self._closed:
             return
         self._restore_servers(new)
+        if self._state.sandbox.is_own:
+            # The config's sandbox has no effect, so an edit to it permits nothing.
+            self._accepted = replace(self._accepted, sandbox=new.sandbox)
         grants = changes.grants(self._accepted, new, in_full=False)
         if not grants or self._trusted:
             self._accept(new)
@@ -131,15 +138,24 @@ class LiveConfig(Source):
             if id in self._accepted.servers or not server.usable
         }
         kept |= {id: replace(old, disabled=True) for id, old in kept.items() if changes.confines(old, new.servers[id])}
-        self._accepted = replace(self._accepted, servers=kept)
+        self._accepted = replace(
+            self._accepted, servers=kept, sandbox=sandbox.intersection(self._accepted.sandbox, new.sandbox)
+        )
+        self._set_sandbox(self._accepted.sandbox)
         self._state.set_config_policies((self._accepted.policy, new.policy))
         self._servers.pin((self._accepted.pins, new.pins))
         self._servers.configure({id: (server, new.servers[id]) for id, server in kept.items()})
 
+    def _set_sandbox(self, settings: SandboxSettings | None) -> None:
+        if settings != self._sandbox or not self._loaded:
+            self._sandbox = settings
+            self._state.sandbox.configure(Sandbox(**settings.model_dump()) if settings else None)
+
     async def _ask(self, approve: Approver, config: Config, paths: str, grants: list[str]) -> None:
         # The changes are part of the definition, so that an "always" for one edit does not cover the next.
         description = f"Apply an edit to {paths} that would: {'; '.join(grants)}."
-        version = digest(sorted(server.launch for server in config.servers.values()))
+        launches = sorted(server.launch for server in config.servers.values())
+        version = digest([*launches, config.sandbox.env] if config.sandbox else launches)
         tool = replace(builtin_tool("apply_config", description, {}, [], destructiveHint=True), version=version)
         binding = ToolBinding(tool, _not_callable)
         policy = ToolPolicy(Entry(tool.name, binding.identity, binding), tool)

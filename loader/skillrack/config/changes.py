@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from skillrack.config import pins
+from skillrack.config import pins, sandbox
 from skillrack.config.load import Config
 from skillrack.config.schema import Annotations
 from skillrack.config.secrets import SECRET_NAME
@@ -26,7 +26,7 @@ def grants(old: Config, new: Config, *, in_full: bool) -> list[str]:
         new: The edited config.
         in_full: Include the details that the approver needs. Without it, the lines are safe to log.
     """
-    lines: list[str] = []
+    lines = list(sandbox.grants(old.sandbox, new.sandbox))
     for server in new.servers.values():
         if server.usable:
             lines += _server_grants(old.servers.get(server.id), server, in_full)

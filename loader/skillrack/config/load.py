@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from skillrack.config import dialects, document, manifests, policies, restrictions, rules, spec
+from skillrack.config import dialects, document, manifests, policies, restrictions, rules, sandbox, spec
 from skillrack.config.credentials import credentials
 from skillrack.config.document import Document
 from skillrack.config.pins import Pins
-from skillrack.config.schema import ConfigFile, ServerEntry
+from skillrack.config.schema import ConfigFile, SandboxSettings, ServerEntry
 from skillrack.config.secrets import secrets
 from skillrack.config.spec import ServerSpec
 from skillrack.config.textfile import TransientReadError
@@ -62,6 +62,7 @@ class File:
     """Another host's restrictions, which `join` applies."""
     must_retry: bool = field(default=False, compare=False)
     """A part of it could not be read, for a reason that may pass."""
+    sandbox: SandboxSettings | None = None
     pins: Pins = field(default_factory=dict)
     """Only a lock file has any."""
 
@@ -74,6 +75,8 @@ class Config:
     policy: ConfigPolicy
     diagnostics: tuple[Diagnostic, ...]
     files: tuple[File, ...] = field(compare=False)
+    sandbox: SandboxSettings | None = None
+    """That of the first config which has one."""
     pins: Pins = field(default_factory=dict)
 
 
@@ -105,7 +108,8 @@ def join(files: Sequence[File]) -> Config:
     diagnostics = [diagnostic for file in files for diagnostic in _diagnostics(file, winners, servers)]
     pins = {id: server_pins for file in files for id, server_pins in file.pins.items()}
     policy = tuple(_file_policy(file, winners) for file in files)
-    return Config(servers, policy, tuple(diagnostics), tuple(files), pins=pins)
+    settings = next((file.sandbox for file in files if file.sandbox), None)
+    return Config(servers, policy, tuple(diagnostics), tuple(files), settings, pins)
 
 
 def _rules_for(server: str, file: File) -> Sequence[rules.Rule]:
@@ -177,11 +181,14 @@ def load_document(config: Document, constants: Mapping[str, str] | None = None) 
             variables = Variables(raw.workspace, folder, dotenv, defaults, constants, double_braces=is_librechat)
             servers[raw.id] = _server(raw, part, variables)
             dependencies += variables.files
+    variables = Variables(workspace, workspace, dotenv, {})
+    settings = sandbox.read(config, variables, workspace, diagnostics)
+    dependencies += variables.files
     restrictions.check_size(host_rules, len(servers), config.source)
     # A file of settings has no servers on purpose, and its hooks have a "command" too.
     expects_servers = not servers and not host_rules and "permissions" not in config.data
     diagnostics += _top_level_problems(config, servers, expects_servers=expects_servers)
-    return File(servers, policy, profiles, tuple(diagnostics), tuple(dependencies), tuple(host_rules))
+    return File(servers, policy, profiles, tuple(diagnostics), tuple(dependencies), tuple(host_rules), sandbox=settings)
 
 
 def _dotenv(path: Path, diagnostics: list[Diagnostic]) -> dict[str, str]:

@@ -43,6 +43,20 @@ class SandboxEntry(Model):
     readable: tuple[str, ...] = Field((), description="More files and folders that the server may read.")
 
 
+class SandboxSettings(Model):
+    """The sandbox for skills' scripts and for functions. A Sandbox that the host passes replaces it."""
+
+    workspace: str = Field(min_length=1, description="The one folder that commands may write to.")
+    network: StrictBool = False
+    env: dict[str, str] = Field({}, repr=False, description="Variables for every command.")
+    readable: tuple[str, ...] = Field((), description="More files and folders that commands may read.")
+    packages: tuple[str, ...] = Field((), description='Packages for every command, such as "pypdf" or "npm:docx".')
+    install: StrictBool = Field(False, description="Also install what a skill declares or a call asks for.")
+    shell: StrictBool = Field(False, description="Add the tool run_command.")
+    timeout: Seconds = limits.SANDBOX_SECONDS
+    memory: int = Field(limits.SANDBOX_MEMORY, ge=limits.MIN_SANDBOX_MEMORY, lt=2**63, description="In bytes.")
+
+
 class ClientCredentials(Model):
     """An OAuth client that is registered with the server's authorization server."""
 
@@ -121,6 +135,7 @@ class ConfigFile(Model):
     servers: dict[str, ServerEntry] = {}
     policy: PolicyEntry = Field(default_factory=PolicyEntry)
     profiles: dict[str, PolicyEntry] = {}
+    sandbox: SandboxSettings | None = None
 
 
 def json_schema() -> JsonObject:
