@@ -52,13 +52,14 @@ class Registry(View):
         skills: A folder of skills, or several.
         config: The path of a config file, a mapping of the same form, or several.
         plugins: The folder of a plugin, a folder of plugins, or several.
+        lock: The path of a lock file. What a server that is pinned there has added or changed is left out.
         tools: Functions, with or without `@tool`.
         policy: The outermost layer of policy.
         approve: A sync or async function that takes an ApprovalRequest, and returns True to run the call.
         elicit: A sync or async function that answers a server's Question. Without it, questions are declined.
         middleware: Functions `async (call, proceed) -> Result`, outermost first.
         sandbox: Where skills' scripts, and functions that take a Sandbox, run commands. It replaces the config's.
-        watch: Whether to follow edits to the skills, the plugins and the config.
+        watch: Whether to follow edits to the skills, the plugins, the config and the lock file.
         lazy: Whether to list servers' tools from a cache, and start each server at its first call.
         store: The address of a Redis or Valkey server, in which replicas share approvals, rate limits and large
             results. Without it they are kept in memory.
@@ -75,6 +76,7 @@ class Registry(View):
         skills: Location | Iterable[Location] | None = (),
         config: ConfigSource | Iterable[ConfigSource] | None = None,
         plugins: Location | Iterable[Location] | None = (),
+        lock: Location | None = None,
         tools: Iterable[Function] = (),
         policy: Policy | None = None,
         approve: Approver | None = None,
@@ -98,6 +100,7 @@ class Registry(View):
         self._plugin_folders = absolute_folders(_as_list(plugins))
         self._configs = _as_list(config)
         self._sandbox = self._state.sandbox = SandboxSetting(sandbox)
+        self._lock_path = lock
         self._watch = watch
         self._lazy = lazy
         self._store_url = store
@@ -112,7 +115,7 @@ class Registry(View):
         """Load everything, and return the registry. Servers and events use the running loop from now on.
 
         Raises:
-            ConfigError: A config is missing or does not parse, or its policy is not valid.
+            ConfigError: A config or the lock file is missing or does not parse, or a policy is not valid.
             RuntimeError: The registry is already open.
         """
         self._require_closed()
@@ -194,7 +197,10 @@ class Registry(View):
         return self._state.catalog.diagnostics()
 
     async def reload(self) -> None:
-        """Read the skills and the config again, and list servers' tools again. This accepts a pending config edit."""
+        """Read the skills and the config again, and list servers' tools again.
+
+        This accepts a pending edit to the config or the lock file, and the hints that servers declare now.
+        """
         await self._on_loop(self._reload)
 
     async def indexed(self) -> None:
@@ -268,7 +274,7 @@ class Registry(View):
             await source.load()
 
     def _server_sources(self, context: SourceContext) -> list[Source]:
-        if not self._configs and not self._plugin_folders:
+        if not self._configs and not self._plugin_folders and self._lock_path is None:
             return []
         from skillrack.live_config import LiveConfig
         from skillrack.sources.mcp.source import ServerSource
@@ -283,6 +289,10 @@ class Registry(View):
 
             # After the configs, whose servers win when two have the same id.
             configs += map(plugin_origin, self._plugin_folders)
+        if self._lock_path is not None:
+            from skillrack.config.lock_origin import lock_origin
+
+            configs.append(lock_origin(self._lock_path))
         config = LiveConfig(configs, context, self._state, self._servers, self._scope.approve, trusted=trusted)
         return [config, self._servers]
 

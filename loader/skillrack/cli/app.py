@@ -26,6 +26,7 @@ _ORDER = (
     "watch",
     "doctor",
     "test",
+    "lock",
     "login",
     "serve",
     "connect",

@@ -44,6 +44,10 @@ Plugins = Annotated[
         "--plugin", metavar="DIR", help=f"A plugin, or a folder of plugins. Repeatable. Default: those in {LOCK}"
     ),
 ]
+LockOption = Annotated[
+    str | None,
+    typer.Option("--lock", metavar="FILE", help=f"The servers' pins. Default: {LOCK}, here or beside a config."),
+]
 Modules = Annotated[
     list[str] | None,
     typer.Option(
@@ -94,6 +98,7 @@ class Setup:
     config: Configs = None
     plugin: Plugins = None
     module: Modules = None
+    lock: LockOption = None
     profile: Profile = None
     tier: TierOption = None
     semantic: SemanticFlag = False
@@ -132,6 +137,15 @@ class Setup:
         return self.config or ([CONFIG] if os.path.lexists(CONFIG) else [])
 
     @property
+    def lock_path(self) -> Path:
+        """The file that has the pins, or that `skillrack lock` would create."""
+        if self.lock:
+            return Path(self.lock).expanduser()
+        # A host may start the gateway in any folder, and name only its config.
+        candidates = [Path(LOCK), *(Path(config).expanduser().parent / LOCK for config in self.config or ())]
+        return next(filter(os.path.lexists, candidates), candidates[0])
+
+    @property
     def has_sources(self) -> bool:
         return bool(self.skill_folders or self.config_files or self.plugin_folders or self.module)
 
@@ -139,6 +153,15 @@ class Setup:
         """Raise UsageError if there is nothing to load, so that a check cannot pass in the wrong folder."""
         if not self.has_sources:
             raise UsageError(f"There is no ./{SKILLS} and no ./{CONFIG} here.", GETTING_STARTED_HINT)
+
+    def require_trust(self) -> None:
+        """On a terminal, ask about new servers in files that no option names. Raises CommandError for a no."""
+        configs = [] if self.config else self.config_files
+        if output.is_interactive() and (configs or (self.names_no_source and self.plugin_folders)):
+            from skillrack.cli import trust
+            from skillrack.config.load import Origin
+
+            trust.require_trust([*map(Origin.of, configs), *(() if self.plugin else self.plugin_origins())])
 
     @asynccontextmanager
     async def open(
@@ -148,6 +171,9 @@ class Setup:
 
         `before_opening` gets the view at once, for a server that takes requests while the registry opens.
         """
+        # A command that passes configs of its own starts no servers.
+        if "config" not in overrides:
+            self.require_trust()
         model = self.embedding_model or (DEFAULT_MODEL if self.semantic else None)
         embedder = indexing.create_embedder(model) if model else None
         registry = self._registry({"embedder": embedder} | overrides)
@@ -178,6 +204,7 @@ class Setup:
             "skills": self.skill_folders,
             "config": self.config_files,
             "plugins": self.plugin_folders,
+            "lock": self.lock_path if self.lock or os.path.lexists(self.lock_path) else None,
             "tools": modules.load_tools(self.module or ()),
             "policy": Policy(tier=self.tier),
             "watch": False,

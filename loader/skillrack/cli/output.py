@@ -14,6 +14,7 @@ from typing import Any, Literal, TextIO
 import typer
 
 from skillrack.cli.status import PIPE_CLOSED, CommandError
+from skillrack.terminal import read_line
 from skillrack.types.text import printable
 
 Style = Literal["", "bold", "dim", "red", "green", "yellow", "blue", "magenta", "cyan"]
@@ -48,6 +49,15 @@ def on_terminal() -> bool:
 def is_interactive() -> bool:
     """Whether the user can be asked a question."""
     return sys.stdin.isatty()
+
+
+def confirm(question: str) -> bool:
+    """Ask on stderr, and return whether the user says yes. The end of the input is a no."""
+    while True:
+        _send(sys.stderr, f"{question} [y/N] ")
+        answer = read_line().strip().lower()
+        if answer in ("", "n", "no", "y", "yes"):
+            return answer.startswith("y")
 
 
 @cache

@@ -88,7 +88,8 @@ def _answers_file(setup: Setup) -> Path:
     """
     from platformdirs import user_state_path
 
-    sources = [os.path.realpath(os.path.expanduser(each)) for each in (*setup.config_files, *(setup.module or ()))]
+    named = [*setup.config_files, *(setup.plugin or ()), *(setup.module or ())]
+    sources = [os.path.realpath(os.path.expanduser(each)) for each in named]
     name = f"{sanitize(Path.cwd().name)[:40]}-{jsondata.digest([os.getcwd(), sources])[:16]}.json"
     return user_state_path("skillrack", appauthor=False) / "answers" / name
 

@@ -73,6 +73,11 @@ def command(
     except OSError as error:
         message = f"{error.filename or root} cannot be written: {error.strerror}."
         raise CommandError(message, "Name a folder that you may write to.") from None
+    # A config or a server that was there before is somebody else's.
+    if written[CONFIG] and written[_SERVER]:
+        from skillrack.cli import trust
+
+        trust.trust(root / CONFIG)
     if as_json:
         output.out_json([{"path": str(root / name), "written": is_new} for name, is_new in written.items()])
         return

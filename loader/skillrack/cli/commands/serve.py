@@ -42,6 +42,8 @@ async def command(
       skillrack serve --http 8000 --profile observe
     """
     _refuse_recursion(setup)
+    # Before stdin is taken for the protocol.
+    setup.require_trust()
     if http is not None:
         await _serve_http(setup, service, identity, http, allow_host or [], allow_origin or [])
     elif allow_host or allow_origin:

@@ -1,0 +1,92 @@
+"""Compares what the servers list now with the lock file's pins, and writes new pins."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from skillrack.cli import output
+from skillrack.cli.options import Setup
+from skillrack.cli.output import Line, Style
+from skillrack.config import pins
+from skillrack.config.lock_origin import pins_of
+from skillrack.config.lockfile import edit_lock, read_lock
+from skillrack.registry import Registry
+from skillrack.sources.mcp.source import ServerSource
+from skillrack.types.jsondata import JsonObject
+from skillrack.view import scope_of
+
+_STATUS_STYLES: dict[str, Style] = {"added": "green", "changed": "yellow", "removed": "red"}
+
+
+class Drift(NamedTuple):
+    """A server whose definitions are not the pinned ones."""
+
+    server: str
+    pinned: pins.ServerPins | None
+    """None if the server is not pinned."""
+    current: pins.ServerPins | None
+    """None if the server is no longer configured."""
+
+    def changes(self) -> list[pins.Change]:
+        return pins.compare(self.pinned or {}, self.current or {})
+
+    def lines(self) -> Iterator[Line]:
+        heading: Line = [(f'server "{self.server}"', "bold")]
+        if self.current is None:
+            yield [*heading, ": no longer in the config"]
+        elif self.pinned is None:
+            yield [*heading, f": new, with {_summarize(self.current)}"]
+        else:
+            yield heading
+            for change in self.changes():
+                yield ["  ", (change.status, _STATUS_STYLES[change.status]), f" {change.item}"]
+                for line in change.diff():
+                    yield ["    ", (line, "green" if line[0] == "+" else "red")]
+
+    def as_json(self) -> JsonObject:
+        changes = [{**each.item._asdict(), "status": each.status, "diff": each.diff()} for each in self.changes()]
+        status = "added" if self.pinned is None else "removed" if self.current is None else "changed"
+        return {"server": self.server, "status": status, "changes": changes}
+
+
+async def find_drift(setup: Setup, path: Path) -> tuple[list[Drift], list[str]]:
+    """Start every server. Return those that differ from the pins at `path`, and the ids of those that failed."""
+    pinned = pins_of(read_lock(path), path)
+    async with setup.open(lock=None) as (registry, _):
+        enabled = [id for id, status in registry.servers().items() if status.state != "disabled"]
+        with output.spinner("Starting servers"):
+            listed = await asyncio.gather(*(_list_server(registry, id) for id in enabled))
+        configured = registry.servers().keys()
+    current = dict(zip(enabled, listed, strict=True))
+    drifts = [
+        Drift(id, pinned.get(id), now) for id, now in current.items() if now is not None and now != pinned.get(id)
+    ]
+    # With sources that are given by name, the other pins may be those of another config.
+    if setup.names_no_source:
+        drifts += [Drift(id, each, None) for id, each in pinned.items() if id not in configured]
+    return drifts, [id for id, now in current.items() if now is None]
+
+
+def save(path: Path, drifts: list[Drift]) -> None:
+    """Write the current definitions of these servers, and leave the rest of the file as it is."""
+    with edit_lock(path) as lock:
+        for drift in drifts:
+            if drift.current is None:
+                lock.servers.pop(drift.server, None)
+            else:
+                lock.servers[drift.server] = pins.to_json(drift.current)
+
+
+async def _list_server(registry: Registry, id: str) -> pins.ServerPins | None:
+    """None if the server does not start. Its cached tools may be outdated, so they are not used."""
+    status = await registry.start_server(id)
+    source = scope_of(registry).state.source(ServerSource)
+    return source.current_pins(id) if source and status.state == "ready" else None
+
+
+def _summarize(server: pins.ServerPins) -> str:
+    counts = Counter(item.kind for item in server)
+    parts = [kind if kind == "instructions" else output.plural(count, kind[:-1]) for kind, count in counts.items()]
+    return ", ".join(parts) or "no tools"
