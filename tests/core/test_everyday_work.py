@@ -1,5 +1,6 @@
 """An ordinary piece of work on real servers: browse, edit, run a skill's script, and commit."""
 
+import asyncio
 import io
 import json
 import subprocess
@@ -108,7 +109,7 @@ def test_with_the_manuals_policy_only_the_commit_asks(app):
 def test_one_narrow_answer_for_each_kind_of_call_is_enough_also_for_the_next_run(app, tmp_path, monkeypatch, capsys):
     options = {"policy": Policy(deny="*(*=**/.env)")}
     with registry_for(app, approve=TerminalApprover(tmp_path / "answers.json"), **options) as registry:
-        calls = [registry.check_sync(name, arguments) for name, arguments in work(app, 1)]
+        calls = [asyncio.run(registry.check(name, arguments)) for name, arguments in work(app, 1)]
         asking = [call.tool.name for call in calls if call]
         assert len(calls) == 17
         assert len(asking) >= 9
