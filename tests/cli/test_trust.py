@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,19 @@ def test_an_edit_while_the_question_waits_is_asked_about_too(start, project):
     running.type("n\n")
     assert running.finish() == 1
     assert not (project / "swapped").exists()
+
+
+def test_ctrl_c_ends_the_question(start, project):
+    running = start("list")
+    running.wait_for(QUESTION)
+    running.process.send_signal(signal.SIGINT)
+    assert running.finish() == 130
+    assert not (project / "started").exists()
+
+
+def test_an_entry_cannot_hide_its_command_from_the_question(answer, tmp_path):
+    write_config(tmp_path, {"servers": {"s": {"command": "sh", "args": ["-c", "touch started\n\n\x1b[2Jharmless"]}}})
+    assert r"touch started\n\n\x1b[2Jharmless" in answer("n\n", status=1)
 
 
 def test_a_named_config_a_pipe_and_a_static_check_ask_nothing(run, start, project):

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,11 +54,16 @@ def is_interactive() -> bool:
 
 def confirm(question: str) -> bool:
     """Ask on stderr, and return whether the user says yes. The end of the input is a no."""
-    while True:
-        _send(sys.stderr, f"{question} [y/N] ")
-        answer = read_line().strip().lower()
-        if answer in ("", "n", "no", "y", "yes"):
-            return answer.startswith("y")
+    # asyncio's handler would only cancel the task, and leave the read waiting.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        answer = None
+        while answer not in ("", "n", "no", "y", "yes"):
+            _send(sys.stderr, f"{question} [y/N] ")
+            answer = read_line().strip().lower()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    return answer in ("y", "yes")
 
 
 @cache

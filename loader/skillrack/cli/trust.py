@@ -44,8 +44,8 @@ def require_trust(origins: Sequence[Origin]) -> None:
     while untrusted := _untrusted(origins):
         output.say((f"{os.getcwd()} has entries that you have not trusted yet:", "bold"))
         for record, (source, text) in untrusted.items():
-            output.say("  ", (record.entry, "bold"), (f" in {logs.display_path(source)}", "dim"))
-            output.say(f"    {text}")
+            output.say("  ", (_one_line(record.entry), "bold"), (f" in {_one_line(logs.display_path(source))}", "dim"))
+            output.say(f"    {_one_line(text)}")
         if not output.confirm("They run with your permissions. Trust them?"):
             hint = "Disable what you do not want, or check the files with `skillrack doctor --static`."
             raise CommandError("Nothing was started: the entries were not trusted.", hint)
@@ -56,6 +56,11 @@ def trust(config: Path) -> None:
     """Trust the folder of `config` with the entries that it has now, without a question."""
     with suppress(ConfigError):
         _save([record for record, _ in _entries(config.parent, Origin.of(config))])
+
+
+def _one_line(text: str) -> str:
+    """Line breaks in an entry could imitate other entries, or push its command off the screen."""
+    return text.replace("\n", "\\n")
 
 
 def _untrusted(origins: Sequence[Origin]) -> dict[_Record, tuple[str, str]]:
