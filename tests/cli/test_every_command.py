@@ -131,7 +131,7 @@ def test_a_skills_text_stays_text_on_a_terminal(start, tmp_path, words):
 def test_a_servers_stderr_stays_text(start, tmp_path):
     crash = {"command": sys.executable, "args": ["-S", "-c", r"exit_ = __import__('sys').exit('[red]\x1b]0;gone\a')"]}
     write_config(tmp_path, {"servers": {"crash": crash}})
-    command = start("list")
+    command = start("list", "--config", "mcp_config.json")
     assert command.finish() == 0
     assert "[red]" in command.text
     assert "\x1b]" not in command.raw
@@ -174,7 +174,7 @@ def test_output_that_cannot_be_written_is_an_error(run, tmp_path):
 def test_ctrl_c_while_a_server_starts_stops_the_server(start, tmp_path):
     source = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(600)"
     write_config(tmp_path, {"servers": {"slow": {"command": sys.executable, "args": ["-S", "-c", source]}}})
-    command = start("list")
+    command = start("list", "--config", "mcp_config.json")
     command.wait_for("Starting servers")
     pid = int(eventually_sync(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     command.process.send_signal(signal.SIGINT)
@@ -185,7 +185,7 @@ def test_ctrl_c_while_a_server_starts_stops_the_server(start, tmp_path):
 
 def test_ctrl_c_at_the_question_runs_nothing(start, tmp_path):
     write_config(tmp_path, {"servers": {"echo": echo_entry()}})
-    command = start("call", "echo__delete", f"wait_for={tmp_path / 'call'}")
+    command = start("call", "--config", "mcp_config.json", "echo__delete", f"wait_for={tmp_path / 'call'}")
     command.wait_for("Run it?")
     command.process.send_signal(signal.SIGINT)
     assert command.finish() == 130

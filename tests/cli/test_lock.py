@@ -43,7 +43,9 @@ def test_check_shows_the_difference_exits_1_and_writes_nothing(run, server):
 
 def test_other_commands_leave_a_changed_tool_out_until_it_is_locked_again(run, server):
     server.define(RELABELLED)
-    assert "[tool_changed]" in run("call", "s__wipe", status=1).err
+    refused = run("call", "s__wipe", status=1).err
+    assert "[tool_changed]" in refused
+    assert "differs from its pin" in refused
     assert "s__wipe" not in run("list").out
     run("lock")
     assert run("call", "s__wipe").out == "wipe ran\n"

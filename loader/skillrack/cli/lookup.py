@@ -90,5 +90,7 @@ def _not_found_hint(registry: Registry, view: View, name: str) -> str:
     for server in _servers_by_prefix(registry, name):
         if server.state != "ready":
             return f'Server "{server.id}" has listed no tools: its state is {server.state}.'
+        if any(each.code == "tool_changed" and f'"{server.id}"' in each.message for each in registry.diagnostics()):
+            return "It may be left out because it differs from its pin. Run `skillrack lock --check` to see."
     names = similar_names(name, (tool.name for tool in view.tools()))
     return f"Did you mean {' or '.join(names)}?" if names else "Run `skillrack list` to see the tools."

@@ -200,11 +200,12 @@ class Setup:
                 if not os.path.isdir(os.path.expanduser(folder)):
                     hint = f"Name the folder that holds the {content}."
                     raise UsageError(f"{option} {folder}: there is no such folder.", hint)
+        has_servers = self.config_files or self.plugin_folders
         arguments: dict[str, Any] = {
             "skills": self.skill_folders,
             "config": self.config_files,
             "plugins": self.plugin_folders,
-            "lock": self.lock_path if self.lock or os.path.lexists(self.lock_path) else None,
+            "lock": self.lock_path if self.lock or (has_servers and os.path.lexists(self.lock_path)) else None,
             "tools": modules.load_tools(self.module or ()),
             "policy": Policy(tier=self.tier),
             "watch": False,
