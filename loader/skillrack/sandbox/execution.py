@@ -8,8 +8,9 @@ import os
 import selectors
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from subprocess import PIPE
 from typing import IO
@@ -106,13 +107,14 @@ def _execute(
     started = time.monotonic()
     # Bubblewrap runs outside the sandbox, so it must not itself obey a variable such as LD_LIBRARY_PATH. And the values
     # are not on its command line, which every user of the machine can read.
-    with open(os.memfd_create("variables"), "w+b") as variables:
-        variables.write(os.fsencode("".join(f"--setenv\0{name}\0{value}\0" for name, value in env.items())))
-        variables.seek(0)
-        separator = arguments.index("--")
+    settings = "".join(f"--setenv\0{name}\0{value}\0" for name, value in env.items())
+    # LibreOffice and others do not start for a user without an account. The host's own file names all of its users.
+    account = f"sandbox:x:{os.getuid()}:{os.getgid()}::/tmp:/bin/sh\n"
+    with _memory_file(settings) as settings_fd, _memory_file(account) as account_fd:
         monitor = Monitor(
-            [*arguments[:separator], "--args", str(variables.fileno()), *arguments[separator:]],
-            [variables.fileno()],
+            arguments,
+            ["--args", str(settings_fd), "--file", str(account_fd), "/etc/passwd"],
+            [settings_fd, account_fd],
             env={"PATH": os.defpath},
             stdin=PIPE,
             stdout=PIPE,
@@ -151,6 +153,14 @@ def _execute(
         hint = "What it wrote to the workspace is kept. Do less in one call, or have the host raise the timeout."
         raise ToolError("timeout", message, {"seconds": seconds, "stdout": stdout, "stderr": stderr}, hint)
     return Completed(status, stdout, stderr)
+
+
+@contextmanager
+def _memory_file(text: str) -> Iterator[int]:
+    with open(os.memfd_create("skillrack"), "w+b") as file:
+        file.write(os.fsencode(text))
+        file.seek(0)
+        yield file.fileno()
 
 
 class _Pipes:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from skillrack.types.errors import ToolError
@@ -56,6 +57,8 @@ def mount_options(mounts: Mounts, tmpfs: _Options, *, workspace: str, network: b
         skills.add(files)
     options = {"/dev": ["--dev", "/dev"], **tmpfs, **skills.options}
     options |= {path: [option, path, path] for path, option in binds.items()}
+    # On most systems /bin and /lib are links into /usr, and a link is much faster to create than a mount.
+    options |= {path: ["--symlink", target, path] for path, target in _system_links().items() if workspace != "/"}
     options["/proc"] = ["--proc", "/proc"]
     for path, target in mounts.links.items():
         if not skills.nearest(path) and mounts.links.keys().isdisjoint(_ancestors(os.path.dirname(path))):
@@ -84,6 +87,12 @@ def _binds(workspace: str, network: bool, readable: Sequence[str]) -> dict[str, 
         if binds.keys().isdisjoint(_ancestors(path)):
             binds[path] = "--ro-bind-try"
     return binds
+
+
+@cache
+def _system_links() -> dict[str, str]:
+    targets = {path: os.path.realpath(path) for path in _SYSTEM_FOLDERS}
+    return {path: target for path, target in targets.items() if target.startswith("/usr/")}
 
 
 def _python_folders() -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from skillrack.cli import logs, lookup, output
-from skillrack.cli.doctor import inline_secrets, policy, servers, skill_bodies, skill_spec, tools
+from skillrack.cli.doctor import inline_secrets, policy, servers, skill_bodies, skill_imports, skill_spec, tools
 from skillrack.cli.doctor.skill_file import SkillFile
 from skillrack.cli.options import Setup
 from skillrack.config.load import Origin, join, load
@@ -53,6 +53,7 @@ async def run_checks(setup: Setup, *, static: bool) -> Report:
         await _wait_for_slow_servers(registry)
         statuses = registry.servers()
         found += (*config.diagnostics, *registry.diagnostics(), *_check_skills(registry))
+        found += skill_imports.check(registry, config.sandbox.packages if config.sandbox else ())
         entries = scope_of(view).snapshot.ordered
         origins = tools.Origins(registry, config.servers)
         permitted = lookup.permitted_entries(view)

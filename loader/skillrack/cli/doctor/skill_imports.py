@@ -9,12 +9,15 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from skillrack.cli.doctor import quote_names
+from skillrack.registry import Registry
 from skillrack.sources.scripts import declarations
 from skillrack.sources.scripts.missing_modules import python_package
 from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.builtins import INTERPRETERS
+from skillrack.sources.skills.source import SkillSource
 from skillrack.types.diagnostic import Diagnostic
-from skillrack.types.packages import Package
+from skillrack.types.packages import Package, parse_package
+from skillrack.view import scope_of
 
 _NODE_IMPORT = re.compile(
     r"""^(?![ \t]*+(?://|\*)).{0,200}?(?:\brequire\(|\bfrom |^import )["']((?:@[\w.-]+/)?\w[\w.-]*)[/"']""", re.M
@@ -26,9 +29,21 @@ _NODE_MODULES = frozenset(
 )
 
 
-def check(access: Access, files: Sequence[str], sandbox_packages: Collection[Package]) -> Iterator[Diagnostic]:
-    """Check the scripts among `files`, which are the real paths of one skill's files."""
+def check(registry: Registry, sandbox_packages: Sequence[str]) -> Iterator[Diagnostic]:
+    """Check the scripts of every skill in use. Each of them also has `sandbox_packages`."""
+    source = scope_of(registry).state.source(SkillSource)
+    if source is None:
+        return
+    packages = list(filter(None, map(parse_package, sandbox_packages)))
+    for skill in source.in_use():
+        if files := [os.path.realpath(os.path.join(skill.folder, path)) for path in source.files(skill)]:
+            yield from _check_skill(source.access(skill), files, packages)
+
+
+def _check_skill(access: Access, files: Sequence[str], sandbox_packages: Collection[Package]) -> Iterator[Diagnostic]:
     own_modules = {part.partition(".")[0] for file in files for part in Path(os.path.relpath(file, access.root)).parts}
+    # A plugin's scripts often import its shared modules.
+    own_modules |= {path.stem for path in Path(access.root).glob("*")}
     scripts = {
         file: interpreter
         for file in files
@@ -84,6 +99,10 @@ def _python_imports(tree: ast.Module) -> Iterator[tuple[str, int]]:
 
 def _missing_in_javascript(script: str, declared: Collection[Package]) -> Iterator[tuple[str, int]]:
     known = _NODE_MODULES | {package.name for package in declared if package.ecosystem == "npm"}
-    for number, line in enumerate(declarations.read_text(script).splitlines(), 1):
+    try:
+        lines = declarations.read_text(script).splitlines()
+    except declarations.DeclarationError:
+        return
+    for number, line in enumerate(lines, 1):
         if (match := _NODE_IMPORT.match(line)) and match[1] not in known:
             yield match[1], number
