@@ -98,6 +98,10 @@ async def _serve_http(
     host, port = _parse_address(address)
     authenticate, fresh_token = identity.authenticator()
     secret = os.environ.get(_SECRET_VARIABLE) or None
+    if service.store and not secret:
+        output.say(
+            ("warning: ", "yellow"), f"{_SECRET_VARIABLE} is not set, so no other replica accepts our approvals."
+        )
     # uvicorn raises the signal again when it is done, which must not end us before our servers.
     stop = serving.stop_signal()
     with _listen(host, port) as listener:
