@@ -76,6 +76,7 @@ def test_a_gateway_that_cannot_open_exits_with_the_reason(tmp_path, options, tex
     ("entry", "status"),
     [
         (BROKEN, 200),
+        (BROKEN | {"required": "true"}, 503),
         (BROKEN | {"required": True}, 503),
         (BROKEN | {"required": True, "disabled": True}, 200),
         ({"command": "${NOT_SET_ANYWHERE}", "required": True}, 503),
@@ -84,6 +85,12 @@ def test_a_gateway_that_cannot_open_exits_with_the_reason(tmp_path, options, tex
 async def test_only_a_required_server_makes_the_gateway_unready(entry, status):
     async with Registry(config={"servers": {"s": entry}}) as registry, rig.gateway(registry) as url:
         assert (await readiness(url))[0] == status
+
+
+async def test_another_hosts_meaning_of_required_does_not_stop_the_server():
+    async with Registry(config={"servers": {"s": echo_entry(required=["API_KEY"])}}) as registry:
+        assert registry.servers()["s"].state == "ready"
+        assert not registry.servers()["s"].required
 
 
 async def test_readiness_follows_a_required_server_which_starts_even_if_lazy():

@@ -69,6 +69,10 @@ def translate(raw: Any, container: str, warn: Warn) -> JsonObject:
             raise _invalid(f'"{key}" is neither true nor false.', "Use true or false.")
     renamed = ((keys.SYNONYMS.get(key, key), value) for key, value in raw.items())
     entry = {key: value for key, value in renamed if key in ServerEntry.model_fields}
+    if entry.get("required", False) not in (True, False, "true", "false"):
+        # A config for another host may mean something else by it, which must not stop the server.
+        del entry["required"]
+        warn("config_unknown_key", '"required" is neither true nor false, and is ignored.', "Use true or false.")
     _set_command(entry)
     _set_transport(entry, raw)
     _set_environment(entry, raw)
