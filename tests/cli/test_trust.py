@@ -97,6 +97,14 @@ def test_an_edit_while_the_question_waits_is_asked_about_too(start, project):
     assert not (project / "swapped").exists()
 
 
+def test_a_configs_sandbox_is_asked_about_again_when_it_permits_something_else(answer, start, tmp_path):
+    write_config(tmp_path, {"servers": {}, "sandbox": {"workspace": "work"}})
+    assert f"can write to {tmp_path}/work" in answer("y\n")
+    assert_not_asked(start)
+    write_config(tmp_path, {"servers": {}, "sandbox": {"workspace": "work", "network": True}})
+    assert "use the network" in answer("n\n", status=1)
+
+
 def test_ctrl_c_ends_the_question(start, project):
     running = start("list")
     running.wait_for(QUESTION)

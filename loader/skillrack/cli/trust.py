@@ -13,7 +13,7 @@ from platformdirs import user_state_path
 
 from skillrack.cli import logs, output
 from skillrack.cli.status import CommandError
-from skillrack.config import changes
+from skillrack.config import changes, sandbox
 from skillrack.config.load import Origin, load
 from skillrack.config.schema import LAUNCH_FIELDS
 from skillrack.runtime.state_file import StateFile, StateFileError
@@ -77,7 +77,8 @@ def _untrusted(origins: Sequence[Origin]) -> dict[_Record, tuple[str, str]]:
 def _entries(folder: Path, origin: Origin) -> Iterator[tuple[_Record, tuple[str, str]]]:
     """Yield the record of each entry that would run something, with its file and its description."""
     real_folder = replace_surrogates(os.path.realpath(folder))
-    for spec in load(origin).servers.values():
+    file = load(origin)
+    for spec in file.servers.values():
         if spec.usable:
             written, expanded = (
                 each.model_dump(mode="json", include=set(LAUNCH_FIELDS)) for each in (spec.template, spec.entry)
@@ -85,6 +86,8 @@ def _entries(folder: Path, origin: Origin) -> Iterator[tuple[_Record, tuple[str,
             # A .env file can change what an unchanged entry runs. A new value for a token changes nothing of that.
             digest = jsondata.digest([written, spec.credential_masker.data(expanded)])
             yield _Record(real_folder, f'server "{spec.id}"', digest), (spec.source, changes.describe_launch(spec))
+    if grants := list(sandbox.grants(None, file.sandbox)):
+        yield _Record(real_folder, "the sandbox", jsondata.digest(grants)), (origin.source, "; ".join(grants))
 
 
 def _save(records: list[_Record]) -> None:
