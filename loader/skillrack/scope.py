@@ -140,7 +140,10 @@ class Scope:
         known = self._cache(policy, own).restricted_tools
         key = self.context.roles, entry.identity.server
         if key not in known:
-            tools = (own or self.snapshot).server_tools.get(entry.identity.server, ())
+            tools = [*(own or self.snapshot).server_tools.get(entry.identity.server, ())]
+            for tool in entry.binding.left_out_tools:
+                binding = ToolBinding(tool, entry.binding.run)
+                tools.append(Entry(tool.name, binding.identity, binding, trusted=entry.trusted))
             known[key] = next((e.name for e in tools if policy.restricts(e) or self._lacks_role(policy, e)), None)
         return known[key]
 

@@ -43,9 +43,19 @@ def arguments(tool, registry):
     return given.get(tool.original_name, required)
 
 
+def use_skills(registry):
+    """Like a model, read the files that a skill names once it has been given the skill."""
+    for skill in registry.tools():
+        if skill.kind == "skill" and "no-prefetch" not in SCENARIO:
+            for path in re.findall(r"^- (.+)$", registry.call_sync(skill.name).text, re.MULTILINE):
+                registry.call_sync("read_skill_file", {"skill": skill.name, "path": path})
+
+
 def problems(config):
     with Registry(config=config, policy=Policy(tier="full"), elicit=lambda question: {}, watch=False) as registry:
-        results = [registry.call_sync(tool.name, arguments(tool, registry)) for tool in registry.tools()]
+        use_skills(registry)
+        tools = [tool for tool in registry.tools() if tool.kind == "mcp"]
+        results = [registry.call_sync(tool.name, arguments(tool, registry)) for tool in tools]
         return "\n".join([*map(str, registry.diagnostics()), *(each.text for each in results if each.is_error)])
 
 

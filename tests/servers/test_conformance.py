@@ -35,13 +35,13 @@ PASSING = {
         *auth("metadata-default", "scope-step-up"),
     ],
     "2025-03-26": auth("2025-03-26-oauth-endpoint-fallback", "2025-03-26-oauth-metadata-backcompat"),
-    None: auth("client-credentials-basic", "client-credentials-jwt"),
+    None: [
+        *auth("client-credentials-basic", "client-credentials-jwt"),
+        *(f"sep-2640-client-{name}" for name in ("no-prefetch", "verify-digest", "verify-size", "verify-frontmatter")),
+    ],
 }
 # Optional extensions that we do not implement.
-UNSUPPORTED = [
-    *auth("enterprise-managed-authorization", "dpop", "dpop-nonce", "wif-jwt-bearer"),
-    *(f"sep-2640-client-{name}" for name in ("no-prefetch", "verify-digest", "verify-size", "verify-frontmatter")),
-]
+UNSUPPORTED = auth("enterprise-managed-authorization", "dpop", "dpop-nonce", "wif-jwt-bearer")
 
 
 def conformance(*arguments):

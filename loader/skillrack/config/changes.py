@@ -15,6 +15,8 @@ from skillrack.types.policy import TIERS, Policy
 from skillrack.types.text import MASK
 
 _ISOLATION_KEYS = ("sandbox", "user_headers")
+# From the strictest to the most permissive.
+_RESOURCE_SETTINGS = (False, None, True)
 _PERMISSIVE_HINTS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "requires_approval": False}
 
 
@@ -70,6 +72,8 @@ def _server_grants(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> It
     after = new.entry.tool_filter
     if set(before.deny) - set(after.deny) or _widens(before.allow or None, after.allow or None):
         yield f'expose more tools of server "{new.id}"'
+    if _RESOURCE_SETTINGS.index(new.entry.resources) > _RESOURCE_SETTINGS.index(old.entry.resources if old else None):
+        yield f'expose the resources, prompts and skills of server "{new.id}"'
     declared = old.entry.annotations if old else {}
     for name in sorted(declared.keys() | new.entry.annotations.keys()):
         was = declared.get(name, Annotations())

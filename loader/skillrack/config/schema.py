@@ -100,6 +100,9 @@ class ServerEntry(Model):
         None, description="Stop when unused. Off by default, as servers have state."
     )
     tool_filter: ToolFilter = Field(default_factory=ToolFilter)
+    resources: StrictBool | None = Field(
+        None, description="Whether to use its resources, prompts and skills. If left out: unless a tool is restricted."
+    )
     auto_approve: tuple[str, ...] = Field((), description="Exact names of this server's tools that need no approval.")
     annotations: dict[str, Annotations] = Field({}, description="By the server's own tool names.")
     sandbox: SandboxEntry | None = None

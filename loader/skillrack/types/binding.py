@@ -134,6 +134,8 @@ class ToolBinding:
     """In a collision it is renamed, and the other tools are named as if it did not exist."""
     needs_unrestricted_server: bool = False
     """It exists only for a caller for whom no tool of its server is restricted, as it may reach what those guard."""
+    left_out_tools: tuple[Tool, ...] = ()
+    """Its server's tools that a pin keeps out of the catalog. A restriction on one of them still counts."""
     auto_approvable: bool = True
     """If false, `auto_approve` does not apply to it."""
     explicit_arguments: frozenset[str] = frozenset()

@@ -29,6 +29,10 @@ def _header(rest: bytes) -> str:
     return f'{{"version":"{__version__}","digest":"{sha256(rest).hexdigest()}","tools":'
 
 
+def exists(key: str) -> bool:
+    return _path(key).exists()
+
+
 def read(key: str) -> list[JsonObject] | None:
     try:
         raw, state = read_bounded(_path(key), limits.MESSAGE_BYTES)

@@ -39,6 +39,13 @@ def parse_block(raw: Any) -> "ContentBlock | str":
     return _as_text(raw)
 
 
+def block_json(block: "ContentBlock | str") -> JsonObject:
+    """Return what `parse_block` has returned as JSON data."""
+    if isinstance(block, str):
+        return {"type": "text", "text": block}
+    return block.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
 def _readings(raw: JsonObject) -> Iterator[JsonObject]:
     """Yields the block with its required fields repaired, and then those fields alone."""
     required: JsonObject

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from skillrack.runtime.loop import LoopRunner
+from skillrack.sources import skill_files
 from skillrack.sources.mcp.hints import HintHistory
 from skillrack.sources.mcp.questions import Ask
 from skillrack.types.binding import CatalogWriter
@@ -31,6 +32,15 @@ class ServerContext:
         self.hint_histories: dict[str, HintHistory] = {}
         self.spawning = asyncio.Lock()
         self._computing = asyncio.Semaphore(_MAX_COMPUTE_THREADS)
+        self._need_skill_file_reader: set[object] = set()
+
+    def require_skill_file_reader(self, owner: object, *, required: bool) -> None:
+        """Keep `read_skill_file` in the catalog while any owner requires it, even if no local skill does."""
+        owners = self._need_skill_file_reader
+        was_required = bool(owners)
+        (owners.add if required else owners.discard)(owner)
+        if bool(owners) != was_required:
+            self.writer.set_fallback(skill_files.READER, skill_files.reader() if owners else None)
 
     async def compute(self, function: Callable[..., T], *args: Any) -> T:
         """Run CPU-bound work in a thread."""

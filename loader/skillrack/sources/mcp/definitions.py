@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from skillrack.config.schema import ServerEntry
+from skillrack.protocol import metadata
 from skillrack.protocol.headers import find_param_headers
 from skillrack.schema.validator import repair_schema
 from skillrack.sources.mcp.listing import REPORT_TO_AUTHOR
@@ -75,6 +76,8 @@ def _check(raw: JsonObject, known: JsonObject | None, masker: Masker, warnings: 
     definition["inputSchema"] = {"type": "object"} | keywords
     if raw.get("outputSchema") is not None:
         definition["outputSchema"] = raw["outputSchema"]
+    if icons := metadata.icons(raw.get("icons")):
+        definition["icons"] = icons
     if known is not None and definition == known:
         return known
     if jsondata.too_deep(definition, allowance=1):
@@ -109,11 +112,8 @@ def to_tool(server_id: str, definition: JsonObject, entries: Sequence[ServerEntr
     """Return the tool under the strictest settings of all `entries`, or None if one of them filters it out."""
     name = definition["name"]
     names = (name, strip_server_prefix(server_id, name))
-    for entry in entries:
-        allow = entry.tool_filter.allow
-        deny = entry.tool_filter.deny
-        if _matches(names, deny) or (allow and not _matches(names, allow)):
-            return None
+    if not all(passes_filter(server_id, name, entry) for entry in entries):
+        return None
     annotations, *others = (_annotations(definition, names, entry) for entry in entries)
     for other in others:
         annotations = _stricter(annotations, other)
@@ -130,8 +130,19 @@ def to_tool(server_id: str, definition: JsonObject, entries: Sequence[ServerEntr
         server=server_id,
         original_name=name,
         meta=definition.get("_meta", {}),
+        icons=tuple(definition.get("icons", ())),
         **annotation_fields(annotations),
     )
+
+
+def passes_filter(server_id: str, name: str, entry: ServerEntry) -> bool:
+    """Whether the entry's `tool_filter` leaves what the server calls `name`."""
+    allow = entry.tool_filter.allow
+    deny = entry.tool_filter.deny
+    if not allow and not deny:
+        return True
+    names = (name, strip_server_prefix(server_id, name))
+    return not _matches(names, deny) and (not allow or _matches(names, allow))
 
 
 def _matches(names: tuple[str, str], globs: tuple[str, ...]) -> bool:

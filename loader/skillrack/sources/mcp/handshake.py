@@ -8,7 +8,7 @@ from typing import Any
 
 from skillrack.protocol import errors, versions
 from skillrack.protocol.errors import RpcError
-from skillrack.protocol.versions import HANDSHAKE_VERSIONS, MODERN_VERSION
+from skillrack.protocol.versions import HANDSHAKE_VERSIONS, MODERN_VERSION, SKILLS_EXTENSION
 from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredError, NotSentError, Transport
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ToolError
@@ -35,11 +35,18 @@ class ServerInfo:
     capabilities: Any
     modern: bool
     """Whether requests carry the envelope. An older server may echo any version in `initialize`."""
+    instructions: Any = None
+
+    def declares(self, feature: str, flag: str | None = None) -> bool:
+        """Whether it has a capability, or "skills" for that extension, and within it `flag` is true."""
+        declared = self.capabilities
+        for key in ("extensions", SKILLS_EXTENSION) if feature == "skills" else (feature,):
+            declared = declared.get(key) if isinstance(declared, dict) else None
+        return isinstance(declared, dict) and (flag is None or declared.get(flag) is True)
 
     def announces_changes(self, feature: str) -> bool:
         """Whether it declares `listChanged` for "tools", "prompts" or "resources"."""
-        declared = self.capabilities.get(feature) if isinstance(self.capabilities, dict) else None
-        return isinstance(declared, dict) and declared.get("listChanged") is True
+        return self.declares(feature, "listChanged")
 
 
 class Handshake:
@@ -115,7 +122,9 @@ class Handshake:
         if not isinstance(supported, list):
             return None
         if MODERN_VERSION in supported:
-            return ServerInfo(MODERN_VERSION, result.get("capabilities"), modern=True)
+            return ServerInfo(
+                MODERN_VERSION, result.get("capabilities"), modern=True, instructions=result.get("instructions")
+            )
         _require_handshake_version(supported)
         return None
 
@@ -134,7 +143,7 @@ class Handshake:
         # Any version will do: tools work alike in all of them, and early servers name one from before the first.
         if not isinstance(version, str):
             raise DiagnosticError("server_start_failed", "its response to initialize names no protocol version.")
-        return ServerInfo(version, result.get("capabilities"), modern=False)
+        return ServerInfo(version, result.get("capabilities"), modern=False, instructions=result.get("instructions"))
 
 
 def _is_access_error(error: ToolError) -> bool:

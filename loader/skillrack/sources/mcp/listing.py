@@ -3,13 +3,13 @@
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
 from skillrack.protocol.jsonrpc import replace_infinity
-from skillrack.sources.mcp.session import Session
 from skillrack.types import jsondata, limits
 from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.jsondata import JsonObject
 
 REPORT_TO_AUTHOR = "This is a bug in the server. Report it to its author."
 
@@ -23,6 +23,15 @@ _MAX_TTL_MS = 24 * 3600 * 1000
 # A tenant's lists stay in the memory that all tenants share.
 MAX_TENANT_ITEMS = 1_000
 MAX_TENANT_BYTES = 4 * limits.MIB
+
+
+class RequestSender(Protocol):
+    """A session, or a caller's use of one."""
+
+    @property
+    def trusted(self) -> bool: ...
+
+    async def request(self, method: str, params: JsonObject) -> JsonObject: ...
 
 
 @dataclass
@@ -52,7 +61,7 @@ class Listing:
         return min(age, MAX_AGE_SECONDS) if remote and not hears_of_changes else age
 
 
-async def fetch(session: Session, method: str, key: str) -> Listing:
+async def fetch(session: RequestSender, method: str, key: str) -> Listing:
     """Request every page of `method`, whose results hold their entries under `key`.
 
     Raises:

@@ -22,7 +22,7 @@ def from_response(response: JsonObject, credentials: Masker) -> Result:
         ToolError: `invalid_output`, if nothing in it can be read.
     """
     if credentials:
-        response = _mask(response, credentials)
+        response = mask(response, credentials)
     content = response.get("content")
     if type(content) is not list:
         content = _as_list(content)
@@ -48,7 +48,8 @@ def from_error(error: RpcError) -> ToolError:
     return ToolError(code, error.message, _details(data, error.message) or {"code": error.code})
 
 
-def _mask(response: JsonObject, credentials: Masker) -> JsonObject:
+def mask(response: JsonObject, credentials: Masker) -> JsonObject:
+    """Return a response without the server's credentials. Raises ToolError if it is nested too deeply."""
     try:
         # Searching the encoded response is far cheaper than visiting each of its strings.
         encoded = to_json(response).decode()

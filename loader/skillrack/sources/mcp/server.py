@@ -20,7 +20,9 @@ from skillrack.sources.mcp.call import ServerCall
 from skillrack.sources.mcp.connection import ConnectionLostError, NotSentError
 from skillrack.sources.mcp.connectors import connector
 from skillrack.sources.mcp.context import ServerContext
+from skillrack.sources.mcp.feature_list import FeatureList
 from skillrack.sources.mcp.pin_filter import PinFilter
+from skillrack.sources.mcp.requester import Requester
 from skillrack.sources.mcp.session import HeaderMismatchError, Session
 from skillrack.sources.mcp.snapshot import ServerTool, ToolSnapshot
 from skillrack.sources.mcp.supervisor import Supervisor
@@ -49,7 +51,13 @@ class Server:
         self._supervisor: Supervisor | None = None
         self.pin_filter = PinFilter(lambda: (self._supervisor or self.spec).masker)
         history = context.hint_histories.setdefault(spec.id, hints.HintHistory(spec.id))
-        self._tools = ToolList(context, self.pin_filter, history, self._bind, lambda: self._supervisor, self._report)
+        self._tools = ToolList(
+            context, self.pin_filter, history, self._bind, lambda: self._supervisor, self._tools_changed
+        )
+        self._requester = Requester(spec.id, self._runner, self._supervisor_for, lambda: self._features.link_returned())
+        self._features = FeatureList(
+            spec.id, context, self._tools, self.pin_filter, self._requester, self._complete, self._report
+        )
         self._users = users.Users(self._new_user_supervisor, self._retire)
         self._retiring: set[Supervisor] = set()
         self._predecessor: asyncio.Task[None] | None = None
@@ -60,9 +68,12 @@ class Server:
         supervisor = self._supervisor
         name = spec.entry.name or spec.id
         tool_count = len(self._tools.snapshot.tools)
+        instructions = self._features.instructions
         if supervisor is None:
             state: ServerState = "disabled" if spec.disabled else "failed" if spec.problem else "stopped"
-            return ServerStatus(spec.id, name, state, tool_count, error=spec.problem, required=spec.required)
+            return ServerStatus(
+                spec.id, name, state, tool_count, error=spec.problem, required=spec.required, instructions=instructions
+            )
         session = supervisor.live()
         diagnostic = supervisor.diagnostic
         return ServerStatus(
@@ -75,6 +86,7 @@ class Server:
             startup_seconds=supervisor.startup_seconds,
             error=diagnostic.message if diagnostic else None,
             required=spec.required,
+            instructions=instructions,
         )
 
     @property
@@ -97,7 +109,7 @@ class Server:
         elif self._supervisor:
             self._supervisor.reconfigure(spec)
         if was_configured and (not spec.usable or (replaced and not spec.entry.auto_start)):
-            self._tools.publish(ToolSnapshot(), [])
+            self._unpublish()
         elif was_configured:
             self._tools.publish(self._tools.snapshot, self._tools.problems)
         return replaced or (spec.entry.auto_start and not previous.entry.auto_start)
@@ -117,7 +129,9 @@ class Server:
         may_use_cache = (lazy or not self.spec.entry.auto_start) and self.spec.client is None
         if supervisor and supervisor.state == "idle" and may_use_cache:
             cached = await self._tools.read_cache()
-            if cached is not None and supervisor is self._supervisor and supervisor.state == "idle":
+            features = cached and await self._features.read_cache(supervisor.spec.launch)
+            if cached and features and supervisor is self._supervisor and supervisor.state == "idle":
+                self._features.use_cached(supervisor.spec.launch, features)
                 self._tools.publish(cached, [])
                 return
         if supervisor and supervisor is self._supervisor and self.spec.entry.auto_start:
@@ -130,6 +144,7 @@ class Server:
         if self._tools.specs and self.spec.usable:
             with suppress(ToolError, NotSentError):
                 await (self._supervisor or self._new_supervisor()).acquire()
+                await self._features.wait_opened()
 
     async def stop(self, *, drain: bool) -> None:
         """Return when all its connections have closed. With `drain`, running calls finish first."""
@@ -142,25 +157,50 @@ class Server:
         """Stop the server in the background, and take its tools out of the catalog."""
         self._tools.specs = ()
         self._retire_all()
-        self._tools.publish(ToolSnapshot(), [])
+        self._unpublish()
 
     async def refresh(self) -> None:
         """List a running server's tools again, or give a failed one another attempt."""
         if self._supervisor and self._supervisor.live():
             self._tools.invalidate()
             await self._tools.refresh()
+            await self._features.refresh()
         elif self._supervisor and (self._supervisor.diagnostic or self._supervisor.state == "starting"):
             await self.start()
         # If nothing was listed, the history of hints starts again from the tools that are known.
         self._tools.republish()
 
+    def _unpublish(self) -> None:
+        # The features go first, because without the tools none of them would count as restricted.
+        self._features.clear()
+        self._tools.publish(ToolSnapshot(), [])
+
+    async def _list_all(self, supervisor: Supervisor, session: Session) -> None:
+        # A remote server saves a round trip. A local one may answer in order, so its tools come first.
+        is_remote = supervisor.spec.entry.url is not None
+        if is_remote:
+            self._features.start(supervisor, session)
+        await self._tools.load(supervisor, session)
+        if not is_remote:
+            self._features.start(supervisor, session)
+
+    def _list_changed(self, name: str) -> None:
+        if name == "tools":
+            self._tools.invalidate()
+        else:
+            self._features.list_changed(name)
+
+    def _tools_changed(self) -> None:
+        self._features.publish()
+        self._report()
+
     def _new_supervisor(self) -> Supervisor:
-        new_session = partial(Session, self.spec, self._tools.invalidate, self._context.ask, subscribe=True)
+        new_session = partial(Session, self.spec, self._list_changed, self._context.ask, subscribe=True)
         self._supervisor = Supervisor(
             self.spec,
             connector(self.spec, new_session, self._context),
             self._runner,
-            self._tools.load,
+            self._list_all,
             lambda _: self._report(),
             # The previous process may hold a port or a lock that the new one needs.
             after=None if self.spec.entry.url else self._predecessor,
@@ -168,7 +208,7 @@ class Server:
         return self._supervisor
 
     def _new_user_supervisor(self, spec: ServerSpec, on_change: Callable[[Supervisor], None]) -> Supervisor:
-        new_session = partial(Session, spec, self._tools.invalidate, None, subscribe=False)
+        new_session = partial(Session, spec, self._list_changed, None, subscribe=False)
         return Supervisor(
             spec, connector(spec, new_session, self._context, personal=True), self._runner, None, on_change
         )
@@ -191,6 +231,8 @@ class Server:
         status = self.status()
         problems = [
             *self._tools.problems,
+            # The failed listings of a server that is down would only repeat that.
+            *([] if status.state == "failed" else self._features.problems),
             *self.pin_filter.problems(),
             *hints.problems(self._tools.snapshot.kept_hints),
         ]
@@ -211,13 +253,18 @@ class Server:
     # Calls
 
     def _bind(self, tool: Tool, entry: ServerEntry) -> ToolBinding:
-        return ToolBinding(
-            tool,
-            partial(self._run, tool),
-            timeout=entry.timeout_seconds,
-            ensure_ready=self._ensure_ready,
-            authorize=self._authorize if entry.user_headers else None,
-        )
+        return ToolBinding(tool, partial(self._run, tool), **self._binding_settings(entry))
+
+    def _complete(self, binding: ToolBinding) -> ToolBinding:
+        return replace(binding, **self._binding_settings(self.spec.entry))
+
+    def _binding_settings(self, entry: ServerEntry) -> dict[str, Any]:
+        """What the server's tools, prompts, skills and resource reader have in common."""
+        return {
+            "timeout": entry.timeout_seconds,
+            "ensure_ready": self._ensure_ready,
+            "authorize": self._authorize if entry.user_headers else None,
+        }
 
     def _authorize(self, context: Context) -> None:
         users.values(self.spec, context)
@@ -241,8 +288,15 @@ class Server:
                     if isinstance(error, ToolError):
                         raise mask_error(error, supervisor.masker)
                     continue
+                self._features.refresh_if_old()
                 return
         raise self._not_sent("keeps stopping")
+
+    def _supervisor_for(self, context: Context) -> Supervisor:
+        supervisor = self._supervisor or self._require_supervisor()
+        return (
+            self._users.supervisor_for(supervisor.spec, context) if supervisor.spec.entry.user_headers else supervisor
+        )
 
     def _require_supervisor(self) -> Supervisor:
         if self._supervisor is None:
@@ -262,9 +316,7 @@ class Server:
         for attempt in range(_MAX_ATTEMPTS):
             if attempt:
                 await self._wait_until_ready()
-            supervisor = self._supervisor or self._require_supervisor()
-            if supervisor.spec.entry.user_headers:
-                supervisor = self._users.supervisor_for(supervisor.spec, invocation.context)
+            supervisor = self._supervisor_for(invocation.context)
             try:
                 with supervisor:
                     session = supervisor.live() or await supervisor.acquire()
@@ -282,7 +334,7 @@ class Server:
                     result = results.from_response(await session.call("tools/call", params, call), masker)
                 supervisor.has_answered = True
                 if result.error is None:
-                    return result
+                    return self._requester.name_reader_in_links(result, invocation)
                 if _UNKNOWN_TOOL.search(result.error.message, 0, _UNKNOWN_TOOL_CHARS):
                     self._tools.invalidate()
             except ConnectionLostError as error:

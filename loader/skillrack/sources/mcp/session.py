@@ -13,6 +13,7 @@ from skillrack.sources.mcp.call import ServerCall
 from skillrack.sources.mcp.connection import ConnectionLostError, Transport
 from skillrack.sources.mcp.handshake import ENVELOPE, Handshake, ServerInfo
 from skillrack.sources.mcp.health import HealthCheck
+from skillrack.sources.mcp.resource_updates import ResourceUpdates
 from skillrack.sources.mcp.subscription import Subscription
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
@@ -22,6 +23,9 @@ from skillrack.types.text import shorten
 _MAX_ROUNDS = 10
 _REPEAT_SECONDS = 0.25
 _CANCEL_TASK_SECONDS = 10.0
+
+_LISTS = ("tools", "prompts", "resources")
+_LIST_CHANGED = {f"notifications/{name}/list_changed": name for name in _LISTS}
 
 
 class HeaderMismatchError(RpcError):
@@ -33,7 +37,7 @@ class Session:
 
     Args:
         spec: The server.
-        on_tools_changed: Called when the server's tools have changed, or may have.
+        on_list_changed: Called with "tools", "prompts" or "resources" when that list has changed, or may have.
         ask: Answers the questions that belong to no call.
         subscribe: Whether to follow the server's announcements. A user's own connection does not.
     """
@@ -42,17 +46,19 @@ class Session:
     info: ServerInfo
 
     def __init__(
-        self, spec: ServerSpec, on_tools_changed: Callable[[], None], ask: questions.Ask | None, *, subscribe: bool
+        self, spec: ServerSpec, on_list_changed: Callable[[str], None], ask: questions.Ask | None, *, subscribe: bool
     ) -> None:
         self.protocol_version: str | None = None
         self.pid: int | None = None
         self.uses_param_headers = False
         self.trusted = spec.trusted
         self._spec = spec
-        self._on_tools_changed = on_tools_changed
+        self._on_list_changed = on_list_changed
+        self._announced_lists: list[str] = []
+        self._resource_updates: ResourceUpdates | None = None
         self._ask = ask
         self._subscribe = subscribe
-        self._subscription = Subscription(self._tools_changed)
+        self._subscription = Subscription(self._report_gap)
         self._envelope: JsonObject = {}
         self._progress_tokens = requests.random_ids()
         self._calls: dict[int | None, ServerCall] = {}
@@ -69,6 +75,12 @@ class Session:
     def hears_of_changes(self) -> bool:
         """Whether the server will tell this session when its tools change."""
         return self.info.announces_changes("tools") and self._subscription.is_open
+
+    @property
+    def resource_updates(self) -> ResourceUpdates:
+        if self._resource_updates is None:
+            self._resource_updates = ResourceUpdates(self.transport, self.request, self._envelope)
+        return self._resource_updates
 
     # Lifetime
 
@@ -89,11 +101,12 @@ class Session:
         self.uses_param_headers = info.modern and self._spec.entry.url is not None
         self.protocol_version = info.protocol_version
         self._envelope = ENVELOPE if info.modern else {}
-        if not self._subscribe or not info.announces_changes("tools"):
+        self._announced_lists = [name for name in _LISTS if self._subscribe and info.announces_changes(name)]
+        if not self._announced_lists:
             return
         if info.modern:
-            params = {"notifications": {"toolsListChanged": True}, "_meta": ENVELOPE}
-            await self._subscription.listen(transport, params)
+            wanted = {f"{name}ListChanged": True for name in self._announced_lists}
+            await self._subscription.listen(transport, {"notifications": wanted, "_meta": ENVELOPE})
         elif self._spec.entry.command is not None:
             self._subscription.opened()
         else:
@@ -101,6 +114,8 @@ class Session:
 
     def close(self) -> None:
         self._subscription.stop()
+        if self._resource_updates:
+            self._resource_updates.close()
         self.health.stop()
         self._recent_callers.close()
         for task in self._cancellations:
@@ -241,6 +256,8 @@ class Session:
 
     def stream_opened(self) -> None:
         self._subscription.opened()
+        if self._resource_updates:
+            self._resource_updates.report_gap()
 
     def stream_closed(self) -> None:
         self._subscription.closed()
@@ -252,13 +269,14 @@ class Session:
                 self.health.stop()
                 call.progress = progress[:2]
                 call.report(*progress)
-        elif method == "notifications/tools/list_changed":
-            self._tools_changed()
+        elif method in _LIST_CHANGED:
+            if self._subscribe:
+                self._on_list_changed(_LIST_CHANGED[method])
+        elif method == "notifications/resources/updated":
+            if self._resource_updates and isinstance(params.get("uri"), str):
+                self._resource_updates.updated(params["uri"])
         elif method == "notifications/subscriptions/acknowledged":
-            honoured = params.get("notifications")
-            if not isinstance(honoured, dict) or honoured.get("toolsListChanged"):
-                self._subscription.opened()
-            self._subscription.start()
+            self._acknowledged(params.get("notifications"))
 
     async def handle_request(self, method: str, params: JsonObject, related: JsonObject | None = None) -> JsonObject:
         if method == "ping":
@@ -275,6 +293,17 @@ class Session:
         # A modern server has no way to ask about a call like this.
         return None if self._envelope else self._recent_callers.choose(self._calls.values(), self._ask)
 
-    def _tools_changed(self) -> None:
-        if self._subscribe:
-            self._on_tools_changed()
+    def _acknowledged(self, honoured: object) -> None:
+        if isinstance(honoured, dict) and honoured.get("resourceSubscriptions"):
+            self.resource_updates.acknowledged()
+            return
+        # `hears_of_changes` depends on this, so if the tools were asked for, they must be honoured.
+        if not isinstance(honoured, dict) or any(
+            honoured.get(f"{name}ListChanged") for name in self._announced_lists[:1]
+        ):
+            self._subscription.opened()
+        self._subscription.start()
+
+    def _report_gap(self) -> None:
+        for name in self._announced_lists:
+            self._on_list_changed(name)

@@ -93,6 +93,10 @@ class Supervisor:
             self._credential_masker = self.spec.credential_masker.plus(secrets)
         return self._credential_masker
 
+    @property
+    def is_retired(self) -> bool:
+        return self._stopping is not None
+
     def live(self) -> Session | None:
         session = self._session
         return session if session and not session.transport.closed.done() else None

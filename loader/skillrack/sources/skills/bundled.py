@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from skillrack.sources.skill_files import no_such_skill
 from skillrack.sources.skills import body
 from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.folder import is_inside
@@ -65,9 +66,11 @@ async def locate(skills: SkillLookup, invocation: Invocation) -> Location:
     view = invocation.view
     name = invocation.arguments["skill"]
     tool = view.get(name) or view.as_user().get(name)
+    if tool and tool.kind == "skill" and tool.server:
+        raise ToolError("denied", f"The skill {name} comes from a server, so its scripts are never run.")
     skill = skills.named(tool.original_name if tool and tool.kind == "skill" else name)
     if skill is None or not (view.has(_identity(skill)) or await view.was_invoked(_identity(skill))):
-        raise ToolError("not_found", f"There is no skill {shorten(name)!r}.", hint="Use the name of a listed skill.")
+        raise no_such_skill(name)
     return await invocation.in_thread(_locate_file, skills, view, skill, name, invocation.arguments["path"])
 
 

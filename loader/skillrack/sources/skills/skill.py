@@ -114,7 +114,7 @@ def read(raw: bytes, path: str, plugin: Plugin | None = None, command: str | Non
         meta=meta,
         annotations=_READ_ONLY,
     )
-    hidden_from = _hidden_from(meta, warnings, is_command=bool(command))
+    invokers = hidden_from(meta, warnings, is_command=bool(command))
     return Skill(
         path=path,
         folder=folder,
@@ -123,7 +123,7 @@ def read(raw: bytes, path: str, plugin: Plugin | None = None, command: str | Non
         slots=template.slots,
         is_jinja=template.is_jinja,
         appends_free_text=template.appends_free_text,
-        hidden_from=hidden_from,
+        hidden_from=invokers,
         warnings=tuple(warnings),
         file_hash=hash(raw),
         plugin=plugin,
@@ -237,7 +237,8 @@ def _allowed_tools(value: Any) -> list[str]:
     return _ALLOWED_TOOL.findall(value) if isinstance(value, str) else []
 
 
-def _hidden_from(meta: JsonObject, warnings: list[DiagnosticError], *, is_command: bool) -> frozenset[Invoker]:
+def hidden_from(meta: JsonObject, warnings: list[DiagnosticError], *, is_command: bool = False) -> frozenset[Invoker]:
+    """Return who may not invoke a skill with this frontmatter. Raises DiagnosticError for a flag that is not valid."""
     invokers: list[Invoker] = []
     if is_command or _flag(meta, "disable-model-invocation", default=False):
         invokers.append("model")

@@ -11,8 +11,10 @@ import anyio
 from mcp import Client
 from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
-from mcp_types import ElicitRequestParams, ElicitResult, Notification, Request, ToolListChangedNotification
+from mcp.shared.subscriptions import event_to_notification
+from mcp_types import ElicitRequestParams, ElicitResult, Notification, Request
 from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.alias_generators import to_snake
 
 from skillrack.protocol import elicitation, requests, trace
 from skillrack.protocol.errors import RpcError
@@ -28,7 +30,7 @@ from skillrack.types.jsondata import JsonObject
 # The time that a client gets to say goodbye to its server, or to end its process.
 _STOP_SECONDS = 5.0
 _CLOSED_BY_HOST = "the host has closed its client"
-_TOOLS_CHANGED = "notifications/tools/list_changed"
+_CHANGES = ("notifications/tools/", "notifications/prompts/", "notifications/resources/")
 _JSON_OBJECT: TypeAdapter[Any] = TypeAdapter(JsonObject)
 
 # The SDK calls back with the context variables of the request on whose stream a question arrived.
@@ -58,7 +60,8 @@ class ExternalClientConnector:
             try:
                 version = transport.client.protocol_version
                 capabilities = _to_json(transport.client.server_capabilities)
-                await session.attach(transport, ServerInfo(version, capabilities, modern=version == MODERN_VERSION))
+                info = ServerInfo(version, capabilities, version == MODERN_VERSION, transport.client.instructions)
+                await session.attach(transport, info)
                 yield session
             finally:
                 session.close()
@@ -167,7 +170,7 @@ class _ClientTransport:
                 self._handler.handle_notification(requests.PROGRESS, report)
 
         if method == "subscriptions/listen":
-            return await self._listen()
+            return await self._listen(params["notifications"])
         if method == "tools/list":
             return _to_json(await self.client.list_tools(cursor=params.get("cursor"), cache_mode="refresh"))
         # The client writes its own envelope and progress token.
@@ -177,21 +180,30 @@ class _ClientTransport:
                 params["name"], params["arguments"], None, on_progress, meta=meta or None
             )
             return _to_json(result)
+        if method == "prompts/get":
+            return _to_json(await self.client.get_prompt(params["name"], params["arguments"], meta=meta or None))
+        if method == "resources/read":
+            return _to_json(await self.client.read_resource(params["uri"], meta=meta or None, cache_mode="refresh"))
         request = Request[Any, str](method=method, params=params | {"_meta": meta})
         raw: JsonObject = await self.client.session.send_request(request, _JSON_OBJECT, progress_callback=on_progress)
         return raw
 
-    async def _listen(self) -> JsonObject:
+    async def _listen(self, wanted: JsonObject) -> JsonObject:
         with suppress(SubscriptionLost, TimeoutError):
-            async with self.client.listen(tools_list_changed=True) as changes:
-                self._handler.stream_opened()
-                async for _ in changes:
-                    self._handler.handle_notification(_TOOLS_CHANGED, {})
+            async with self.client.listen(**{to_snake(key): value for key, value in wanted.items()}) as changes:
+                acknowledgement = {"notifications": _to_json(changes.honored)}
+                self._handler.handle_notification("notifications/subscriptions/acknowledged", acknowledgement)
+                async for event in changes:
+                    self._pass_on(event_to_notification(event, {}))
         return {}
 
+    def _pass_on(self, notification: BaseModel) -> None:
+        message = _to_json(notification)
+        self._handler.handle_notification(message["method"], message.get("params", {}))
+
     async def _on_message(self, message: Any) -> None:
-        if isinstance(message, ToolListChangedNotification):
-            self._handler.handle_notification(_TOOLS_CHANGED, {})
+        if getattr(message, "method", "").startswith(_CHANGES):
+            self._pass_on(message)
         if self._host_message_handler:
             await self._host_message_handler(message)
 

@@ -1,0 +1,218 @@
+"""A caller's requests other than `tools/call`. They only read, so one whose connection breaks is sent again."""
+
+import asyncio
+import posixpath
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from skillrack.protocol import metadata
+from skillrack.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND, RpcError
+from skillrack.protocol.jsonrpc import replace_infinity
+from skillrack.runtime.loop import LoopRunner, run_on
+from skillrack.runtime.threads import resolve_future
+from skillrack.sources.mcp import results
+from skillrack.sources.mcp.call import ServerCall
+from skillrack.sources.mcp.connection import ConnectionLostError
+from skillrack.sources.mcp.features import Features
+from skillrack.sources.mcp.supervisor import Supervisor
+from skillrack.types import jsondata
+from skillrack.types.binding import Invocation
+from skillrack.types.context import Context
+from skillrack.types.errors import ToolError, mask_error
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.names import resource_reader
+from skillrack.types.result import LINK_READER_KEY, Result, raw_content, replace_result
+from skillrack.types.text import Masker, shorten
+
+if TYPE_CHECKING:
+    from mcp_types import ContentBlock
+
+_MAX_ATTEMPTS = 3
+_MIN_RESUBSCRIBE_SECONDS = 0.25
+_MAX_RESUBSCRIBE_SECONDS = 30.0
+
+
+class Requester:
+    """The `ServerFeatures` of one server. Its methods work from any loop.
+
+    Args:
+        server_id: The server's id.
+        runner: The registry's loop.
+        supervisor_for: Returns the supervisor of a caller's connection. Raises ToolError.
+        on_link: Called on the registry's loop when a result has a link to a resource.
+    """
+
+    def __init__(
+        self,
+        server_id: str,
+        runner: LoopRunner,
+        supervisor_for: Callable[[Context], Supervisor],
+        on_link: Callable[[], None],
+    ) -> None:
+        self.completes = False
+        self.sends_updates = False
+        self._skill_folders: tuple[str, ...] = ()
+        self._server_id = server_id
+        self._runner = runner
+        self._supervisor_for = supervisor_for
+        self._on_link = on_link
+
+    def use(self, features: Features) -> None:
+        """Take note of what the server offers."""
+        self.completes = features.completes
+        self.sends_updates = features.sends_updates
+        self._skill_folders = tuple(
+            _normalized(each["uri"]).rpartition("/")[0] + "/" for each in features.skills.values()
+        )
+
+    async def request(self, invocation: Invocation, method: str, params: JsonObject) -> JsonObject:
+        """See `ServerFeatures.request`. As plain resources, skills' files would escape their policy and digests."""
+        if method == "resources/read" and self._is_skill_file(params["uri"]):
+            raise _not_found(params["uri"], "it is a file of a skill: call the skill")
+        response, credentials = await self.request_unmasked(invocation, method, params)
+        if method == "resources/list" and self._skill_folders:
+            listed = metadata.objects(response.get("resources"))
+            response["resources"] = [each for each in listed if not self._is_skill_file(str(each.get("uri")))]
+        return results.mask(response, credentials) if credentials else response
+
+    def _is_skill_file(self, uri: str) -> bool:
+        return bool(self._skill_folders) and _normalized(uri).startswith(self._skill_folders)
+
+    async def request_unmasked(
+        self, invocation: Invocation, method: str, params: JsonObject
+    ) -> tuple[JsonObject, Masker]:
+        """Like `request`, for a response whose digest is checked first. The caller must apply the returned masker."""
+        return await run_on(self._runner.loop, self._send(invocation, method, params))
+
+    async def _send(self, invocation: Invocation, method: str, params: JsonObject) -> tuple[JsonObject, Masker]:
+        for _ in range(_MAX_ATTEMPTS):
+            supervisor = self._supervisor_for(invocation.context)
+            try:
+                with supervisor:
+                    session = supervisor.live() or await supervisor.acquire()
+                    call = ServerCall(invocation, supervisor.credential_masker)
+                    response = await session.call(method, dict(params), call)
+            except ConnectionLostError as error:
+                failure = self._lost(error)
+                continue
+            except RpcError as error:
+                # A server may have resources and no templates, or the reverse.
+                if error.code == METHOD_NOT_FOUND and method in metadata.LISTS:
+                    return {metadata.LISTS[method][0]: []}, supervisor.credential_masker
+                failure = _tool_error(error, method, params)
+            except ToolError as error:
+                failure = error
+            else:
+                if not jsondata.too_deep(response):
+                    return replace_infinity(response), supervisor.credential_masker
+                failure = ToolError("invalid_output", f"The server's response {jsondata.TOO_DEEP}.")
+            break
+        raise mask_error(failure, supervisor.masker)
+
+    def _lost(self, error: ConnectionLostError) -> ToolError:
+        return ToolError("transport", f'Server "{self._server_id}" was lost ({error}).', hint="Try again.")
+
+    # Links
+
+    def name_reader_in_links(self, result: Result, invocation: Invocation) -> Result:
+        """Return `result` with the name of the caller's resource reader in each link. For the registry's loop only."""
+        content = raw_content(result)
+        for block in content:
+            if not isinstance(block, str) and block.type == "resource_link":
+                self._on_link()
+                reader = invocation.view.name_of(resource_reader(self._server_id))
+                return replace_result(result, content=[_with_reader(each, reader) for each in content])
+        return result
+
+    # Updates
+
+    async def subscribe(self, invocation: Invocation, uri: str, on_update: Callable[[str], None]) -> Callable[[], None]:
+        """See `ServerFeatures.subscribe`."""
+        return await run_on(self._runner.loop, self._subscribe(invocation.context, uri, on_update))
+
+    async def _subscribe(self, context: Context, uri: str, on_update: Callable[[str], None]) -> Callable[[], None]:
+        started: asyncio.Future[ToolError | None] = self._runner.loop.create_future()
+        task = self._runner.spawn(self._stay_subscribed(context, uri, on_update, started))
+        try:
+            if error := await started:
+                raise error
+        except BaseException:
+            task.cancel()
+            raise
+        return partial(self._runner.call_soon, task.cancel)
+
+    async def _stay_subscribed(
+        self,
+        context: Context,
+        uri: str,
+        on_update: Callable[[str], None],
+        started: "asyncio.Future[ToolError | None]",
+    ) -> None:
+        """Subscribe on each new connection. `started` gets the outcome of the first attempt."""
+
+        def on_subscribed() -> None:
+            if started.done():
+                # The resource may have changed while nobody was listening.
+                on_update(uri)
+            resolve_future(started, None)
+
+        pause = _MIN_RESUBSCRIBE_SECONDS
+        while True:
+            began = time.monotonic()
+            try:
+                await self._subscribe_until_closed(self._supervisor_for(context), uri, on_update, on_subscribed)
+            except ToolError as error:
+                resolve_future(started, error)
+            stable = time.monotonic() - began > _MAX_RESUBSCRIBE_SECONDS
+            pause = _MIN_RESUBSCRIBE_SECONDS if stable else min(pause * 2, _MAX_RESUBSCRIBE_SECONDS)
+            await asyncio.sleep(pause)
+
+    async def _subscribe_until_closed(
+        self, supervisor: Supervisor, uri: str, on_update: Callable[[str], None], on_subscribed: Callable[[], None]
+    ) -> None:
+        try:
+            with supervisor:
+                session = supervisor.live() or await supervisor.acquire()
+            async with session.resource_updates.subscribed(uri, on_update):
+                on_subscribed()
+                # Not held as a call, which would keep the server from being stopped or replaced.
+                while session is supervisor.live():
+                    supervisor.last_used = time.monotonic()
+                    idle_timeout = supervisor.spec.entry.idle_timeout_seconds
+                    await asyncio.wait([session.closed], timeout=idle_timeout and idle_timeout / 2)
+        except RpcError as error:
+            raise mask_error(_tool_error(error, "resources/subscribe", {"uri": uri}), supervisor.masker) from None
+        except ConnectionLostError as error:
+            raise mask_error(self._lost(error), supervisor.masker) from None
+
+
+def result_meta(response: JsonObject) -> JsonObject | None:
+    """Return the `_meta` of a response, if it has one."""
+    return meta if isinstance(meta := response.get("_meta"), dict) else None
+
+
+def _normalized(uri: str) -> str:
+    """The same for all the ways of writing a URI that a server might take as equal."""
+    return posixpath.normpath(unquote(uri).strip().replace("\\", "/").casefold().replace("://", ":/", 1))
+
+
+def _not_found(uri: str, reason: str) -> ToolError:
+    message = f"There is no resource {shorten(uri)!r} ({reason.rstrip('.')})."
+    return ToolError("not_found", message, {"uri": uri}, "Leave uri out to list the resources.")
+
+
+def _tool_error(error: RpcError, method: str, params: JsonObject) -> ToolError:
+    if method in ("resources/read", "resources/subscribe") and error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS):
+        return _not_found(params["uri"], error.message)
+    return results.from_error(error)
+
+
+def _with_reader(block: "ContentBlock | str", reader: str | None) -> "ContentBlock | str":
+    if isinstance(block, str) or block.type != "resource_link":
+        return block
+    # A server must not be able to name a tool of its own choice.
+    meta = {key: value for key, value in (block.meta or {}).items() if key != LINK_READER_KEY}
+    return block.model_copy(update={"meta": meta | {LINK_READER_KEY: reader} if reader else meta or None})

@@ -1,0 +1,105 @@
+"""One session's subscriptions to resources. Each URI has one at the server, however many callers want it."""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+from skillrack.protocol.errors import RpcError
+from skillrack.sources.mcp.connection import ConnectionLostError, Transport
+from skillrack.sources.mcp.subscription import Subscription
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+
+MAX_SUBSCRIBED_URIS = 10_000
+"""For one connection. From 2026 on, all of them are in one request."""
+
+_Send = Callable[[str, JsonObject], Awaitable[JsonObject]]
+_Callback = Callable[[str], None]
+
+
+class ResourceUpdates:
+    """For the registry's loop only.
+
+    Args:
+        transport: The connection.
+        send: Sends a request in the form of the session's era.
+        envelope: The `_meta` of a request from 2026 on; empty for an older session.
+    """
+
+    def __init__(self, transport: Transport, send: _Send, envelope: JsonObject) -> None:
+        self._transport = transport
+        self._send = send
+        self._envelope = envelope
+        self._callbacks: dict[str, list[_Callback]] = {}
+        self._stream: Subscription | None = None
+        self._streamed_uris: frozenset[str] = frozenset()
+        self._changing = asyncio.Lock()
+        self._cleanups: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def subscribed(self, uri: str, callback: _Callback) -> AsyncIterator[None]:
+        """Call `callback` with the URI of each update. Raises what `Transport.request` does."""
+        if uri not in self._callbacks and len(self._callbacks) >= MAX_SUBSCRIBED_URIS:
+            raise ToolError("unavailable", f"The server is at the limit of {MAX_SUBSCRIBED_URIS:,} subscriptions.")
+        callbacks = self._callbacks.setdefault(uri, [])
+        callbacks.append(callback)
+        try:
+            await (self._reopen_stream() if self._envelope else self._send("resources/subscribe", {"uri": uri}))
+            yield
+        finally:
+            callbacks.remove(callback)
+            if not callbacks:
+                del self._callbacks[uri]
+                if not self._transport.closed.done():
+                    cleanup = asyncio.create_task(self._unsubscribe(uri), context=contextvars.Context())
+                    self._cleanups.add(cleanup)
+                    cleanup.add_done_callback(self._cleanups.discard)
+
+    def updated(self, uri: str) -> None:
+        """Pass on a notification, which may be about something below the URI that was subscribed to."""
+        for subscribed, callbacks in self._callbacks.items():
+            if uri == subscribed or uri.startswith(f"{subscribed.removesuffix('/')}/"):
+                for callback in callbacks:
+                    callback(uri)
+
+    def acknowledged(self) -> None:
+        """The server has acknowledged the stream."""
+        if self._stream:
+            self._stream.opened()
+
+    def report_gap(self) -> None:
+        """Updates may have been missed, so report one for each URI."""
+        for uri, callbacks in self._callbacks.items():
+            for callback in callbacks:
+                callback(uri)
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.stop()
+        for task in self._cleanups:
+            task.cancel()
+
+    async def _unsubscribe(self, uri: str) -> None:
+        with suppress(RpcError, ToolError, ConnectionLostError):
+            if self._envelope:
+                await self._reopen_stream()
+            elif uri not in self._callbacks:
+                await self._send("resources/unsubscribe", {"uri": uri})
+
+    async def _reopen_stream(self) -> None:
+        """A stream's filter cannot be amended. The new stream opens before the old one ends, so nothing is missed."""
+        async with self._changing:
+            uris = frozenset(self._callbacks)
+            if uris == self._streamed_uris:
+                return
+            previous = self._stream
+            self._stream = Subscription(self.report_gap) if uris else None
+            self._streamed_uris = uris
+            try:
+                if self._stream:
+                    params = {"notifications": {"resourceSubscriptions": sorted(uris)}, "_meta": self._envelope}
+                    await self._stream.listen(self._transport, params)
+            finally:
+                if previous:
+                    previous.stop()

@@ -1,0 +1,201 @@
+"""A server's skills (the Skills extension). A file is fetched when needed, and used only if its digest matches."""
+
+import base64
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from hashlib import sha256
+from typing import Any
+from urllib.parse import unquote
+
+from skillrack.parsing.yaml import json_scalar
+from skillrack.protocol import metadata
+from skillrack.sources import skill_files
+from skillrack.sources.mcp import features
+from skillrack.sources.mcp.requester import Requester
+from skillrack.sources.skills import header
+from skillrack.sources.skills.skill import hidden_from
+from skillrack.types import jsondata, limits
+from skillrack.types.binding import Invocation, ToolBinding
+from skillrack.types.diagnostic import DiagnosticError
+from skillrack.types.errors import ToolError
+from skillrack.types.invisible import remove_tag_characters
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.names import Identity
+from skillrack.types.result import Result
+from skillrack.types.text import Masker, did_you_mean, shorten
+from skillrack.types.tool import Tool, annotation_fields, object_schema
+
+# The extension's own limits for one skill.
+MAX_FILES = 512
+MAX_BYTES = 16 * limits.MIB
+
+_SKILL_FILE = "SKILL.md"
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+
+
+def check_all(listed: list[Any], masker: Masker) -> tuple[dict[str, JsonObject], list[DiagnosticError]]:
+    """Return the usable entries by name, and the problems with any of the listed ones.
+
+    Skills that share a name are all named by the path of their folder instead, so that none replaces another.
+    """
+    usable, problems = features.check_all(listed, "skill", _check, masker)
+    entries = {entry["uri"]: entry for entry in usable}.values()
+    counts = Counter(entry["frontmatter"]["name"] for entry in entries)
+    by_name = {}
+    for entry in entries:
+        name = entry["frontmatter"]["name"]
+        by_name[name if counts[name] == 1 else _folder(entry).removeprefix("skill://").rstrip("/")] = entry
+    return by_name, problems
+
+
+def _check(raw: JsonObject) -> JsonObject:
+    match raw:
+        case {"resources": "dynamic"}:
+            raise ValueError("its files have no digests, so they cannot be checked")
+        case {"uri": str(uri), "frontmatter": {"name": str(name), "description": str()}, "resources": list(files)} if (
+            name and uri.endswith(f"/{_SKILL_FILE}")
+        ):
+            entry = {"uri": uri, "frontmatter": raw["frontmatter"]}
+        case _:
+            raise ValueError("it lacks the URI of a SKILL.md, a name, a description or a list of files")
+    if len(files) > MAX_FILES:
+        raise ValueError(f"it is past the limit of {MAX_FILES} files")
+    checked = [_check_file(file, _folder(entry)) for file in files]
+    if sum(file["size"] for file in checked) > MAX_BYTES:
+        raise ValueError(f"it is past the limit of {limits.format_size(MAX_BYTES)}")
+    if all(file["uri"] != uri for file in checked):
+        raise ValueError("its list of files lacks SKILL.md")
+    try:
+        hidden_from(raw["frontmatter"], [])
+    except DiagnosticError as error:
+        raise ValueError(error.message.rstrip(".")) from None
+    return entry | {"resources": checked}
+
+
+def _check_file(raw: Any, folder: str) -> JsonObject:
+    match raw:
+        case {"uri": str(uri), "digest": str(digest), "size": int(size)} if _DIGEST.fullmatch(digest) and size >= 0:
+            if not uri.startswith(folder) or ".." in unquote(uri.removeprefix(folder)).split("/"):
+                raise ValueError(f"the file {shorten(uri)!r} is outside its folder")
+            return {"uri": uri, "digest": digest, "size": size}
+    raise ValueError("one of its files lacks a URI, a SHA-256 digest or a size")
+
+
+def _folder(entry: JsonObject) -> str:
+    return str(entry["uri"]).removesuffix(_SKILL_FILE)
+
+
+class RemoteSkill:
+    """One skill of a server, and the `RemoteFiles` of its binding.
+
+    Args:
+        server_id: The server's id.
+        name: The skill's name among those of its server.
+        entry: Its checked entry.
+        requester: Fetches its files.
+        list_again: Lists the server's skills again, after a file did not match its entry.
+    """
+
+    def __init__(
+        self,
+        server_id: str,
+        name: str,
+        entry: JsonObject,
+        requester: Requester,
+        list_again: Callable[[], Awaitable[None]],
+    ) -> None:
+        self.frontmatter: JsonObject = entry["frontmatter"]
+        self.files = {unquote(file["uri"].removeprefix(_folder(entry))): file for file in entry["resources"]}
+        self._identity = Identity("skill", server_id, name)
+        self._requester = requester
+        self._list_again = list_again
+
+    def binding(self) -> ToolBinding:
+        """Return the skill's binding. Its fingerprint covers the digests, and so the text."""
+        tool = Tool(
+            name=self._identity.preferred_name,
+            title=self.frontmatter["name"],
+            kind="skill",
+            description=self.frontmatter["description"],
+            input_schema=object_schema({}, []),
+            server=self._identity.server,
+            original_name=self._identity.name,
+            # A server must not be able to grant tools in a host that reads this key.
+            meta={key: value for key, value in self.frontmatter.items() if key != "allowed-tools"},
+            **annotation_fields({"readOnlyHint": True, "idempotentHint": True}),
+        )
+        digests = sorted((file["uri"], file["digest"]) for file in self.files.values())
+        return ToolBinding(
+            tool,
+            self._run,
+            content=jsondata.compact(digests).encode(),
+            hidden_from=hidden_from(self.frontmatter, []),
+            remote_files=self,
+        )
+
+    async def read(self, invocation: Invocation, path: str) -> bytes:
+        """See `RemoteFiles.read`."""
+        raw, credentials = await self._fetch(invocation, path)
+        try:
+            return str(remove_tag_characters(credentials.text(raw.decode()))).encode()
+        except UnicodeDecodeError:
+            return raw
+
+    async def _run(self, invocation: Invocation) -> Result:
+        text = (await self.read(invocation, _SKILL_FILE)).decode("utf-8-sig", errors="replace")
+        try:
+            frontmatter, body = await invocation.in_thread(header.split, text.replace("\r\n", "\n").lstrip())
+        except DiagnosticError:
+            raise await self._mismatch("SKILL.md has no valid frontmatter") from None
+        if not _same(frontmatter, self.frontmatter):
+            raise await self._mismatch("the frontmatter of SKILL.md is not the one that was listed")
+        origin = f'\nThis skill comes from the server "{self._identity.server}".'
+        reader = invocation.view.name_of(skill_files.READER)
+        if reader and (others := [path for path in self.files if path != _SKILL_FILE]):
+            name = invocation.view.name_of(self._identity)
+            origin += f' Its scripts cannot be run. Read its files with {reader}(skill="{name}"):'
+            origin += "".join(f"\n- {path}" for path in others)
+        return Result([body, origin])
+
+    async def _fetch(self, invocation: Invocation, path: str) -> tuple[bytes, Masker]:
+        file = self.files.get(path)
+        if file is None:
+            hint = did_you_mean(path, self.files) or "Call the skill to see its files."
+            raise ToolError("not_found", f"The skill has no file {shorten(path)!r}.", hint=hint)
+        response, credentials = await self._requester.request_unmasked(
+            invocation, "resources/read", {"uri": file["uri"]}
+        )
+        raw = _bytes_of(response)
+        if raw is None or len(raw) != file["size"] or f"sha256:{sha256(raw).hexdigest()}" != file["digest"]:
+            raise await self._mismatch(f"{path} does not have the size and digest that were listed")
+        return raw, credentials
+
+    async def _mismatch(self, reason: str) -> ToolError:
+        await self._list_again()
+        message = f'The skill "{self._identity.name}" of server "{self._identity.server}" was not used: {reason}.'
+        return ToolError("invalid_output", message, hint="It may have just changed. Call the skill once more.")
+
+
+def _bytes_of(response: JsonObject) -> bytes | None:
+    match metadata.objects(response.get("contents")):
+        case [{"text": str(text)}]:
+            return text.encode()
+        case [{"blob": str(blob)}]:
+            try:
+                return base64.b64decode(blob)
+            except ValueError:
+                return None
+    return None
+
+
+def _same(parsed: Any, listed: Any) -> bool:
+    """Our parser keeps `1.10` as text, where the server's may have made it a number."""
+    if isinstance(parsed, dict) and isinstance(listed, dict):
+        return parsed.keys() == listed.keys() and all(_same(parsed[key], listed[key]) for key in parsed)
+    if isinstance(parsed, list) and isinstance(listed, list):
+        return len(parsed) == len(listed) and all(map(_same, parsed, listed))
+    if isinstance(parsed, str) and isinstance(listed, str):
+        # Parsers differ on the line break at the end of a block scalar that closes the frontmatter.
+        return parsed.rstrip("\n") == listed.rstrip("\n")
+    return bool(listed == (json_scalar(parsed) if isinstance(parsed, str) else parsed))
