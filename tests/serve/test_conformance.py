@@ -6,20 +6,19 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
+from mcp import Client
+from mcp.server.mcpserver import MCPServer
 from mcp_types import AudioContent, EmbeddedResource, ImageContent, TextResourceContents
 
 from serve import functions, rig
+from servers import featured
 from skillrack import Context, Registry, Result, ToolError, tool
 from support import node_tool, write_skill
 
-# The gateway offers no logging, sampling or roots, which are deprecated, and no resources but skills.
-RESOURCES = {"resources-read-text", "resources-read-binary", "resources-templates-read"}
+# The gateway offers no logging, sampling or roots, which are deprecated.
 NOT_SUPPORTED = {
-    "2025-11-25": RESOURCES
-    | {"resources-subscribe", "resources-unsubscribe"}
-    | {"logging-set-level", "tools-call-with-logging", "tools-call-sampling"},
-    "2026-07-28": RESOURCES
-    | {
+    "2025-11-25": {"logging-set-level", "tools-call-with-logging", "tools-call-sampling"},
+    "2026-07-28": {
         f"input-required-result-{name}"
         for name in ("basic-sampling", "basic-list-roots", "multiple-input-requests", "capability-check")
     },
@@ -92,6 +91,16 @@ def fixture_tool(name):
     return fixture
 
 
+def resource_server():
+    """The suite reads these by the server's own URIs."""
+    server = MCPServer("resources", log_level="CRITICAL")
+    for name in ("static-text", "watched-resource"):
+        server.resource(f"test://{name}", name=name, description="A fixture.")(lambda: "Text.")
+    server.resource("test://static-binary", name="binary", description="A fixture.", mime_type="image/png")(lambda: b"1")
+    server.resource("test://template/{id}/data", name="data")(lambda id: f"Data for {id}")
+    return server
+
+
 async def use_the_suites_names(call, proceed):
     """A server's tools have a prefix and a skill returns only text, which the suite does not allow for."""
     if call.name == "test_tool_with_progress":
@@ -124,7 +133,7 @@ async def url(tmp_path):
     names = {*RESULTS, *FORMS, *SCHEMAS, *ROUNDS, "test_error_handling", "test_tool_with_progress"}
     tools = [fixture_tool(name) for name in names - {"test_input_required_result_prompt"}]
     tools += [trigger("test_trigger_tool_change"), trigger("test_trigger_prompt_change")]
-    config = {"mcpServers": {"up": rig.UPSTREAM, "modern": rig.MODERN_UPSTREAM}}
+    config = {"mcpServers": {"up": rig.UPSTREAM, "modern": rig.MODERN_UPSTREAM, "files": Client(resource_server())}}
     async with (
         Registry(skills=skills, config=config, tools=tools, middleware=[use_the_suites_names]) as registry,
         # The suite cannot send a token.
@@ -149,3 +158,18 @@ async def test_only_the_scenarios_of_unsupported_features_fail(url, tmp_path, ve
     assert len(problems) >= required_count
     assert {name: found for name, found in problems.items() if found and name not in NOT_SUPPORTED[version]} == {}
     assert [name for name in NOT_SUPPORTED[version] if not problems[name]] == []
+
+
+@pytest.mark.parametrize("name", ["enumeration", "manifest"])
+async def test_a_servers_skills_pass_the_scenarios_of_the_extension(tmp_path, name):
+    conformance = node_tool("conformance", min_version=22)
+    async with (
+        Registry(config={"servers": {"s": Client(featured.build())}}) as registry,
+        rig.gateway(registry, authenticate=lambda request: Context()) as address,
+    ):
+        options = ["--url", f"{address}/mcp", "--scenario", f"sep-2640-skills-{name}", "-o", tmp_path / "results"]
+        await rig.output_of(conformance, "server", *options, cwd=tmp_path)
+    [report] = tmp_path.rglob("checks.json")
+    checks = json.loads(report.read_text())
+    assert [check for check in checks if check["status"] in ("FAILURE", "WARNING")] == []
+    assert any(check["status"] == "SUCCESS" for check in checks)

@@ -9,13 +9,16 @@ from skillrack.types.text import shorten
 from skillrack.types.version import __version__
 
 SERVER_INFO = {"name": "skillrack", "version": __version__}
-SERVER_CAPABILITIES = {
-    "tools": {"listChanged": True},
-    "prompts": {"listChanged": True},
-    "resources": {"listChanged": True, "subscribe": False},
-    "completions": {},
-    "extensions": {"io.modelcontextprotocol/skills": {}},
-}
+
+
+def server_capabilities(*, sends_updates: bool) -> JsonObject:
+    return {
+        "tools": {"listChanged": True},
+        "prompts": {"listChanged": True},
+        "resources": {"listChanged": True, "subscribe": sends_updates},
+        "completions": {},
+        "extensions": {versions.SKILLS_EXTENSION: {}},
+    }
 
 
 class ClientCapabilities(NamedTuple):

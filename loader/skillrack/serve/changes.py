@@ -1,12 +1,16 @@
-"""Notifies a client when its own lists change. A change that its view cannot see causes no notification."""
+"""Notifies a client when its own lists, or resources that it has subscribed to, change.
+
+A change that its view cannot see causes no notification.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 
 from skillrack.protocol import jsonrpc
-from skillrack.serve import prompts
+from skillrack.serve import prompts, resources, upstream
 from skillrack.serve.request import ClientRequest
+from skillrack.serve.subscriptions import MAX_SUBSCRIPTIONS, ResourceSubscriptions
 from skillrack.types.events import CatalogChanged, Event
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.tool import Tool
@@ -28,23 +32,47 @@ def subscription(request: ClientRequest) -> AsyncGenerator[JsonObject]:
     """Return the notifications that answer `subscriptions/listen`. Raises RpcError."""
     wanted = request.param("notifications", dict)
     lists = [each for each in _LISTS if wanted.get(f"{each}ListChanged") is True]
-    params = {"_meta": {"io.modelcontextprotocol/subscriptionId": request.id}}
-    granted = {"notifications": {f"{each}ListChanged": True for each in lists}}
-    acknowledgement = jsonrpc.notification("notifications/subscriptions/acknowledged", granted | params)
-    return notifications(request.view, lists, params, acknowledgement)
+    uris = wanted.get("resourceSubscriptions")
+    uris = list(dict.fromkeys(uri for uri in uris if isinstance(uri, str))) if isinstance(uris, list) else []
+    return _subscription(request, lists, uris[:MAX_SUBSCRIPTIONS])
+
+
+async def _subscription(request: ClientRequest, lists: list[str], uris: list[str]) -> AsyncGenerator[JsonObject]:
+    view = request.view
+    subscriptions = ResourceSubscriptions()
+
+    async def subscribe(uri: str) -> str | None:
+        found = await resources.find(view, uri)
+        return uri if found and not (await subscriptions.add(view, uri, *found)).error else None
+
+    with closing(subscriptions):
+        granted: JsonObject = {f"{each}ListChanged": True for each in lists}
+        if subscribed := list(filter(None, await asyncio.gather(*map(subscribe, uris)))):
+            granted["resourceSubscriptions"] = subscribed
+        params = {"_meta": {"io.modelcontextprotocol/subscriptionId": request.id}}
+        first = jsonrpc.notification("notifications/subscriptions/acknowledged", {"notifications": granted} | params)
+        async with aclosing(notifications(view, lists, params, first, subscriptions=subscriptions)) as stream:
+            async for notification in stream:
+                yield notification
 
 
 async def notifications(
-    view: View, lists: Iterable[str] = _LISTS, params: JsonObject | None = None, first: JsonObject | None = None
+    view: View,
+    lists: Iterable[str] = _LISTS,
+    params: JsonObject | None = None,
+    first: JsonObject | None = None,
+    *,
+    subscriptions: ResourceSubscriptions | None = None,
 ) -> AsyncGenerator[JsonObject]:
     """Yield a notification for each change, without end. `first` is yielded once no change can be missed."""
     loop = asyncio.get_running_loop()
-    catalog_changed = asyncio.Event()
+    subscriptions = subscriptions or ResourceSubscriptions()
+    wakeup = asyncio.Event()
     edited_names: set[str] = set()
 
     def record(event: CatalogChanged) -> None:
         edited_names.update(event.changed)
-        catalog_changed.set()
+        wakeup.set()
 
     def on_event(event: Event) -> None:
         # Events arrive on the registry's loop, which may not be this one.
@@ -52,25 +80,33 @@ async def notifications(
             with suppress(RuntimeError):  # This loop has closed.
                 loop.call_soon_threadsafe(record, event)
 
-    unsubscribe = scope_of(view).subscribe(on_event)
-    try:
+    with ExitStack() as stack:
+        stack.callback(scope_of(view).subscribe(on_event))
+        stack.enter_context(subscriptions.streaming(wakeup))
         known = {each: _listed(view, each) for each in lists}
         if first:
             yield first
-        while await catalog_changed.wait():
-            catalog_changed.clear()
+        while await wakeup.wait():
+            wakeup.clear()
+            for uri in subscriptions.take_updates():
+                yield jsonrpc.notification("notifications/resources/updated", {"uri": uri} | (params or {}))
             edited = edited_names.copy()
             edited_names.clear()
             for each, before in known.items():
                 now = known[each] = _listed(view, each)
-                # An edit to a skill's body leaves its definition unchanged.
-                if now != before or any(tool.name in edited for tool in now):
+                if now != before or (edited and any(_is_edited(view, each, tool, edited) for tool in now)):
                     yield jsonrpc.notification(f"notifications/{each}/list_changed", params or {})
-    finally:
-        unsubscribe()
 
 
 def _listed(view: View, list_name: str) -> tuple[Tool, ...]:
     if list_name == "tools":
         return view.tools()
-    return tuple(prompts.skills_in(prompts.user_view(view) if list_name == "prompts" else view))
+    if list_name == "prompts":
+        return tuple(prompts.prompts_in(prompts.user_view(view)))
+    return (*prompts.skills_in(view), *(reader.tool for reader in upstream.readers(view).values()))
+
+
+def _is_edited(view: View, list_name: str, tool: Tool, edited: set[str]) -> bool:
+    """A skill's body, or the resources behind a reader, can change while the definition stays the same."""
+    binding = scope_of(view).binding_of(tool.name) if tool.name in edited else None
+    return binding is not None and (list_name == "resources" or not binding.is_resource_reader)

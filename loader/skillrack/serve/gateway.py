@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from skillrack.protocol import jsonrpc, trace, versions
 from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
-from skillrack.serve import changes, prompts, skills, tools
+from skillrack.serve import changes, completion, prompts, resources, skills, tools, upstream
 from skillrack.serve.calls import Calls
-from skillrack.serve.capabilities import SERVER_CAPABILITIES, SERVER_INFO, ClientCapabilities, add_modern_fields
+from skillrack.serve.capabilities import SERVER_INFO, ClientCapabilities, add_modern_fields, server_capabilities
 from skillrack.serve.listings import ListingCache
 from skillrack.serve.manifests import ManifestCache
 from skillrack.serve.request import ClientRequest
@@ -49,10 +49,12 @@ class Gateway:
             "tools/call": _Method(partial(tools.call_tool, calls)),
             "prompts/list": _Method(prompts.list_prompts, cacheable=True),
             "prompts/get": _Method(partial(prompts.get_prompt, calls)),
-            "completion/complete": _Method(prompts.complete),
-            "resources/list": _Method(skills.list_resources, cacheable=True),
-            "resources/templates/list": _Method(skills.list_resource_templates, cacheable=True),
-            "resources/read": _Method(skills.read_resource, cacheable=True),
+            "completion/complete": _Method(completion.complete),
+            "resources/list": _Method(resources.list_page, cacheable=True),
+            "resources/templates/list": _Method(resources.list_page, cacheable=True),
+            "resources/read": _Method(partial(resources.read, calls), cacheable=True),
+            "resources/subscribe": _Method(resources.subscribe, "handshake"),
+            "resources/unsubscribe": _Method(resources.unsubscribe, "handshake"),
             "skills/list": _Method(partial(skills.list_skills, manifests), cacheable=True),
             "skills/get": _Method(partial(skills.get_skill, manifests), cacheable=True),
         }
@@ -92,7 +94,7 @@ class Gateway:
         else:
             result = await method.handler(request)
         if modern and isinstance(result, dict):
-            add_modern_fields(result, cacheable=method.cacheable)
+            add_modern_fields(result, cacheable=method.cacheable and "resultType" not in result)
         return result
 
 
@@ -100,7 +102,7 @@ async def _initialize(request: ClientRequest) -> JsonObject:
     request.param("protocolVersion", str)
     request.param("capabilities", dict)
     version = ClientCapabilities.from_handshake(request.params).version
-    return {"protocolVersion": version, "capabilities": SERVER_CAPABILITIES, "serverInfo": SERVER_INFO}
+    return {"protocolVersion": version, "serverInfo": SERVER_INFO, **_describe_server(request)}
 
 
 async def _ping(request: ClientRequest) -> JsonObject:
@@ -108,7 +110,15 @@ async def _ping(request: ClientRequest) -> JsonObject:
 
 
 async def _discover(request: ClientRequest) -> JsonObject:
-    return {"supportedVersions": [versions.MODERN_VERSION], "capabilities": SERVER_CAPABILITIES}
+    return {"supportedVersions": [versions.MODERN_VERSION], **_describe_server(request)}
+
+
+def _describe_server(request: ClientRequest) -> JsonObject:
+    """The capabilities and the instructions, which depend on the caller's view."""
+    readers = upstream.readers(request.view).values()
+    sends_updates = any(upstream.features(reader).sends_updates for reader in readers)
+    instructions = {"instructions": text} if (text := request.view.instructions()) else {}
+    return {"capabilities": server_capabilities(sends_updates=sends_updates), **instructions}
 
 
 def _as_rpc_error(error: Exception) -> RpcError:

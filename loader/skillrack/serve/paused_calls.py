@@ -140,5 +140,10 @@ def _user(request: ClientRequest) -> Hashable:
 
 def _key(request: ClientRequest, state: str) -> Hashable:
     """Only the same user, through the same view, can continue a call, and only by repeating the same request."""
-    call = [request.method, request.params["name"], request.params.get("arguments") or {}]
+    call = [
+        request.method,
+        request.params.get("name"),
+        request.params.get("uri"),
+        request.params.get("arguments") or {},
+    ]
     return caller_key(request.view), jsondata.digest([state, call])

@@ -1,19 +1,23 @@
-"""Skills as prompts, which clients show as slash commands."""
+"""Skills and servers' prompts as prompts, which clients show as slash commands."""
 
+from functools import partial
+from typing import Any
+
+from skillrack.policy.tool_policy import ToolPolicy
+from skillrack.protocol import metadata
 from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from skillrack.schema import text_values
+from skillrack.serve import upstream
 from skillrack.serve.calls import Calls
-from skillrack.serve.content import content_blocks
+from skillrack.serve.content import content_blocks, with_meta
 from skillrack.serve.request import ClientRequest
-from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
-from skillrack.types.result import Result
+from skillrack.types.result import Result, raw_content
 from skillrack.types.text import did_you_mean, shorten
 from skillrack.types.tool import Tool
 from skillrack.view import View, scope_of
 
-# The protocol's limit.
-_MAX_COMPLETIONS = 100
+_KINDS = ("skill", "prompt")
 
 
 def user_view(view: View) -> View:
@@ -25,60 +29,73 @@ def skills_in(view: View) -> list[Tool]:
     return [tool for tool in scope_of(view).callable_tools() if tool.kind == "skill"]
 
 
+def prompts_in(view: View) -> list[Tool]:
+    """The skills and the servers' prompts of a user's view."""
+    return [tool for tool in scope_of(view).callable_tools() if tool.kind in _KINDS]
+
+
 async def list_prompts(request: ClientRequest) -> JsonObject:
-    return {"prompts": [_definition(skill) for skill in skills_in(user_view(request.view))]}
+    return {"prompts": [_definition(prompt) for prompt in prompts_in(user_view(request.view))]}
 
 
 async def get_prompt(calls: Calls, request: ClientRequest) -> JsonObject:
     view = user_view(request.view)
-    skill = _find(view, request.param("name", str))
+    prompt = find(view, request.param("name", str)).tool
     texts = request.param("arguments", dict, {})
     if not all(isinstance(text, str) for text in texts.values()):
         raise RpcError(INVALID_PARAMS, "Each argument of a prompt must be a string.")
-    required = skill.input_schema.get("required", ())
+    required = prompt.input_schema.get("required", ())
     arguments = {
-        name: text_values.parse_field(name, text, skill.input_schema)
+        name: text_values.parse_field(name, text, prompt.input_schema)
         for name, text in texts.items()
         # Clients send an empty string for a field that was left blank.
         if text or name in required
     }
-    outcome = await calls.run(request, view, skill.name, arguments)
+    outcome = await calls.run(request, view, prompt.name, arguments)
     if not isinstance(outcome, Result):
         return outcome
     if error := outcome.error:
         code = INVALID_PARAMS if error.code in ("invalid_arguments", "not_found") else INTERNAL_ERROR
         raise RpcError(code, outcome.text, {"code": error.code})
-    messages = [{"role": "user", "content": block} for block in content_blocks(outcome, request.client.version)]
-    return {"description": skill.description, "messages": messages}
+    blocks = content_blocks(outcome, request.client.version, partial(upstream.server_with_reader, view, prompt))
+    if prompt.kind == "skill":
+        return {"description": prompt.description, "messages": [{"role": "user", "content": each} for each in blocks]}
+    return with_meta(_server_result(outcome, blocks), outcome.meta)
 
 
-async def complete(request: ClientRequest) -> JsonObject:
-    """Suggest the values of an argument's `enum`."""
-    argument = request.param("argument.name", str)
-    typed = request.param("argument.value", str)
-    values = []
-    if request.param("ref.type", str) == "ref/prompt":
-        skill = _find(user_view(request.view), request.param("ref.name", str))
-        choices = skill.input_schema["properties"].get(argument, {}).get("enum", ())
-        texts = (each if isinstance(each, str) else jsondata.compact(each) for each in choices)
-        values = [text for text in texts if text.startswith(typed)]
-    return {"completion": {"values": values[:_MAX_COMPLETIONS], "total": len(values)}}
-
-
-def _find(view: View, name: str) -> Tool:
-    tool = view.get(name)
-    if tool is None or tool.kind != "skill":
-        hint = did_you_mean(name, (skill.name for skill in skills_in(view))) or "Use one that is listed."
+def find(view: View, name: str) -> ToolPolicy:
+    """Return a skill or a server's prompt. Raises RpcError."""
+    found = scope_of(view).find(name)
+    if found is None or found.tool.kind not in _KINDS:
+        hint = did_you_mean(name, (prompt.name for prompt in prompts_in(view))) or "Use one that is listed."
         raise RpcError(INVALID_PARAMS, f"There is no prompt {shorten(name)!r}. {hint}")
-    return tool
+    return found
 
 
-def _definition(skill: Tool) -> JsonObject:
-    required = skill.input_schema.get("required", ())
-    arguments = []
-    for name, field in skill.input_schema["properties"].items():
-        argument = {"name": name, "required": name in required}
-        if isinstance(field.get("description"), str):
-            argument["description"] = field["description"]
-        arguments.append(argument)
-    return {"name": skill.name, "title": skill.title, "description": skill.description, "arguments": arguments}
+def _server_result(result: Result, blocks: list[Any]) -> JsonObject:
+    """Only the roles come from the structured data, so that middleware which rewrites the content has its effect."""
+    data = result.structured if isinstance(result.structured, dict) else {}
+    roles = [message.get("role", "user") for message in metadata.objects(data.get("messages"))]
+    if not raw_content(result):
+        blocks = []
+    if len(roles) != len(blocks):
+        roles = ["user"] * len(blocks)
+    messages = [{"role": role, "content": block} for role, block in zip(roles, blocks, strict=True)]
+    return metadata.typed_fields(data, {"description": str}) | {"messages": messages}
+
+
+def _definition(prompt: Tool) -> JsonObject:
+    required = prompt.input_schema.get("required", ())
+    arguments = [
+        {"name": name, "required": name in required} | metadata.typed_fields(field, {"title": str, "description": str})
+        for name, field in prompt.input_schema["properties"].items()
+    ]
+    wire: JsonObject = {
+        "name": prompt.name,
+        "title": prompt.title,
+        "description": prompt.description,
+        "arguments": arguments,
+    }
+    if prompt.icons:
+        wire["icons"] = prompt.icons
+    return wire if prompt.kind == "skill" else with_meta(wire, prompt.meta)

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from skillrack.protocol import jsonrpc, requests
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.protocol.jsonrpc import RequestId
 from skillrack.serve.capabilities import ClientCapabilities
+from skillrack.serve.subscriptions import ResourceSubscriptions
 from skillrack.types.call import Question
 from skillrack.types.jsondata import JsonObject
 from skillrack.view import View
@@ -41,6 +43,11 @@ class ClientSession:
         self.running: dict[RequestId, ClientRequest] = {}
         self.pending = requests.PendingRequests(requests.MAX_ID_BITS)
         self.elicit = _ElicitHook()
+
+    @cached_property
+    def subscriptions(self) -> ResourceSubscriptions:
+        """Before 2026, subscriptions to resources belong to the session, and keep it alive."""
+        return ResourceSubscriptions(owner=self)
 
     def receive(self, message: JsonObject) -> None:
         """Handle a notification or a response."""

@@ -12,7 +12,7 @@ from skillrack.checkpoint.pipeline import CallPipeline
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.runtime.files import read_bounded
 from skillrack.types import limits
-from skillrack.types.binding import Invocation, ToolBinding
+from skillrack.types.binding import Invocation, RemoteFiles, ToolBinding
 from skillrack.types.errors import ToolError
 from skillrack.types.invisible import remove_tag_characters
 from skillrack.types.result import Result
@@ -36,7 +36,28 @@ def is_served(view: View, name: str) -> bool:
     """Whether the view has this skill, and may read it without approval."""
     scope = scope_of(view)
     skill = scope.find(name)
-    return bool(skill and skill.entry.binding.list_files and scope.has(skill.entry.identity, without_approval=True))
+    has_files = skill and (skill.entry.binding.list_files or skill.entry.binding.remote_files)
+    return bool(skill and has_files and scope.has(skill.entry.identity, without_approval=True))
+
+
+def remote_files(view: View, name: str) -> RemoteFiles | None:
+    """Return the files of a server's skill, or None for any other name."""
+    skill = scope_of(view).binding_of(name)
+    return skill.remote_files if skill else None
+
+
+def folder(view: View, name: str) -> str:
+    """Return what comes before a file's path in its URI. For a server's skill that is the name in its frontmatter."""
+    remote = remote_files(view, name)
+    return f"{remote.frontmatter['name']}/" if remote else ""
+
+
+def served_remote_files(view: View, name: str) -> list[str]:
+    """Return the paths of the files of a server's skill that the view's policy permits."""
+    remote = remote_files(view, name)
+    if remote is None or not is_served(view, name):
+        return []
+    return list(remote.files) if _serves_bundled_files(view) else [SKILL_FILE]
 
 
 def served_files(view: View, name: str) -> dict[str, str]:
@@ -46,12 +67,14 @@ def served_files(view: View, name: str) -> dict[str, str]:
     if skill is None or skill.entry.binding.list_files is None or not is_served(view, name):
         return {}
     files = skill.entry.binding.list_files()
+    return files if _serves_bundled_files(view) else {SKILL_FILE: files[SKILL_FILE]}
+
+
+def _serves_bundled_files(view: View) -> bool:
     # Clients fetch these files in the background, where nobody is asked. So they are withheld unless
     # the built-in runs without approval, on the arguments that it is given.
-    builtin = scope.find(_READER.name)
-    if builtin and builtin.tool.kind == "builtin" and not builtin.approval_reason and not builtin.overrides:
-        return files
-    return {SKILL_FILE: files[SKILL_FILE]}
+    builtin = scope_of(view).find(_READER.name)
+    return bool(builtin and builtin.tool.kind == "builtin" and not builtin.approval_reason and not builtin.overrides)
 
 
 def read_bytes(path_on_disk: str) -> bytes:
@@ -78,7 +101,8 @@ class SkillFileReader:
         """Whether a rule or middleware could refuse a file that `served_files` has."""
 
     async def read(self, skill: str, path: str, *, dry_run: bool = False) -> Result:
-        arguments = {"skill": skill, "path": path}
+        """`path` is as in a URI."""
+        arguments = {"skill": skill, "path": path.removeprefix(folder(self._view, skill))}
         scope = scope_of(self._view)
         return await CallPipeline(scope, _READER.name, arguments, dry_run=dry_run, unlisted=self._policy).run()
 
@@ -87,7 +111,11 @@ class SkillFileReader:
         return error is None or error.code == "dry_run"
 
     async def _run(self, invocation: Invocation) -> Result:
-        return await invocation.in_thread(self._read_file, invocation.arguments["skill"], invocation.arguments["path"])
+        skill = invocation.arguments["skill"]
+        path = invocation.arguments["path"]
+        if (remote := remote_files(self._view, skill)) and path in served_remote_files(self._view, skill):
+            return _as_result(await remote.read(invocation, path), skill, path)
+        return await invocation.in_thread(self._read_file, skill, path)
 
     def _read_file(self, skill: str, path: str) -> Result:
         # The path is only ever looked up, so that it cannot lead out of the skill.
@@ -98,13 +126,17 @@ class SkillFileReader:
             raw = read_bytes(path_on_disk)
         except OSError as error:
             raise ToolError("execution", f"{path} of the skill {skill} cannot be read: {error.strerror}.") from None
-        try:
-            return Result(raw.decode())
-        except UnicodeDecodeError:
-            from mcp_types import BlobResourceContents, EmbeddedResource
+        return _as_result(raw, skill, path)
 
-            contents = BlobResourceContents(uri=file_uri(skill, path), blob=base64.b64encode(raw).decode())
-            return Result([EmbeddedResource(resource=contents)])
+
+def _as_result(raw: bytes, skill: str, path: str) -> Result:
+    try:
+        return Result(raw.decode())
+    except UnicodeDecodeError:
+        from mcp_types import BlobResourceContents, EmbeddedResource
+
+        contents = BlobResourceContents(uri=file_uri(skill, path), blob=base64.b64encode(raw).decode())
+        return Result([EmbeddedResource(resource=contents)])
 
 
 def file_uri(skill: str, path: str) -> str:

@@ -8,7 +8,16 @@ from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RESOURCE_N
 from skillrack.serve import prompts
 from skillrack.serve.manifests import ManifestCache
 from skillrack.serve.request import ClientRequest
-from skillrack.serve.skill_files import SKILL_FILE, SkillFileReader, file_uri, is_served, split_uri
+from skillrack.serve.skill_files import (
+    SKILL_FILE,
+    SkillFileReader,
+    file_uri,
+    folder,
+    is_served,
+    remote_files,
+    served_remote_files,
+    split_uri,
+)
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.result import Result, raw_content
 from skillrack.types.text import shorten
@@ -22,7 +31,7 @@ _SKILL_NAME = re.compile(r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*")
 async def list_skills(manifests: ManifestCache, request: ClientRequest) -> JsonObject:
     view = request.view
     reader = SkillFileReader(view)
-    found = await asyncio.to_thread(lambda: [manifests.get(view, skill.name) for skill in _served_skills(view)])
+    found = await asyncio.to_thread(lambda: [_manifest(manifests, view, skill.name) for skill in _served_skills(view)])
     permitted = [await _permitted_part(manifest, reader) for manifest in found if manifest]
     return {"skills": list(filter(None, permitted))}
 
@@ -32,28 +41,23 @@ async def get_skill(manifests: ManifestCache, request: ClientRequest) -> JsonObj
     uri = request.param("uri", str)
     reader = SkillFileReader(request.view)
     name, _ = await _read(reader, uri, INVALID_PARAMS)
-    manifest = await asyncio.to_thread(manifests.get, request.view, name)
+    manifest = await asyncio.to_thread(_manifest, manifests, request.view, name)
     if manifest and manifest["uri"] == uri and (permitted := await _permitted_part(manifest, reader)):
         return {"skill": permitted}
     raise _not_found(uri, INVALID_PARAMS)
 
 
-async def list_resources(request: ClientRequest) -> JsonObject:
+def resources(view: View) -> list[JsonObject]:
     """List each skill's SKILL.md. Its manifest names its other files."""
-    resources = [
+    return [
         {
-            "uri": file_uri(skill.name, SKILL_FILE),
-            "name": skill.name,
+            "uri": file_uri(skill.name, folder(view, skill.name) + SKILL_FILE),
+            "name": _extension_name(view, skill),
             "description": skill.description,
             "mimeType": "text/markdown",
         }
-        for skill in _served_skills(request.view)
+        for skill in _served_skills(view)
     ]
-    return {"resources": resources}
-
-
-async def list_resource_templates(request: ClientRequest) -> JsonObject:
-    return {"resourceTemplates": []}
 
 
 async def read_resource(request: ClientRequest) -> JsonObject:
@@ -68,7 +72,26 @@ async def read_resource(request: ClientRequest) -> JsonObject:
 
 def _served_skills(view: View) -> list[Tool]:
     skills = prompts.skills_in(view)
-    return [skill for skill in skills if _SKILL_NAME.fullmatch(skill.name) and is_served(view, skill.name)]
+    return [
+        skill for skill in skills if _SKILL_NAME.fullmatch(_extension_name(view, skill)) and is_served(view, skill.name)
+    ]
+
+
+def _extension_name(view: View, skill: Tool) -> str:
+    """The skill's name in the extension, which is the last folder in its URI."""
+    return folder(view, skill.name).removesuffix("/") or skill.name
+
+
+def _manifest(manifests: ManifestCache, view: View, name: str) -> JsonObject | None:
+    """A server's skill keeps the frontmatter and the digests that the server gave. Blocks."""
+    remote = remote_files(view, name)
+    if remote is None:
+        return manifests.get(view, name)
+    prefix = folder(view, name)
+    files = served_remote_files(view, name)
+    listed = [remote.files[path] | {"uri": file_uri(name, prefix + path)} for path in files]
+    manifest = {"uri": file_uri(name, prefix + SKILL_FILE), "frontmatter": remote.frontmatter, "resources": listed}
+    return manifest if files else None
 
 
 async def _permitted_part(manifest: JsonObject, reader: SkillFileReader) -> JsonObject | None:
@@ -77,13 +100,13 @@ async def _permitted_part(manifest: JsonObject, reader: SkillFileReader) -> Json
         return manifest
     # Dry runs may never suspend, and a listing has thousands of them.
     await asyncio.sleep(0)
-    resources = [
+    readable = [
         resource
         for resource in manifest["resources"]
         if (file := split_uri(resource["uri"])) and await reader.would_read(*file)
     ]
-    has_skill_file = any(resource["uri"] == manifest["uri"] for resource in resources)
-    return manifest | {"resources": resources} if has_skill_file else None
+    has_skill_file = any(resource["uri"] == manifest["uri"] for resource in readable)
+    return manifest | {"resources": readable} if has_skill_file else None
 
 
 async def _read(reader: SkillFileReader, uri: str, not_found_code: int) -> tuple[str, Result]:

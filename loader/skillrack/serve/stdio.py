@@ -103,6 +103,6 @@ class StdioServer:
 
     async def _notify_of_changes(self) -> None:
         """A client that has made the handshake is notified without subscribing."""
-        async with aclosing(changes.notifications(self._view)) as stream:
+        async with aclosing(changes.notifications(self._view, subscriptions=self._session.subscriptions)) as stream:
             async for notification in stream:
                 await self._send(notification)

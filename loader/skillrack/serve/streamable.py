@@ -38,14 +38,14 @@ _SESSION_ID = re.compile(rf"[0-9a-f]{{32}}\.(?P<version>{_VERSIONS})(?P<modes>(?
 class StreamableHttp:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        # A session exists only while one of its requests runs.
+        # A session exists only while it has a running request, a stream or a subscription.
         self._sessions: WeakValueDictionary[tuple[str, Hashable], ClientSession] = WeakValueDictionary()
 
     async def get(self, http: Request, view: View, send: Send) -> None:
         if _has_modern_header(http):
             raise HttpError(405, f"To be notified of changes, POST {changes.LISTEN}.", {"Allow": "POST"})
         _session_capabilities(http)
-        await _stream_notifications(http, changes.notifications(view), send)
+        await _stream_notifications(http, changes.notifications(view, subscriptions=self._session(http, view).subscriptions), send)
 
     async def post(self, http: Request, view: View, send: Send) -> None:
         body = await guard.read_body(http)

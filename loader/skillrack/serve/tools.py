@@ -1,18 +1,23 @@
 """`tools/list` and `tools/call`, in the wire form of each protocol version."""
 
+from collections.abc import Callable
 from typing import Any
 
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.schema.validator import subschemas
+from skillrack.search.compact import CALL_TOOL
+from skillrack.serve import upstream, uris
 from skillrack.serve.calls import Calls
 from skillrack.serve.capabilities import ClientCapabilities, add_modern_fields
-from skillrack.serve.content import content_blocks
+from skillrack.serve.content import content_blocks, with_meta
 from skillrack.serve.listings import ListingCache
 from skillrack.serve.request import ClientRequest
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
+from skillrack.types.names import resource_reader
 from skillrack.types.result import Result
 from skillrack.types.tool import Tool
+from skillrack.view import View, scope_of, target_tool
 
 # Up to 2025, structured data must be an object. The SDKs put any other value under this key.
 _WRAPPER = "result"
@@ -33,7 +38,7 @@ async def list_tools(cache: ListingCache, request: ClientRequest) -> bytes:
 
 async def call_tool(calls: Calls, request: ClientRequest) -> JsonObject:
     name = request.param("name", str)
-    arguments = request.param("arguments", dict, {})
+    arguments = _with_own_uri(request.view, name, request.param("arguments", dict, {}))
     tool = request.view.get(name)
     # An unknown name passes the checkpoint too, so that it is audited and middleware can redirect it.
     outcome = await calls.run(request, request.view, name, arguments)
@@ -42,21 +47,40 @@ async def call_tool(calls: Calls, request: ClientRequest) -> JsonObject:
     error = outcome.error
     if tool is None and error and error.code == "not_found" and outcome.decision == "refused":
         raise RpcError(INVALID_PARAMS, outcome.text, {"code": error.code, **_serializable(error.details)})
-    return _call_result(outcome, tool, request.client)
+
+    def server() -> str | None:
+        return upstream.server_with_reader(request.view, target_tool(request.view, name, arguments))
+
+    return _call_result(outcome, tool, request.client, server)
 
 
-def _call_result(result: Result, tool: Tool | None, client: ClientCapabilities) -> JsonObject:
+def _with_own_uri(view: View, name: str, arguments: JsonObject) -> JsonObject:
+    """A model may give a resource reader a URI as the client saw it. Rules must see it as the server will."""
+    match arguments:
+        case {"name": str(inner_name), "arguments": dict(inner)} if name == CALL_TOOL.name:
+            return arguments | {"arguments": _with_own_uri(view, inner_name, inner)}
+        case {"uri": str(uri)}:
+            server, own_uri = uris.split(uri)
+            if server and scope_of(view).name_of(resource_reader(server)) == name:
+                return arguments | {"uri": own_uri}
+    return arguments
+
+
+def _call_result(
+    result: Result, tool: Tool | None, client: ClientCapabilities, server: Callable[[], str | None]
+) -> JsonObject:
     data = result.structured
     error = result.error
     schema = tool.output_schema if tool else None
-    wire: JsonObject = {"content": content_blocks(result, client.version), "isError": error is not None}
+    wire: JsonObject = {"content": content_blocks(result, client.version, server), "isError": error is not None}
+    with_meta(wire, result.meta)
     # Some clients validate even a failure's data against the output schema.
     has_structured_content = data is not None if schema is None else error is None
     if has_structured_content:
         fits = client.modern or (isinstance(data, dict) if schema is None else _is_object(schema))
         wire["structuredContent"] = data if fits else {_WRAPPER: data}
     if error:
-        wire["_meta"] = {"skillrack/error": {"code": error.code, "details": _serializable(error.details)}}
+        wire.setdefault("_meta", {})["skillrack/error"] = {"code": error.code, "details": _serializable(error.details)}
     if result.usage:
         wire.setdefault("_meta", {})["usage"] = dict(result.usage)
     return wire
@@ -79,9 +103,9 @@ def _definition(tool: Tool, modern: bool) -> JsonObject:
         wire["outputSchema"] = schema
     if tool.annotations:
         wire["annotations"] = _annotations(tool)
-    if tool.meta and tool.kind != "skill":
-        wire["_meta"] = tool.meta
-    return wire
+    if tool.icons:
+        wire["icons"] = tool.icons
+    return wire if tool.kind == "skill" else with_meta(wire, tool.meta)
 
 
 def _annotations(tool: Tool) -> JsonObject:

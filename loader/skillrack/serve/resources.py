@@ -1,0 +1,155 @@
+"""`resources/*`: the resources of all servers in a view, beside the files of its skills."""
+
+import asyncio
+import base64
+from collections.abc import Mapping
+
+from skillrack.policy.tool_policy import ToolPolicy
+from skillrack.protocol import jsonrpc, metadata
+from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RESOURCE_NOT_FOUND, RpcError
+from skillrack.serve import skills, upstream, uris
+from skillrack.serve.calls import Calls
+from skillrack.serve.content import with_meta
+from skillrack.serve.request import ClientRequest
+from skillrack.serve.skill_files import split_uri
+from skillrack.types.invisible import remove_tag_characters
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.result import Result, block_text, raw_content
+from skillrack.types.text import shorten
+from skillrack.view import View
+
+_Cursors = Mapping[str, str | None]
+"""By server id, the cursor of its next page, or None for its first."""
+
+
+async def list_page(request: ClientRequest) -> JsonObject:
+    """Answer `resources/list` or `resources/templates/list`, with one page of each server that has any left."""
+    key, address_key = metadata.LISTS[request.method]
+    cursor = request.param("cursor", str, "")
+    pages = await _pages(request.view, request.method, _decode_cursor(cursor) if cursor else None)
+    items = skills.resources(request.view) if key == "resources" and not cursor else []
+    for server, page in pages.items():
+        for raw in metadata.objects(remove_tag_characters(page.get(key))):
+            if isinstance(raw.get(address_key), str):
+                items.append(
+                    metadata.resource(raw, address_key) | {address_key: uris.qualify(server, raw[address_key])}
+                )
+    cursors = {server: page["nextCursor"] for server, page in pages.items() if _has_more(page)}
+    next_cursor = {"nextCursor": base64.urlsafe_b64encode(jsonrpc.encode(cursors)).decode()} if cursors else {}
+    return {key: items, **next_cursor}
+
+
+async def read(calls: Calls, request: ClientRequest) -> JsonObject:
+    uri = request.param("uri", str)
+    if split_uri(uri):
+        return await skills.read_resource(request)
+    reader, own_uri = await _locate(request, uri)
+    outcome = await calls.run(request, request.view, reader.entry.name, {"uri": own_uri})
+    if not isinstance(outcome, Result):
+        return outcome
+    if outcome.error:
+        raise rpc_error(request, uri, outcome)
+    server = None if uri == own_uri else reader.entry.identity.server
+    return with_meta({"contents": _contents(outcome, uri, server)}, outcome.meta)
+
+
+async def subscribe(request: ClientRequest) -> JsonObject:
+    uri = request.param("uri", str)
+    reader, own_uri = await _locate(request, uri)
+    result = await request.session.subscriptions.add(request.view, uri, reader, own_uri)
+    if result.error:
+        raise rpc_error(request, uri, result)
+    return {}
+
+
+async def unsubscribe(request: ClientRequest) -> JsonObject:
+    request.session.subscriptions.remove(request.param("uri", str))
+    return {}
+
+
+async def find(view: View, uri: str) -> tuple[ToolPolicy, str] | None:
+    """Return the reader for a URI or a template, and the server's own form of it.
+
+    Texts name a server's own URIs, so one of those is accepted if only one server can be meant.
+    """
+    server, own_uri = uris.split(uri)
+    if not own_uri or split_uri(uri):
+        return None
+    if server is None:
+        candidates = list(upstream.readers(view))
+        if len(candidates) > 1:
+            candidates = await _servers_that_list(view, uri)
+        server = candidates[0] if len(candidates) == 1 else None
+    reader = None if server is None else upstream.reader(view, server)
+    return (reader, own_uri) if reader else None
+
+
+def rpc_error(request: ClientRequest, uri: str, result: Result) -> RpcError:
+    """Return the JSON-RPC error for a failed call about a resource."""
+    assert result.error
+    if result.error.code in ("not_found", "invalid_arguments"):
+        return _not_found(request, uri, result.error.message)
+    return RpcError(INTERNAL_ERROR, result.text, {"code": result.error.code, "uri": uri})
+
+
+async def _locate(request: ClientRequest, uri: str) -> tuple[ToolPolicy, str]:
+    if found := await find(request.view, uri):
+        return found
+    raise _not_found(request, uri, f"No server has the resource {shorten(uri)!r}. Use a URI as it is listed or linked.")
+
+
+def _not_found(request: ClientRequest, uri: str, message: str) -> RpcError:
+    return RpcError(INVALID_PARAMS if request.client.modern else RESOURCE_NOT_FOUND, message, {"uri": uri})
+
+
+async def _servers_that_list(view: View, uri: str) -> list[str]:
+    """The URI itself is sent to no server, as it may be another's secret."""
+    resources, templates = await asyncio.gather(*(_pages(view, method, None) for method in metadata.LISTS))
+
+    def lists(server: str) -> bool:
+        if any(each.get("uri") == uri for each in metadata.objects(resources[server].get("resources"))):
+            return True
+        summaries = metadata.resource_summaries(templates.get(server, {}).get("resourceTemplates"), "uriTemplate")
+        # A template that starts with a variable would claim every URI.
+        return uri.startswith(tuple(filter(None, (each["uriTemplate"].partition("{")[0] for each in summaries))))
+
+    return list(filter(lists, resources))
+
+
+async def _pages(view: View, method: str, cursors: _Cursors | None) -> dict[str, JsonObject]:
+    """Return a page from each server in `cursors`, or the first from every server. One that fails gives no entries."""
+    readers = upstream.readers(view)
+    wanted = {
+        server: cursors[server] if cursors else None for server in readers if cursors is None or server in cursors
+    }
+    requests = (
+        upstream.request(view, readers[server], method, {"cursor": cursor} if cursor else {})
+        for server, cursor in wanted.items()
+    )
+    return dict(zip(wanted, await asyncio.gather(*requests), strict=True))
+
+
+def _has_more(page: JsonObject) -> bool:
+    return isinstance(page.get("nextCursor"), str) and page["nextCursor"] != ""
+
+
+def _decode_cursor(cursor: str) -> _Cursors:
+    try:
+        cursors = jsonrpc.decode(base64.urlsafe_b64decode(cursor))
+    except ValueError:
+        cursors = None
+    if not isinstance(cursors, dict) or not all(isinstance(each, str) for each in cursors.values()):
+        raise RpcError(INVALID_PARAMS, "The cursor is not one that the gateway gave. List again from the start.")
+    return cursors
+
+
+def _contents(result: Result, uri: str, server: str | None) -> list[JsonObject]:
+    """With `server`, each URI is qualified. Middleware may have replaced the blocks with any others."""
+    contents = []
+    for block in raw_content(result):
+        if isinstance(block, str) or block.type != "resource":
+            contents.append({"uri": uri, "text": block_text(block)})
+        else:
+            content = block.resource.model_dump(mode="json", by_alias=True, exclude_none=True)
+            contents.append(content | {"uri": uris.qualify(server, content["uri"])} if server else content)
+    return contents

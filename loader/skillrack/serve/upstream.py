@@ -1,0 +1,101 @@
+"""The requests that clients make of a server in the background: listing, completion and subscribing.
+
+Each passes middleware and the checkpoint as a call of the prompt or the resource reader that it is about, with the
+MCP method in the argument `method`. Nobody is asked for approval, so one that would need it fails.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from skillrack.catalog.snapshot import Entry
+from skillrack.checkpoint.pipeline import CallPipeline
+from skillrack.policy.tool_policy import ToolPolicy
+from skillrack.protocol import metadata
+from skillrack.types.binding import Invocation, ServerFeatures
+from skillrack.types.errors import ToolError
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.names import resource_reader
+from skillrack.types.result import Result
+from skillrack.types.tool import Tool
+from skillrack.view import View, scope_of
+
+log = logging.getLogger("skillrack")
+
+MAX_SECONDS = 15.0
+"""A list covers all servers, and one that hangs must not hold it for longer than clients wait."""
+
+# The protocol's limit.
+MAX_COMPLETIONS = 100
+
+
+def reader(view: View, server: str) -> ToolPolicy | None:
+    """Return the view's resource reader for a server, if it has one."""
+    scope = scope_of(view)
+    name = scope.name_of(resource_reader(server))
+    return scope.find(name) if name else None
+
+
+def readers(view: View) -> dict[str, ToolPolicy]:
+    """Return the view's resource readers, by server id."""
+    servers = dict.fromkeys(tool.server for tool in scope_of(view).callable_tools() if tool.server)
+    return {server: found for server in servers if (found := reader(view, server))}
+
+
+def features(target: ToolPolicy) -> ServerFeatures:
+    """Return the server of a prompt or a resource reader."""
+    assert target.entry.binding.server
+    return target.entry.binding.server
+
+
+async def call(
+    view: View, target: ToolPolicy, arguments: JsonObject, run: Callable[[Invocation], Awaitable[Result]]
+) -> Result:
+    """Make a call of `target` that executes `run`."""
+    entry = target.entry
+
+    async def run_if_permitted(invocation: Invocation) -> Result:
+        # Starting a lazy server may have shown that one of its tools is restricted.
+        if not invocation.view.has(entry.identity):
+            raise ToolError("not_found", f"There is no tool {entry.name!r}.")
+        if target.overrides:
+            raise ToolError("denied", f"The policy sets or hides arguments of {entry.name}.")
+        return await run(invocation)
+
+    tool = replace(entry.tool, input_schema={"type": "object"})
+    variant = Entry(entry.name, entry.identity, replace(entry.binding, tool=tool, run=run_if_permitted))
+    policy = replace(target, entry=variant, tool=tool, overrides=None)
+    scope = replace(scope_of(view), approve=None, elicit=None)
+    timeout = min(MAX_SECONDS, entry.binding.timeout)
+    return await CallPipeline(scope, entry.name, arguments, timeout=timeout, unlisted=policy).run()
+
+
+async def request(view: View, target: ToolPolicy, method: str, params: JsonObject, **shown: str) -> JsonObject:
+    """Return the server's result, or an empty one if the call fails. `shown` are more arguments, for rules to match."""
+
+    async def run(invocation: Invocation) -> Result:
+        sent = {key: invocation.arguments[key] for key in params if key in invocation.arguments}
+        return Result(structured=await features(target).request(invocation, method, sent))
+
+    result = await call(view, target, {"method": method, **params, **shown}, run)
+    if result.error:
+        level = logging.WARNING if result.decision == "allowed" else logging.INFO
+        log.log(level, "%s for %s failed: %s", method, target.entry.name, result.error.message)
+    return result.structured if isinstance(result.structured, dict) and not result.error else {}
+
+
+async def complete(view: View, target: ToolPolicy, params: JsonObject, **shown: str) -> JsonObject:
+    """Return the `completion` that the server gives for `params`, or an empty one."""
+    result = await request(view, target, "completion/complete", params, **shown) if features(target).completes else {}
+    match result:
+        case {"completion": {"values": list(values)} as completion}:
+            texts = [value for value in values if isinstance(value, str)]
+            return metadata.typed_fields(completion, {"total": int, "hasMore": bool}) | {
+                "values": texts[:MAX_COMPLETIONS]
+            }
+    return {"values": []}
+
+
+def server_with_reader(view: View, tool: Tool | None) -> str | None:
+    """Return the id of a tool's server, if the view can read that server's resources."""
+    return tool.server if tool and tool.server and reader(view, tool.server) else None
