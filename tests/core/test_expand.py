@@ -9,7 +9,10 @@ from support import system_tool, write_skill
 from support.redis_server import RedisServer
 
 USER_ONLY = "disable-model-invocation: true"
-TYPED = "arguments:\n  count: {type: integer}\n  loud: {type: boolean, default: false}\n  tags: {type: array, required: false}"
+TYPED = """arguments:
+  count: {type: integer}
+  loud: {type: boolean, default: false}
+  tags: {type: array, required: false}"""
 ALICE = Context(user_id="alice", thread_id="1", tenant="acme")
 
 

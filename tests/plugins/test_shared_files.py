@@ -18,7 +18,7 @@ def plugin(tmp_path):
         "skills/greet/own.md": "Own.",
         "skills/common/style.md": "Style.",
         "docs/guide.md": "Guide.",
-        "scripts/list.sh": 'cd "${0%/*}/.." && find . -type f -size +0 | sort',
+        "scripts/list.sh": 'cd "$CLAUDE_PLUGIN_ROOT" && find . -type f -size +0 | sort',
     }
     folder = claude_plugin(tmp_path / "kit", files, mcpServers="./conf/servers.json")
     write_files(tmp_path, {"secret.txt": "Secret."})

@@ -152,4 +152,6 @@ def _texts(value: Any) -> Iterator[str]:
 def _data_folder(name: str, folder: str) -> str:
     # The folder is part of it, so that another plugin cannot read this one's data by taking its name.
     suffix = jsondata.digest(os.fsencode(folder).hex())[:12]
-    return str(user_data_path("skillrack", appauthor=False) / "plugins" / f"{sanitize(name)[:MAX_NAME_LENGTH]}-{suffix}")
+    return str(
+        user_data_path("skillrack", appauthor=False) / "plugins" / f"{sanitize(name)[:MAX_NAME_LENGTH]}-{suffix}"
+    )
