@@ -40,7 +40,7 @@ def test_the_earlier_of_two_folders_wins(run, tmp_path):
 
 @pytest.mark.parametrize("columns", [30, 60])
 def test_a_narrow_terminal_gets_full_names_and_no_wrapped_row(start, project, columns):
-    command = start("list", size=(24, columns))
+    command = start("list", "--config", "mcp_config.json", size=(24, columns))
     assert command.finish() == 0
     table = command.text[command.text.index("NAME") :].splitlines()[:5]
     assert [row.split()[0] for row in table[1:]] == ["echo__delete", "echo__read", "echo__write", "summarize"]
