@@ -12,6 +12,7 @@ import typer
 from skillrack.cli import indexing, logs, modules, output
 from skillrack.cli.status import UsageError
 from skillrack.registry import Registry
+from skillrack.sandbox.sandbox import Sandbox
 from skillrack.search.semantic.local import DEFAULT_MODEL
 from skillrack.sources.functions.decorator import DeclarationError
 from skillrack.types.binding import Invoker
@@ -65,6 +66,10 @@ EmbeddingModel = Annotated[
     str | None,
     typer.Option("--embedding-model", metavar="NAME_OR_DIR", help="Like --semantic, with this hub model or folder."),
 ]
+SandboxOption = Annotated[
+    str | None,
+    typer.Option("--sandbox", metavar="DIR", help="Run skills' scripts in this workspace, and install their packages."),
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ForceFlag = Annotated[bool, typer.Option("--force", help="Discard local edits.")]
 
@@ -99,6 +104,7 @@ class Setup:
     plugin: Plugins = None
     module: Modules = None
     lock: LockOption = None
+    sandbox: SandboxOption = None
     profile: Profile = None
     tier: TierOption = None
     semantic: SemanticFlag = False
@@ -208,6 +214,7 @@ class Setup:
             "lock": self.lock_path if self.lock or (has_servers and os.path.lexists(self.lock_path)) else None,
             "tools": modules.load_tools(self.module or ()),
             "policy": Policy(tier=self.tier),
+            "sandbox": Sandbox(self.sandbox, install=True) if self.sandbox else None,
             "watch": False,
         }
         if overrides.get("watch") and self.names_no_source and os.path.exists(LOCK):

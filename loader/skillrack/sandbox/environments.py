@@ -176,6 +176,8 @@ def _prune(cache: Path) -> None:
                 _delete(folder)
                 os.unlink(f"{folder}.lock")
                 total -= size
+            else:
+                _delete_temporary_folders(folder)
 
 
 def _usage(folder: Path) -> tuple[float, int]:
@@ -191,6 +193,10 @@ def _delete(folder: Path) -> None:
     """Delete an environment and its temporary folders. The caller holds its exclusive lock."""
     if folder.exists():
         folder.rename(_temporary_folder(folder) / "deleted")
+    _delete_temporary_folders(folder)
+
+
+def _delete_temporary_folders(folder: Path) -> None:
     for temporary in folder.parent.glob(f"{folder.name}.*.tmp"):
         shutil.rmtree(temporary, ignore_errors=True)
 

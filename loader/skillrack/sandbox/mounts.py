@@ -58,7 +58,9 @@ def mount_options(mounts: Mounts, tmpfs: _Options, *, workspace: str, network: b
     options = {"/dev": ["--dev", "/dev"], **tmpfs, **skills.options}
     options |= {path: [option, path, path] for path, option in binds.items()}
     # On most systems /bin and /lib are links into /usr, and a link is much faster to create than a mount.
-    options |= {path: ["--symlink", target, path] for path, target in _system_links().items() if workspace != "/"}
+    for path, target in _system_links().items():
+        if path in binds and binds.keys().isdisjoint(_ancestors(os.path.dirname(path))):
+            options[path] = ["--symlink", target, path]
     options["/proc"] = ["--proc", "/proc"]
     for path, target in mounts.links.items():
         if not skills.nearest(path) and mounts.links.keys().isdisjoint(_ancestors(os.path.dirname(path))):
@@ -91,7 +93,7 @@ def _binds(workspace: str, network: bool, readable: Sequence[str]) -> dict[str, 
 
 @cache
 def _system_links() -> dict[str, str]:
-    targets = {path: os.path.realpath(path) for path in _SYSTEM_FOLDERS}
+    targets = {path: os.path.realpath(path) for path in (*_SYSTEM_FOLDERS, "/etc/localtime")}
     return {path: target for path, target in targets.items() if target.startswith("/usr/")}
 
 
@@ -161,7 +163,7 @@ def _hidden_entries(files: SkillFiles) -> Iterator[tuple[str, os.DirEntry[str]]]
     while folders:
         try:
             entries = list(os.scandir(folders.pop()))
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):
             continue
         for entry in entries:
             # Kubernetes links each file into a folder whose name starts with two dots.

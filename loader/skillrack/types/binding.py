@@ -49,6 +49,10 @@ class Invocation(Protocol):
     @property
     def view(self) -> ToolLookup: ...
 
+    @property
+    def timed_out(self) -> bool:
+        """Whether the call's timeout is what has cancelled it."""
+
     def progress(self, progress: float, total: float | None, message: str | None) -> None:
         """Report progress to the caller, and restart the timeout."""
 

@@ -117,6 +117,7 @@ async def _run(sandbox: Sandbox, build_job: Callable[[Invocation], Awaitable[Job
         job,
         packages=[*job.packages, *requested],
         report=lambda message: invocation.progress(next(steps), None, message),
+        caller_timed_out=lambda: invocation.timed_out,
     )
     completed = await sandbox.run_job(job)
     result = completed.as_result()
