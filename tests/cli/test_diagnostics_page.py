@@ -21,6 +21,9 @@ def codes_in_source():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Assign) and re.search(r"\bcode\b", ast.unparse(node.targets[0]), re.IGNORECASE):
                 diagnostics |= set(filter(CODE.fullmatch, texts(node.value)))
+            elif isinstance(node, ast.Tuple) and len(node.elts) == 2 and any(" " in t for t in texts(node.elts[1])):
+                # A code and its message.
+                diagnostics |= set(filter(CODE.fullmatch, texts(node.elts[0])))
             elif isinstance(node, ast.Call):
                 called = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
                 given = [each.value for each in node.args[:3] if isinstance(each, ast.Constant)]
