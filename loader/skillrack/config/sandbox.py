@@ -45,14 +45,18 @@ def read(config: Document, variables: Variables, folder: Path, diagnostics: list
     except ValueError as error:
         problem = f"{error}."
     hint = 'Fix it. The smallest is {"workspace": "folder"}.'
-    diagnostics.append(Diagnostic("error", "sandbox_invalid", config.source, f"there is no sandbox: {problem}", hint, line))
+    diagnostics.append(
+        Diagnostic("error", "sandbox_invalid", config.source, f"there is no sandbox: {problem}", hint, line)
+    )
     return None
 
 
 def _resolve(settings: SandboxSettings, variables: Variables, folder: Path) -> SandboxSettings:
     for package in settings.packages:
         parse_package(package)
-    workspace, *readable = (str(folder / variables.expand_path(path)) for path in (settings.workspace, *settings.readable))
+    workspace, *readable = (
+        str(folder / variables.expand_path(path)) for path in (settings.workspace, *settings.readable)
+    )
     env = {name: variables.expand_env_value(value) for name, value in settings.env.items()}
     texts = (workspace, *readable, *env, *env.values())
     if any("\0" in text for text in texts) or any(not name or "=" in name for name in env):

@@ -43,7 +43,16 @@ class Bubblewrap:
         size = ["--size", str(TMPFS_BYTES)] if "--size" in self.usage else []
         tmpfs = {path: [*size, "--tmpfs", path] for path in tmpfs_folders}
         options += mount_options(mounts, tmpfs, workspace=workspace, network=network, cwd=cwd)
-        return [str(memory), str(MAX_TASKS), str(TMPFS_BYTES), " ".join(tmpfs_folders), self.path, *options, "--", *argv]
+        return [
+            str(memory),
+            str(MAX_TASKS),
+            str(TMPFS_BYTES),
+            " ".join(tmpfs_folders),
+            self.path,
+            *options,
+            "--",
+            *argv,
+        ]
 
 
 def failure_hint(stderr: str) -> str:

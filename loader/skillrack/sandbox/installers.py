@@ -110,7 +110,9 @@ def _pip_index() -> str | None:
     folders = (site_config_path("pip"), "/etc", os.path.expanduser("~/.pip"), user_config_path("pip"), sys.prefix)
     settings = configparser.RawConfigParser(strict=False)
     try:
-        settings.read([*(os.path.join(folder, "pip.conf") for folder in folders), os.environ.get("PIP_CONFIG_FILE", "")])
+        settings.read(
+            [*(os.path.join(folder, "pip.conf") for folder in folders), os.environ.get("PIP_CONFIG_FILE", "")]
+        )
     except (configparser.Error, UnicodeDecodeError):
         message = "The command was not run: the host's pip.conf does not parse, so its package index is not known."
         raise ToolError("unavailable", message, hint="The host must fix that file, or set UV_DEFAULT_INDEX.") from None
@@ -141,7 +143,9 @@ def _failure(packages: Sequence[Package], output: str) -> ToolError:
         hint = "Retry later. The host should check its network, its proxy and its settings for the index."
     else:
         problem = "the installer failed"
-        hint = "Check the names and versions. A package that must be built, or that requires a URL, cannot be installed."
+        hint = (
+            "Check the names and versions. A package that must be built, or that requires a URL, cannot be installed."
+        )
     message = f"The command was not run: {describe(packages)} could not be installed, because {problem}.\n{output}"
     return ToolError("unavailable", message, {"packages": list(map(str, packages))}, hint)
 

@@ -40,7 +40,13 @@ class Monitor:
     Bubblewrap is killed when the thread that created this ends.
     """
 
-    def __init__(self, arguments: Sequence[str], first_options: Sequence[str] = (), pass_fds: Sequence[int] = (), **popen_options: Any) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        first_options: Sequence[str] = (),
+        pass_fds: Sequence[int] = (),
+        **popen_options: Any,
+    ) -> None:
         """`arguments` are those of this script, and `first_options` go before their options. Raises OSError."""
         memory, max_tasks, tmpfs_bytes, tmpfs_paths, bubblewrap, *options = arguments
         self._memory = int(memory)
@@ -58,7 +64,15 @@ class Monitor:
             block_reader, self._block_writer = os.pipe()
             child_ends.callback(os.close, block_reader)
             own_ends.callback(os.close, self._block_writer)
-            argv = [bubblewrap, "--info-fd", str(info_writer), "--block-fd", str(block_reader), *first_options, *options]
+            argv = [
+                bubblewrap,
+                "--info-fd",
+                str(info_writer),
+                "--block-fd",
+                str(block_reader),
+                *first_options,
+                *options,
+            ]
             self.process = subprocess.Popen(argv, pass_fds=(info_writer, block_reader, *pass_fds), **popen_options)
             self._descriptors = own_ends.pop_all()
 

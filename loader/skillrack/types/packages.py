@@ -13,7 +13,9 @@ NPM_PREFIX = "npm:"
 _MAX_LENGTH = 500
 # The installers read a name or version with one of these endings as the path of a file.
 _ARCHIVE = re.compile(r"\.(whl|zip|tar|tgz|tbz|txz|tlz|egg|tar\.\w+)$", re.IGNORECASE)
-_NPM = re.compile(r"(?P<name>(?:@[A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*)(?:@(?P<range>[\w^~<>=* ][\w^~<>=*|+. -]*))?", re.A)
+_NPM = re.compile(
+    r"(?P<name>(?:@[A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*)(?:@(?P<range>[\w^~<>=* ][\w^~<>=*|+. -]*))?", re.A
+)
 
 Ecosystem = Literal["python", "npm"]
 
@@ -67,7 +69,11 @@ def _parse_python(text: str) -> Package | None:
 
     requirement = Requirement(text)
     # Any text can follow ===.
-    if requirement.url or _ARCHIVE.search(requirement.name) or not re.fullmatch(r"[\w.*+!<>=~,-]*", str(requirement.specifier)):
+    if (
+        requirement.url
+        or _ARCHIVE.search(requirement.name)
+        or not re.fullmatch(r"[\w.*+!<>=~,-]*", str(requirement.specifier))
+    ):
         raise ValueError
     if requirement.marker and not requirement.marker.evaluate():
         return None
