@@ -40,6 +40,7 @@ def on_terminal(command: str, folder: Path) -> str:
         "TERM": "xterm",
         "COLUMNS": str(COLUMNS),
         "XDG_CACHE_HOME": str(folder / "cache"),
+        "XDG_STATE_HOME": str(folder / "state"),
     }
     argv = [sys.executable, "-m", *shlex.split(command)]
     printed = b""

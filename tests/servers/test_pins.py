@@ -147,3 +147,56 @@ async def test_no_secret_is_written_and_another_value_of_it_is_no_change(tmp_pat
     use("k3y-of-bob-5678")
     async with locked(server) as registry:
         assert names(registry) == BOTH
+
+
+def features(version):
+    file = {"uri": "skill://pdf/SKILL.md", "digest": f"sha256:{str(version) * 64}", "size": 1}
+    return {
+        "instructions": f"Version {version}.",
+        "prompts": [{"name": "hi", "description": f"Version {version}."}],
+        "skills": [{"uri": file["uri"], "frontmatter": {"name": "pdf", "description": "Forms."}, "resources": [file]}],
+    }
+
+
+def offered(registry):
+    found = {
+        "instructions": registry.instructions() or registry.servers()["s"].instructions,
+        "prompts": registry.view(invoker="user").get("s__hi"),
+        "skills": registry.get("s__pdf"),
+    }
+    return {kind for kind, value in found.items() if value}
+
+
+@pytest.mark.parametrize("kind", ["instructions", "prompts", "skills"])
+async def test_instructions_prompts_and_skills_are_pinned_too(tmp_path, kind):
+    server = ChangingServer(tmp_path)
+    server.define(**features(1))
+    server.lock()
+    server.define(**features(1) | {kind: features(2)[kind]})
+    for lazy in (False, True):
+        async with locked(server, lazy=lazy) as registry:
+            assert registry.servers()["s"].state == ("idle" if lazy else "ready")
+            assert offered(registry) == features(1).keys() - {kind}
+            assert codes(registry) == ["tool_changed"]
+    async with locked(server) as registry:
+        server.lock()
+        await registry.reload()
+        assert offered(registry) == features(1).keys()
+        assert codes(registry) == []
+
+
+def test_lock_waits_for_a_list_that_an_opening_does_not_wait_for(tmp_path):
+    server = ChangingServer(tmp_path)
+    server.define(prompts=[{"name": "hi"}], prompts_delay=4.5)
+    server.lock()
+    assert list(json.loads(server.lock_path.read_text())["servers"]["s"]["prompts"]) == ["hi"]
+
+
+async def test_a_denied_tool_that_a_pin_leaves_out_still_hides_the_servers_skills(tmp_path):
+    server = ChangingServer(tmp_path)
+    server.define(READ, **features(1))
+    server.lock()
+    server.define(CHANGED, **features(1))
+    async with locked(server) as registry:
+        assert registry.get("s__pdf")
+        assert registry.view(policy=Policy(deny="s__read")).get("s__pdf") is None

@@ -1,10 +1,11 @@
-"""A stdio server that lists what a JSON file says at that moment: "tools", "prompts" and "instructions".
+"""A stdio server that lists what a JSON file says at that moment: "tools", "prompts", "skills", "instructions".
 
 A call with "announce" sends the notification that its tools have changed, and one with "exit" ends the process.
 """
 
 import json
 import sys
+import time
 from pathlib import Path
 
 
@@ -18,6 +19,8 @@ def send(message):
 
 def initialize(params):
     capabilities = {kind: {"listChanged": True} for kind in ("tools", "prompts") if kind in definitions()}
+    if "skills" in definitions():
+        capabilities |= {"resources": {}, "extensions": {"io.modelcontextprotocol/skills": {}}}
     result = {"protocolVersion": params["protocolVersion"], "capabilities": capabilities}
     result |= {key: value for key, value in definitions().items() if key == "instructions"}
     return result | {"serverInfo": {"name": "changing", "version": "1"}}
@@ -32,11 +35,17 @@ def call(params):
     return {"content": [{"type": "text", "text": f"{params['name']} ran"}]}
 
 
+def list_prompts(params):
+    time.sleep(definitions().get("prompts_delay", 0))
+    return {"prompts": definitions()["prompts"]}
+
+
 METHODS = {
     "initialize": initialize,
     "tools/list": lambda _: {"tools": [{"inputSchema": {"type": "object"}} | each for each in definitions()["tools"]]},
     "tools/call": call,
-    "prompts/list": lambda _: {"prompts": definitions()["prompts"]},
+    "prompts/list": list_prompts,
+    "skills/list": lambda _: {"skills": definitions()["skills"]},
 }
 
 for line in sys.stdin:

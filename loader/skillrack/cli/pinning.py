@@ -1,6 +1,5 @@
 """Compares what the servers list now with the lock file's pins, and writes new pins."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,6 @@ from skillrack.cli.output import Line, Style
 from skillrack.config import pins
 from skillrack.config.lock_origin import pins_of
 from skillrack.config.lockfile import edit_lock, read_lock
-from skillrack.registry import Registry
 from skillrack.sources.mcp.source import ServerSource
 from skillrack.types.jsondata import JsonObject
 from skillrack.view import scope_of
@@ -55,11 +53,10 @@ async def find_drift(setup: Setup, path: Path) -> tuple[list[Drift], list[str]]:
     """Start every server. Return those that differ from the pins at `path`, and the ids of those that failed."""
     pinned = pins_of(read_lock(path), path)
     async with setup.open(lock=None) as (registry, _):
-        enabled = [id for id, status in registry.servers().items() if status.state != "disabled"]
+        source = scope_of(registry).state.source(ServerSource)
         with output.spinner("Starting servers"):
-            listed = await asyncio.gather(*(_list_server(registry, id) for id in enabled))
+            current = await source.current_pins() if source else {}
         configured = registry.servers().keys()
-    current = dict(zip(enabled, listed, strict=True))
     drifts = [
         Drift(id, pinned.get(id), now) for id, now in current.items() if now is not None and now != pinned.get(id)
     ]
@@ -77,13 +74,6 @@ def save(path: Path, drifts: list[Drift]) -> None:
                 lock.servers.pop(drift.server, None)
             else:
                 lock.servers[drift.server] = pins.to_json(drift.current)
-
-
-async def _list_server(registry: Registry, id: str) -> pins.ServerPins | None:
-    """None if the server does not start. Its cached tools may be outdated, so they are not used."""
-    status = await registry.start_server(id)
-    source = scope_of(registry).state.source(ServerSource)
-    return source.current_pins(id) if source and status.state == "ready" else None
 
 
 def _summarize(server: pins.ServerPins) -> str:

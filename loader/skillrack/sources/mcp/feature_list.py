@@ -173,6 +173,10 @@ class FeatureList:
         if self._opening:
             await asyncio.wait([self._opening])
 
+    async def wait_listed(self) -> None:
+        """Return when the prompts and skills have arrived or have failed to, however slow the server is."""
+        await self._wait_for(["prompts", "skills"], LISTING_SECONDS)
+
     async def refresh(self) -> None:
         """List everything again, also what was given up on."""
         self._unanswered.clear()

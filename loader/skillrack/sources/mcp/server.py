@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from skillrack.config.pins import Pins
+from skillrack.config.pins import Pins, ServerPins
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
 from skillrack.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
@@ -49,14 +49,14 @@ class Server:
         self._context = context
         self._runner = context.runner
         self._supervisor: Supervisor | None = None
-        self.pin_filter = PinFilter(lambda: (self._supervisor or self.spec).masker)
+        self._pin_filter = PinFilter(lambda: (self._supervisor or self.spec).masker)
         history = context.hint_histories.setdefault(spec.id, hints.HintHistory(spec.id))
         self._tools = ToolList(
-            context, self.pin_filter, history, self._bind, lambda: self._supervisor, self._tools_changed
+            context, self._pin_filter, history, self._bind, lambda: self._supervisor, self._tools_changed
         )
         self._requester = Requester(spec.id, self._runner, self._supervisor_for, lambda: self._features.link_returned())
         self._features = FeatureList(
-            spec.id, context, self._tools, self.pin_filter, self._requester, self._complete, self._report
+            spec.id, context, self._tools, self._pin_filter, self._requester, self._complete, self._report
         )
         self._users = users.Users(self._new_user_supervisor, self._retire)
         self._retiring: set[Supervisor] = set()
@@ -117,9 +117,17 @@ class Server:
     def pin(self, pins: Sequence[Pins]) -> None:
         """Use only what is in each of `pins` that has this server."""
         own = tuple(each[self.spec.id] for each in pins if self.spec.id in each)
-        if own != self.pin_filter.pins:
-            self.pin_filter.pins = own
+        if own != self._pin_filter.pins:
+            self._pin_filter.pins = own
             self._tools.republish()
+
+    async def current_pins(self) -> ServerPins | None:
+        """Return the pins for all that the server lists live, or None if it does not start."""
+        await self.start()
+        if self.status().state != "ready":
+            return None
+        await self._features.wait_listed()
+        return self._pin_filter.current()
 
     async def open(self, *, lazy: bool) -> None:
         """Return when the tools are listed, from the cache or live, or the first attempt has failed."""
@@ -233,7 +241,7 @@ class Server:
             *self._tools.problems,
             # The failed listings of a server that is down would only repeat that.
             *([] if status.state == "failed" else self._features.problems),
-            *self.pin_filter.problems(),
+            *self._pin_filter.problems(),
             *hints.problems(self._tools.snapshot.kept_hints),
         ]
         found = [spec.diagnostic("warning", each.code, f": {each.message}", each.hint) for each in problems]

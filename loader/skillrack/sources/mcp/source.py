@@ -31,9 +31,11 @@ class ServerSource(Source):
     def statuses(self) -> dict[str, ServerStatus]:
         return {id: server.status() for id, server in self._servers.items()}
 
-    def current_pins(self, id: str) -> ServerPins:
-        """Return the pins for all that a server lists now. Raises ValueError for an unknown id."""
-        return self._get(id).pin_filter.current()
+    async def current_pins(self) -> dict[str, ServerPins | None]:
+        """Start each server that is not disabled, and return the pins for what it lists, or None if it fails."""
+        enabled = {id: server for id, server in self._servers.items() if not server.spec.disabled}
+        found = await asyncio.gather(*(server.current_pins() for server in enabled.values()))
+        return dict(zip(enabled, found, strict=True))
 
     def pin(self, pins: Sequence[Pins]) -> None:
         """From now on, use of a server only what is in each of `pins` that has the server."""
