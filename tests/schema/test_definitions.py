@@ -53,6 +53,9 @@ def shown(schema, policy=None):
         ({"pattern": "^{[^]]*}$"}, {}),
         ({"patternProperties": {r"[\w-.]": TEXT}, "additionalProperties": False}, {"patternProperties": {}}),
         ({"$id": "#/properties/field", "type": "string"}, TEXT),
+        ({"type": "", "minimum": "", "multipleOf": 0}, {}),
+        ({"items": "string", "additionalProperties": "int"}, {"items": TEXT, "additionalProperties": INTEGER}),
+        ({"properties": {"a": TEXT, "required": ["a"]}}, {"properties": {"a": TEXT}, "required": ["a"]}),
         # Stored digests depend on these, so nothing else in them is tidied.
         ({"minimum": 0, "exclusiveMinimum": True, "required": []}, {"exclusiveMinimum": 0, "required": []}),
         ({"pattern": r"^[\w-.]+$", "nullable": True}, {"nullable": True}),
@@ -61,6 +64,12 @@ def shown(schema, policy=None):
 )
 def test_a_harmless_error_is_repaired(written, repaired):
     assert shown(fields(field=written))["properties"]["field"] == repaired
+
+
+@pytest.mark.parametrize(("referred", "defined"), [("definitions", "$defs"), ("$defs", "definitions")])
+def test_a_reference_finds_its_definition_under_the_other_drafts_keyword(referred, defined):
+    schema = fields(a={"$ref": f"#/{referred}/A"}) | {defined: {"A": TEXT}}
+    assert shown(schema)["properties"]["a"] == {"$ref": f"#/{defined}/A"}
 
 
 def test_a_valid_schema_stays_as_it_is():

@@ -8,10 +8,15 @@ import json
 import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import jsonschema_rs
 
 from skillrack.schema.deadline import Deadline, WorkLimitError
+from skillrack.schema.references import References
+from skillrack.types import jsondata
+from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
 
 MAX_MATCH_SECONDS = 2.0
@@ -22,6 +27,13 @@ _MAX_BACKTRACKS = 100_000
 # Lookaround, atomic groups, backreferences, word boundaries, possessive quantifiers, and large or nested counts.
 _COSTLY_SYNTAX = re.compile(r"\(\?(<?[=!]|>|P=)|\\[1-9kgbB]|(?<!\\)[*+?}]\+|[{,]\d{3}|\)\{\d*,?\d\d|\)\{\d.*\)\{\d")
 _MAX_CHEAP_PATTERN_CHARS = 500
+
+# Compiling holds the GIL too. An ordinary pattern takes microseconds, and one such as \p{L}{200} about 30 ms.
+MAX_COMPILE_SECONDS = 0.5
+# One pattern cannot be interrupted, so its length is limited. Ignoring case costs up to 0.2 ms for each character.
+MAX_PATTERN_CHARS = 50_000
+MAX_CASELESS_PATTERN_CHARS = 2_000
+_IGNORES_CASE = re.compile(r"\(\?[a-hj-zA-Z\s]*+i")
 
 _PROGRAM = """
 import json, sys
@@ -34,6 +46,27 @@ print(jsonschema_rs.is_valid({"pattern": pattern}, text))
 def is_costly(pattern: str) -> bool:
     """Return whether matching `pattern` may take much longer than reading the text."""
     return len(pattern) > _MAX_CHEAP_PATTERN_CHARS or _COSTLY_SYNTAX.search(pattern) is not None
+
+
+def require_quick_compilation(schema: JsonObject) -> None:
+    """Compile the patterns of `schema` one at a time, and raise ValueError as soon as they pass a limit."""
+    if '"pattern' not in jsondata.compact(schema):
+        return
+    found: set[str] = set()
+    for part in References(schema).schemas:
+        if isinstance(part.get("pattern"), str):
+            found.add(part["pattern"])
+        if isinstance(part.get("patternProperties"), dict):
+            found.update(part["patternProperties"])
+    start = time.thread_time()
+    for pattern in found:
+        limit = MAX_CASELESS_PATTERN_CHARS if _IGNORES_CASE.search(pattern) else MAX_PATTERN_CHARS
+        if len(pattern) > limit:
+            raise ValueError(f'the pattern "{shorten(pattern, 40)}" is longer than the limit of {limit:,} characters')
+        if time.thread_time() - start > MAX_COMPILE_SECONDS:
+            raise ValueError(f"its patterns take longer to compile than the limit of {MAX_COMPILE_SECONDS:g} s")
+        with suppress(ValueError):
+            Pattern(pattern)
 
 
 class Pattern:

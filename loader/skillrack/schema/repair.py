@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from skillrack.schema.compiled import CompiledSchema
-from skillrack.schema.patterns import Pattern
+from skillrack.schema.patterns import Pattern, require_quick_compilation
 from skillrack.schema.references import References
 from skillrack.schema.traversal import DIRECT_KEYWORDS, MAP_KEYWORDS, resolve_ref, subschemas
 from skillrack.types import jsondata
@@ -40,10 +40,8 @@ def repair_schema(schema: JsonObject) -> JsonObject:
     Raises:
         ValueError: The schema has another error, or passes a limit. The text says which.
     """
-    if not jsondata.is_strict(schema):
-        if jsondata.too_deep(schema):
-            raise ValueError(f"it {jsondata.TOO_DEEP}")
-        schema = _sanitized(schema)
+    schema = without_invalid_numbers(schema)
+    require_quick_compilation(schema)
     with suppress(ValueError):
         CompiledSchema(schema)
         return schema
@@ -63,18 +61,27 @@ def repair_schema(schema: JsonObject) -> JsonObject:
         _repair_exclusive_bounds(part)
         _repair_patterns(part)
         _repair_empty_keywords(part)
+        _repair_misplaced_keywords(part)
         _repair_required(part)
         _repair_tuple(part)
         _repair_type(part)
         _repair_values(part)
     for part in parts:
-        _repair_tuple_reference(part, repaired)
+        _repair_reference(part, repaired)
     CompiledSchema(repaired)
     return repaired
 
 
-def _sanitized(schema: JsonObject) -> JsonObject:
-    """Return a copy that is valid JSON. A keyword such as `maximum: 1e999` is left out rather than made null."""
+def without_invalid_numbers(schema: JsonObject) -> JsonObject:
+    """Return `schema`, or a copy that is valid JSON. A keyword such as `maximum: 1e999` is left out, not made null.
+
+    Raises:
+        ValueError: The schema is nested too deeply.
+    """
+    if jsondata.is_strict(schema):
+        return schema
+    if jsondata.too_deep(schema):
+        raise ValueError(f"it {jsondata.TOO_DEEP}")
     clean: JsonObject = jsondata.sanitize(schema)
     for before, after in zip(References(schema).schemas, References(clean).schemas, strict=False):
         for keyword, value in before.items():
@@ -126,14 +133,25 @@ def _repair_empty_keywords(schema: JsonObject) -> None:
             del schema[keyword]
         elif value == [] and keyword in MAP_KEYWORDS:
             schema[keyword] = {}
-        elif value == [] and (keyword in DIRECT_KEYWORDS or keyword in ("type", "dependentRequired")):
+        elif (value == [] and (keyword in DIRECT_KEYWORDS or keyword in ("type", "dependentRequired"))) or (
+            value == "" and keyword in ("type", *_NUMBER_KEYWORDS, *_COUNT_KEYWORDS)
+        ):
             del schema[keyword]
+        elif isinstance(value, str) and value in _TYPES and keyword in ("items", "additionalProperties"):
+            schema[keyword] = {"type": _TYPES[value]}
         elif isinstance(value, dict) and keyword in MAP_KEYWORDS:
             for name, member in value.items():
                 if member is None or member == []:
                     value[name] = {}
                 elif isinstance(member, str) and member in _TYPES:
                     value[name] = {"type": _TYPES[member]}
+
+
+def _repair_misplaced_keywords(schema: JsonObject) -> None:
+    """Hand-written schemas have the list of required properties among the properties."""
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and isinstance(properties.get("required"), list) and not schema.get("required"):
+        schema["required"] = properties.pop("required")
 
 
 def _repair_required(schema: JsonObject) -> None:
@@ -163,10 +181,15 @@ def _repair_tuple(schema: JsonObject) -> None:
             schema["items"] = schema.pop("additionalItems")
 
 
-def _repair_tuple_reference(schema: JsonObject, root: JsonObject) -> None:
+def _repair_reference(schema: JsonObject, root: JsonObject) -> None:
+    """Follow a tuple that was repaired, and definitions that a generator has put under the other draft's keyword."""
     reference = schema.get("$ref")
     if isinstance(reference, str) and resolve_ref(root, reference) is None:
-        schema["$ref"] = re.sub(r"/items(?=/\d)", "/prefixItems", reference)
+        reference = re.sub(r"/items(?=/\d)", "/prefixItems", reference)
+        renamed = (re.sub(r"^#/(definitions|\$defs)/", f"#/{name}/", reference) for name in ("$defs", "definitions"))
+        schema["$ref"] = next(
+            (each for each in (reference, *renamed) if resolve_ref(root, each) is not None), reference
+        )
 
 
 def _repair_type(schema: JsonObject) -> None:
@@ -190,6 +213,8 @@ def _repair_values(schema: JsonObject) -> None:
         # Some generators write -1 for "no limit".
         if keyword in _COUNT_KEYWORDS and isinstance(value, int) and value < 0:
             del schema[keyword]
+    if schema.get("multipleOf") == 0:
+        del schema["multipleOf"]
     for keyword, expected in _ANNOTATION_TYPES.items():
         if keyword in schema and not isinstance(schema[keyword], expected):
             del schema[keyword]

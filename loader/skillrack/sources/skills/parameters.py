@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from skillrack.schema.patterns import require_quick_compilation
 from skillrack.schema.validator import Validator
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.jsondata import JsonObject
@@ -80,6 +81,7 @@ def _schema(name: str, spec: JsonObject, warnings: list[DiagnosticError]) -> Jso
     if isinstance(schema.get("enum"), list):
         schema["enum"] = [_as_type(option, kind) for option in schema["enum"]]
     try:
+        require_quick_compilation(schema)
         validator = Validator(schema)
     except ValueError as error:
         raise _argument_error(name, f"is not valid: {error}", "Fix its keys.") from None
