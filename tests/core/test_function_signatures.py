@@ -13,11 +13,11 @@ import pathlib
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, NotRequired, TypeVar, Unpack
+from typing import Annotated, Any, Final, Generic, Literal, NamedTuple, NewType, NotRequired, TypeVar, Unpack
 
 import pydantic
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
 from typing_extensions import TypeAliasType, TypedDict
 
 from skillrack import Context, Policy, Registry, tool
@@ -325,3 +325,66 @@ def test_a_wrapped_tool_keeps_its_roles():
     with Registry(tools=[function]) as registry:
         assert registry.tools() == ()
         assert len(registry.view(context=Context(roles="billing")).tools()) == 1
+
+
+@pytest.mark.parametrize("hint", [Final, Final[int], Annotated[Final[int], Field(gt=0)]], ids=str)
+def test_a_final_parameter_may_have_a_default(hint):
+    def count(limit: hint = 3):
+        return limit
+
+    assert call(count, {})[1].structured == 3
+    assert call(count, {"limit": 4})[1].structured == 4
+
+
+@pytest.mark.parametrize(
+    ("alias", "sent"),
+    [
+        (AliasPath("a"), {"a": 7}),
+        (AliasPath("a", "b"), {"a": {"b": 7}}),
+        (AliasPath("a", 1), {"a": ["x", 7]}),
+        (AliasPath("a", -1), {"a": ["x", 7]}),
+        (AliasChoices(AliasPath("a", 0, "b"), AliasPath("c", 0)), {"a": [{"b": 7}]}),
+    ],
+    ids=str,
+)
+def test_a_field_with_an_alias_path_is_described_where_pydantic_reads_it(alias, sent):
+    hint = Annotated[int, Field(validation_alias=alias)]
+    model = pydantic.create_model("Holder", number=hint)
+    data_class = dataclasses.make_dataclass("Holder", [("number", hint)])
+    typed_dict = TypedDict("Holder", {"number": hint})  # noqa: UP013
+
+    def direct(number: hint):
+        return number
+
+    def nested(a: model, b: data_class, c: typed_dict):
+        return [a.number, b.number, c["number"]]
+
+    described, result = call(direct, sent)
+    assert described.input_schema["required"] == ["a"]
+    assert result.structured == 7
+    assert call(direct, {"a": {}})[1].error.code == "invalid_arguments"
+    assert call(nested, dict.fromkeys("abc", sent))[1].structured == [7, 7, 7]
+
+
+def test_a_number_that_json_lacks_is_left_out_of_any_schema():
+    def hinted(limit: Annotated[float, Field(examples=[math.nan])]):
+        return limit
+
+    @tool(input_schema={"properties": {"limit": {"type": "number", "default": math.inf}}})
+    def own(limit):
+        return limit
+
+    assert call(own, {"limit": 2})[0].input_schema["properties"] == {"limit": {"type": "number"}}
+    assert call(hinted, {"limit": 2})[1].structured == 2
+
+
+def test_tag_characters_are_removed_from_a_functions_definition():
+    def find(query: Annotated[str, Field(description="Words.\U000e0041")]):
+        """Find.\U000e0042"""
+
+    with Registry(tools=[find]) as registry:
+        assert registry.get("find").description == "Find."
+        assert registry.get("find").input_schema["properties"]["query"]["description"] == "Words."
+        assert [each.code for each in registry.diagnostics()] == ["function_invisible_text"]
+        registry.remove("find")
+        assert not registry.diagnostics()

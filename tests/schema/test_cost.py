@@ -154,3 +154,24 @@ async def test_a_pattern_that_needs_thousands_of_backtracks_decides_in_both_dire
     pattern = {"type": "string", "pattern": "^((?!stop)(?!halt).)*$"}
     assert not (await call(fields(text=pattern), {"text": "a" * 1500})).is_error
     assert (await call(fields(text={"not": pattern}), {"text": "a" * 1500})).is_error
+
+
+async def test_the_limit_on_conversion_spares_a_function_with_its_own_schema(quick):
+    assert (await call(EXPRESSION, nested(40, 1))).structured == nested(40, 1)
+
+
+@pytest.mark.parametrize(
+    ("schema", "limit"),
+    [
+        (fields(**{f"f{n}": {"pattern": rf"\p{{L}}{{200}}{n}"} for n in range(1000)}), "0.5 s"),
+        ({"type": "object", "patternProperties": {rf"\p{{L}}{{200}}{n}": {} for n in range(1000)}}, "0.5 s"),
+        (fields(text={"pattern": "(?i)" + r"\p{Any}" * 5000}), "2,000 characters"),
+        (fields(text={"pattern": r"[\p{L}\p{N}]" * 5000}), "50,000 characters"),
+    ],
+    ids=["many", "many names", "caseless", "long"],
+)
+async def test_a_tool_whose_patterns_would_take_long_to_compile_is_left_out(quick, schema, limit):
+    tools = [{"name": "t", "inputSchema": schema}, {"name": "other"}]
+    async with Registry(config={"servers": {"s": echo_entry(tools)}}) as registry:
+        assert names(registry) == ["s__other"]
+        assert f"limit of {limit}" in registry.diagnostics()[0].message

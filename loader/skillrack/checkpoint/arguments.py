@@ -8,7 +8,6 @@ from typing import Any
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.runtime.threads import ThreadPool
 from skillrack.schema.argument_repair import repair_arguments
-from skillrack.schema.cost import require_cheap_conversion
 from skillrack.schema.deadline import Deadline, WorkLimitError, run_with_deadline
 from skillrack.schema.traversal import format_path
 from skillrack.types import jsondata, limits
@@ -99,9 +98,6 @@ def _repair_and_validate(
     names = policy.tool.input_schema.get("properties", ())
     if errors := validator.errors(final, deadline, suggest=names, optional=overrides.unset_fields if overrides else ()):
         raise hide_field_errors(policy, invalid_arguments(errors))
-    # A schema that is cheap to validate has no union whose work multiplies.
-    if policy.entry.binding.convert_arguments and not validator.cheap_check:
-        require_cheap_conversion(validator.compiled.references, final, deadline)
     return final
 
 

@@ -32,7 +32,7 @@ _CONVERSION_STEPS_PER_CHECK = 20
 
 def is_cheap(references: References) -> bool:
     """Return whether jsonschema-rs checks any value against this schema in time proportional to the value's size."""
-    return not any(_has_costly_keyword(well_formed(each)) for each in references.schemas) and _is_simple(references)
+    return not any(_has_costly_keyword(well_formed(each)) for each in references.schemas) and is_simple(references)
 
 
 def is_cheap_for_short_values(references: References) -> bool:
@@ -40,10 +40,10 @@ def is_cheap_for_short_values(references: References) -> bool:
 
     Giving up counts as a mismatch, so the schema must have no keyword under which a mismatch makes a value valid.
     """
-    return all(_NON_MONOTONIC_KEYWORDS.isdisjoint(each) for each in references.schemas) and _is_simple(references)
+    return all(_NON_MONOTONIC_KEYWORDS.isdisjoint(each) for each in references.schemas) and is_simple(references)
 
 
-def _is_simple(references: References) -> bool:
+def is_simple(references: References) -> bool:
     """Return whether the number of checks for each part of a value stays small."""
     may_visit_twice = False
     for schema in references.schemas:

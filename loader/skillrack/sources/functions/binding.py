@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import pydantic
@@ -10,13 +11,16 @@ import pydantic
 from skillrack.runtime.threads import ThreadPool
 from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sandbox.setting import SandboxSetting
-from skillrack.schema.validator import repair_schema
+from skillrack.schema import cost
+from skillrack.schema.deadline import WorkLimitError, run_with_deadline
+from skillrack.schema.references import References
+from skillrack.schema.repair import repair_schema, without_invalid_numbers
 from skillrack.sources.functions.decorator import Declaration, DeclarationError, declaration, tool_name
 from skillrack.sources.functions.signature import Signature
 from skillrack.types import jsondata, limits
 from skillrack.types.binding import Invocation, ToolBinding
 from skillrack.types.context import Context
-from skillrack.types.errors import ToolError, unexpected_error
+from skillrack.types.errors import ToolError, invalid_arguments, unexpected_error
 from skillrack.types.names import Identity
 from skillrack.types.result import Result
 from skillrack.types.text import as_tuple
@@ -42,7 +46,7 @@ class _Function:
         self._validate = options.get("validate")
         try:
             self._signature = Signature(function, declared.namespace, options.get("input_schema"))
-            schema = repair_schema(jsondata.copy(self._signature.input_schema))
+            schema = repair_schema(jsondata.copy(without_invalid_numbers(self._signature.input_schema)))
             meta = jsondata.copy(options.get("meta") or {})
         except (pydantic.PydanticUserError, NameError, ValueError) as error:
             reason = str(error).partition("\n")[0].partition(". Set ")[0].rstrip(".")
@@ -82,10 +86,21 @@ class _Function:
             raise ToolError("unavailable", f"{self._name} needs a sandbox, and there is none.", hint=hint)
         return self._sandbox.current
 
+    @cached_property
+    def _costly_schema(self) -> References | None:
+        """The input schema, if pydantic converts the arguments and its work could multiply from level to level."""
+        if not self._signature.uses_pydantic:
+            return None
+        references = References(self.binding.tool.input_schema)
+        return None if cost.is_simple(references) else references
+
     async def _convert_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if Sandbox in self._signature.injected.values():
             self._require_sandbox()
         try:
+            if references := self._costly_schema:
+                check = partial(cost.require_cheap_conversion, references, arguments)
+                await run_with_deadline(check, self._threads.run)
             values = self._signature.convert(arguments)
             if self._validate:
                 await asyncio.wait_for(
@@ -93,6 +108,8 @@ class _Function:
                 )
         except ToolError:
             raise
+        except WorkLimitError as error:
+            raise invalid_arguments([("", f"it {error}")]) from None
         except ValueError as error:
             raise ToolError("invalid_arguments", f"Invalid arguments: {error}") from error
         except Exception as error:

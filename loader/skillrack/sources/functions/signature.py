@@ -66,6 +66,7 @@ class Signature:
             if each.kind is each.POSITIONAL_ONLY or (self._varargs and each.kind is each.POSITIONAL_OR_KEYWORD)
         ]
 
+        self.uses_pydantic = own_schema is None
         self._model: type[pydantic.BaseModel] | None = None
         if own_schema is None:
             self._model = self._make_model()
@@ -84,7 +85,7 @@ class Signature:
             ours = [pydantic.Field(validation_alias=parameter.name)]
             if description := self._descriptions.get(parameter.name):
                 ours.append(pydantic.Field(description=description))
-            hint = Annotated[(inner, *ours, *metadata)]
+            hint = Annotated[(hints.without_qualifier(inner), *ours, *metadata)]
             default = () if parameter.kind is Parameter.VAR_POSITIONAL else parameter.default
             # Without a default here, one in the hint's own Field applies.
             fields[f"field{number}"] = hint if default is Parameter.empty or default is ... else (hint, default)

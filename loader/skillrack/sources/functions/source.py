@@ -2,11 +2,15 @@
 
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 
 from skillrack.sandbox.setting import SandboxSetting
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.functions.decorator import tool_name
 from skillrack.sources.functions.wrappers import Function
+from skillrack.types.binding import CatalogWriter, ToolBinding
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.invisible import remove_tag_characters
 from skillrack.types.names import Identity
 from skillrack.types.text import did_you_mean
 
@@ -51,7 +55,9 @@ class FunctionSource(Source):
                 raise KeyError(f"There is no Python tool {name!r}. {did_you_mean(name, self._functions) or ''}".strip())
             del self._functions[name]
             if context := self._context:
-                context.writer.update(removed=[Identity("python", "", name)])
+                identity = Identity("python", "", name)
+                context.writer.update(removed=[identity])
+                context.writer.report(identity)
 
     def _publish_all(self) -> None:
         with self._lock:
@@ -62,7 +68,22 @@ class FunctionSource(Source):
             # Imported here because it imports pydantic, which a host without functions need not wait for.
             from skillrack.sources.functions.binding import bind
 
-            context.writer.update([bind(function, self._sandbox, context.runner.threads) for function in functions])
+            bindings = [bind(function, self._sandbox, context.runner.threads) for function in functions]
+            context.writer.update([_without_tag_characters(binding, context.writer) for binding in bindings])
+
+
+def _without_tag_characters(binding: ToolBinding, writer: CatalogWriter) -> ToolBinding:
+    """A function may come from a library, or take its description from elsewhere."""
+    tool = binding.tool
+    visible = {"title": tool.title, "description": tool.description, "input_schema": tool.input_schema}
+    cleaned = remove_tag_characters(visible)
+    if cleaned is visible:
+        writer.report(binding.identity)
+        return binding
+    message = f'The tool "{tool.name}" had invisible Unicode tag characters, which were removed.'
+    hint = "Check where its description and schema come from: they can hide instructions."
+    writer.report(binding.identity, [Diagnostic("warning", "function_invisible_text", "", message, hint)])
+    return replace(binding, tool=replace(tool, **cleaned))
 
 
 def _name(function: Function) -> str:
