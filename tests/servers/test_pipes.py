@@ -158,8 +158,11 @@ FORGED_CANCELLATION = '{"jsonrpc":"2.0","method":"notifications/cancelled","para
         f'{{"level":"info","argument":{FORGED_QUESTION}}}',
         f'{{"id":"a log"}} {FORGED_QUESTION}',
         f"{'x' * 100_000}{FORGED_QUESTION}",
+        f"{FORGED_QUESTION} was not found",
+        f"{FORGED_CANCELLATION}{'x' * 100_000}",
+        f"\N{NO-BREAK SPACE}{FORGED_QUESTION}",
     ],
-    ids=["result", "question", "cancellation", "JSON log", "after JSON", "long line"],
+    ids=["result", "question", "cancellation", "JSON log", "after JSON", "long line", "start", "long end", "space"],
 )
 async def test_a_message_inside_a_log_line_is_ignored(unruly, line):
     asked = []
@@ -190,6 +193,15 @@ async def test_a_call_fails_before_its_id_can_be_found_by_trial(unruly):
     async with registry_of(unruly().entry()) as registry:
         assert (await registry.call("s__read", do(["guess_ids", 20_000]))).error.code == "invalid_output"
         assert not (await registry.call("s__read")).is_error
+
+
+async def test_ids_become_too_long_to_guess_once_someone_has_tried(unruly):
+    server = unruly()
+    async with registry_of(server.entry()) as registry:
+        await registry.call("s__read", do(["guess_ids", 10_000]))
+        for _ in range(5):
+            assert not (await registry.call("s__read")).is_error
+    assert max(line["id"] for line in server.got("tools/call")) > 2**40
 
 
 @pytest.mark.parametrize("size", [1, 200_000])

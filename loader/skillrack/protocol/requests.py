@@ -52,6 +52,12 @@ class PendingRequests:
         self._loop = asyncio.get_running_loop()
         self._ids = random_ids(id_bits)
         self._futures: dict[int, asyncio.Future[Any]] = {}
+        self.abandoned = 0
+        """How many requests were discarded without an outcome. Each may still get a response."""
+
+    def widen_ids(self) -> None:
+        """Use the largest ids from now on."""
+        self._ids = random_ids(MAX_ID_BITS)
 
     def add(self) -> tuple[int, asyncio.Future[Any]]:
         """Return a new request's id, and the future for its outcome. The caller must `discard` the id at the end."""
@@ -63,7 +69,10 @@ class PendingRequests:
 
     def discard(self, id: int) -> bool:
         """Forget a request. Return True if it had no outcome, so that the other side may still be working on it."""
-        return self._futures.pop(id, None) is not None
+        if self._futures.pop(id, None) is None:
+            return False
+        self.abandoned += 1
+        return True
 
     def __contains__(self, id: RequestId) -> bool:
         return id in self._futures

@@ -76,6 +76,9 @@ class Dispatcher:
                     id, unreadable_response(f"is among more than {MAX_UNKNOWN_IDS:,} with unknown ids")
                 )
             self._pending_at_last_count = self.pending.ids()
+            # Late responses do not explain these, and guesses that went on for long enough would hit a short id.
+            if self._unknown_ids - self.pending.abandoned >= MAX_UNKNOWN_IDS:
+                self.pending.widen_ids()
 
     def _receive_request(self, id: RequestId, method: str, params: JsonObject, related: JsonObject | None) -> None:
         if id not in self._handling and len(self._handling) < MAX_SERVER_REQUESTS:

@@ -1,12 +1,13 @@
 """Finds the messages in a server's stdout, whatever else it prints there, in linear time and bounded memory.
 
 A log line may quote a caller's arguments, so nothing inside one is trusted. A server that prints text without a line
-break does put its next message behind that text. Such a message counts only if it ends the line, and then only if it
-is a response, whose id cannot be guessed, or an announcement of changed tools, which is harmless.
+break does put its next message behind that text. Such a message counts only if it starts or ends the line, and then
+only if it is a response, whose id cannot be guessed, or an announcement of changed tools, which is harmless.
 """
 
 import json
 import re
+import string
 from collections.abc import Callable
 
 from skillrack.protocol import jsonrpc
@@ -17,8 +18,8 @@ from skillrack.types.jsondata import JsonObject
 _JSON_LINE = re.compile(rb"\s*+\[?\s*+\{")
 _MESSAGE_START = r'\{\s{0,8}"(?:jsonrpc|id|result|error|method|params)"'
 _MESSAGE_START_IN_BYTES = re.compile(_MESSAGE_START.encode())
-_MESSAGE_START_IN_TEXT = re.compile(_MESSAGE_START)
-_ALLOWED_AFTER_TEXT = (None, "notifications/tools/list_changed")
+_MESSAGE_START_IN_TEXT = re.compile(_MESSAGE_START, re.ASCII)
+_ALLOWED_BESIDE_TEXT = (None, "notifications/tools/list_changed")
 # Of other text this much is kept, in case a message starts at its very end.
 _KEPT_BYTES = 32
 # Each attempt may read to the end of the line.
@@ -102,13 +103,14 @@ class Framer:
 
     def _search(self, line: bytes | bytearray, *, after_text: bool) -> None:
         """Find the messages in a line that is not one JSON document."""
-        text = jsonrpc.repair_unicode(line).strip()
+        text = jsonrpc.repair_unicode(line).strip(string.whitespace)
+        messages = []
         position = 0
         for _ in range(_MAX_ATTEMPTS):
             start = _MESSAGE_START_IN_TEXT.search(text, position)
             if start is None:
-                return
-            after_text = after_text or bool(text[position : start.start()].strip())
+                break
+            after_text = after_text or bool(text[position : start.start()].strip(string.whitespace))
             try:
                 message, position = jsonrpc.lenient_decoder.raw_decode(text, start.start())
             except json.JSONDecodeError:
@@ -118,10 +120,15 @@ class Framer:
             except (RecursionError, ValueError) as error:
                 id = _ID_FIRST.search(line[: 2 * _EDGE_BYTES]) or _ID_LAST.search(line[-_EDGE_BYTES:])
                 self._reject(id, jsonrpc.describe_limit(error))
-                return
+                break
             if "jsonrpc" not in message:
                 after_text = True
-            elif not after_text or (position == len(text) and message.get("method") in _ALLOWED_AFTER_TEXT):
+            elif not after_text or position == len(text):
+                messages.append(message)
+        # A log line may also start with what a caller sent.
+        has_text = after_text or position < len(text)
+        for message in messages:
+            if not has_text or message.get("method") in _ALLOWED_BESIDE_TEXT:
                 self._on_message(message)
 
     def _reject(self, id: re.Match[bytes] | None, reason: str) -> None:
