@@ -34,6 +34,8 @@ _WORD_BOUNDARY = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+")
 _KNOWN_FORMAT = re.compile(
     r"(?<![\w-])(?:gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_(?:live|test)_|xox[abprs]-|AKIA|AIza|hf_|ntn_|eyJ)[\w.-]{16,}"
 )
+# The address of a webhook ends in its only credential.
+_WEBHOOK_TOKEN = re.compile(r"(?:://hooks\.[\w.-]++|/webhooks?)/(?:[\w-]++/){0,5}+([\w-]{16,})")
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY-----([^-]+)-----END")
 _RANDOM_RUN = re.compile(r"[A-Za-z0-9+/]{16,}|[0-9a-fA-F-]{32,}")
 _LOCATION = re.compile(r"^(?:~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://)|\.(?:json|pem|key|txt|ya?ml|toml|env|p12|pickle)$")
@@ -67,6 +69,7 @@ def credentials(entry: ServerEntry, variables: Mapping[str, str]) -> set[str]:
     found: set[str] = set()
     for text in texts:
         named += _embedded_values(text)
+        found.update(token for token in _WEBHOOK_TOKEN.findall(text) if _looks_random(token))
         found.update(token for token in _KNOWN_FORMAT.findall(text) if _looks_random(token))
         for body in _PRIVATE_KEY.findall(text):
             found.update(line for line in body.replace("\\n", "\n").split() if len(line) >= _MIN_UNIFORM_LENGTH)

@@ -1,12 +1,14 @@
 """Untrusted text in messages: escaping, shortening, suggestions and masking."""
 
+import html
 import json
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import cached_property
 from heapq import nlargest
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 BOOLEAN_WORDS = {
     "true": True,
@@ -25,6 +27,12 @@ MASK = "***"
 MIN_SECRET_LENGTH = 4
 # Edit distance is slow, so only this many of the likeliest names get it.
 _CANDIDATES = 50
+# What the JSON encoders of PHP, Go and .NET also escape by default.
+_OPTIONAL_JSON_ESCAPES = (
+    {ord("/"): "\\/"},
+    {ord(character): f"\\u{ord(character):04x}" for character in "<>&"},
+    {ord(character): f"\\u{ord(character):04X}" for character in "<>&'+`"},
+)
 _INTEGRAL_FLOAT = re.compile(r"-?[0-9]+\.0")
 
 
@@ -76,6 +84,14 @@ class Masker:
         more._secrets |= self._secrets
         return more
 
+    def occurs_in_json(self, encoded: str) -> bool:
+        """Whether some string or number in JSON text, written without needless escapes, may have a secret."""
+        return any(secret in encoded for secret in self._secrets_in_json)
+
+    @cached_property
+    def _secrets_in_json(self) -> set[str]:
+        return {json.dumps(secret, ensure_ascii=False)[1:-1] for secret in self._secrets}
+
     def text(self, text: str) -> str:
         # Longest first, so that a secret which contains another is masked entirely. A short one counts only as a word.
         found = sorted((secret for secret in self._secrets if secret in text), key=len, reverse=True)
@@ -95,9 +111,13 @@ class Masker:
 
 
 def _forms(secret: str) -> tuple[str, ...]:
-    """The ways in which a server or a library may repeat a value: as it is, in a URL, in JSON, in a repr."""
-    in_json = (json.dumps(secret, ensure_ascii=escaped)[1:-1] for escaped in (True, False))
-    return *_number_forms(secret), quote(secret, safe="", errors="replace"), *in_json, repr(secret)[1:-1]
+    """The ways in which a server or a library may repeat a value: as it is, in a URL, JSON, HTML or a repr."""
+    if secret.isascii() and secret.replace("-", "").replace("_", "").isalnum():
+        return (secret,)
+    in_url = (encode(secret, safe, errors="replace") for encode in (quote, quote_plus) for safe in ("", "/"))
+    in_json = [json.dumps(secret, ensure_ascii=escaped)[1:-1] for escaped in (True, False)]
+    in_json += [text.translate(escapes) for text in in_json for escapes in _OPTIONAL_JSON_ESCAPES]
+    return *_number_forms(secret), *in_url, *in_json, html.escape(secret), repr(secret)[1:-1]
 
 
 def _number_forms(text: str) -> tuple[str, ...]:
