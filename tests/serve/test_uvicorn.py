@@ -1,6 +1,7 @@
 """The limits that apply before authentication. They rely on uvicorn's internals, so this is also its contract test."""
 
 import asyncio
+import json
 import socket
 from contextlib import ExitStack, asynccontextmanager, suppress
 
@@ -21,7 +22,7 @@ KIB = 1024
 async def server():
     """The port, and the future that stops the server."""
     stop = asyncio.get_running_loop().create_future()
-    async with Registry(tools=[functions.wait, functions.add]) as registry:
+    async with Registry(tools=[functions.wait, functions.add, functions.repeat]) as registry:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             app = create_app(registry, authenticate=rig.by_name)
             serving = asyncio.create_task(uvicorn_server.serve(app, listener, stop, 1))
@@ -151,3 +152,23 @@ async def test_on_shutdown_it_stops_listening_first_and_still_serves_open_connec
         await eventually(is_refused)
         writer.write(HEALTH + b"\r\n")
         assert b" 200 " in await read_until_closed(reader)
+
+
+@pytest.fixture
+def short_time_to_read(monkeypatch):
+    monkeypatch.setattr(uvicorn_server, "_UNREAD_SECONDS", 1)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="This system has no TCP_USER_TIMEOUT.")
+async def test_a_client_that_does_not_read_its_response_is_disconnected(short_time_to_read, port):
+    def is_served():
+        sockets = psutil.Process().net_connections("tcp")
+        return any(each.laddr.port == port and each.status == psutil.CONN_ESTABLISHED for each in sockets)
+
+    body = json.dumps(rig.plain("repeat", size=20 * KIB * KIB)["json"]).encode()
+    head = "POST /tools HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer bob\r\nContent-Type: application/json\r\n"
+    async with connection(port) as (reader, writer):
+        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        assert b" 200 " in await reader.readline()
+        assert is_served()
+        await eventually(lambda: not is_served())
