@@ -30,6 +30,7 @@ S = TypeVar("S")
 # Views for single requests come and go. This many distinct stacks of policies stay compiled for the next one.
 _MAX_POLICY_STACKS = 256
 _MAX_SEARCH_INDEXES = 8
+_NOT_OPEN = "The registry is not open. Use `async with Registry(...)` or `with Registry(...)`."
 
 
 class RegistryState:
@@ -73,11 +74,12 @@ class RegistryState:
 
     def require_opened(self) -> None:
         if not self.was_opened:
-            raise RuntimeError("The registry is not open. Use `async with Registry(...)` or `with Registry(...)`.")
+            raise RuntimeError(_NOT_OPEN)
 
     def require_loop(self) -> None:
         """Raise RuntimeError unless calls can be made from this process now."""
-        self.require_opened()
+        if not self.was_opened:
+            raise RuntimeError(_NOT_OPEN)
         if self.runner.forked:
             raise RuntimeError("This registry belongs to the parent process. Open one in each worker, after the fork.")
         # Without its loop the registry would not notice a policy that has become stricter.

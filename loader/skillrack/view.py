@@ -88,9 +88,7 @@ class View:
         Raises:
             RuntimeError: The registry was never opened, its loop has stopped, or it belongs to the parent process.
         """
-        return await CallPipeline(
-            self._scope, name, arguments, timeout=timeout, on_progress=on_progress, approved=approved
-        ).run()
+        return await CallPipeline(self._scope, name, arguments, timeout, on_progress, approved).run()
 
     def call_sync(
         self,

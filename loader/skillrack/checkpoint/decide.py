@@ -11,12 +11,13 @@ from skillrack.types.result import Decision
 async def decide(call: PreparedCall) -> Decision:
     """Return "allowed" or "approved". Raises `approval_required` or `denied`."""
     request = call.request
-    name = call.policy.entry.name
-    _refuse_if_denied(call.policy, call.arguments)
+    if call.policy.deny_rules:
+        _refuse_if_denied(call.policy, call.arguments)
     reason = call.policy.approval_reason_for(call.arguments)
     if reason is None and request.approved is None:
         return "allowed"
 
+    name = call.policy.entry.name
     # A digest is checked even if the call no longer needs approval, so that what runs is what was approved.
     why = reason or "the approval that was given is for another call"
     approval = build_request(call.policy, call.arguments, request.context, f"{name} needs approval: {why}.")
@@ -38,6 +39,6 @@ async def decide(call: PreparedCall) -> Decision:
 
 
 def _refuse_if_denied(policy: ToolPolicy, arguments: JsonObject) -> None:
-    if policy.deny_rules and (rule := policy.denying_rule(arguments)):
+    if rule := policy.denying_rule(arguments):
         message = f'{policy.entry.name} was not run: the policy denies it (rule "{rule.text}").'
         raise ToolError("denied", message, {"rule": rule.text}, "Do not try to do the same in another way.")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from skillrack.checkpoint.output import check_output
 from skillrack.checkpoint.request import PreparedCall
+from skillrack.runtime.cancel_scope import CancelScope
 from skillrack.runtime.loop import run_on
 from skillrack.types import limits
 from skillrack.types.binding import Invocation
@@ -44,7 +45,7 @@ class Execution:
         self._loop = asyncio.get_running_loop()
         self._thread_id = threading.get_ident()
         self._started = self._last_activity = self._loop.time()
-        self._timeout: asyncio.Timeout | None = None
+        self._timeout: CancelScope | None = None
         self._reports: deque[_Report] | None = None
         self._reporter: asyncio.Task[None] | None = None
         self._open_questions = 0
@@ -52,11 +53,11 @@ class Execution:
     async def run(self) -> Result:
         runner = self.view.state.runner
         batched = self._loop is runner.loop and self._seconds > runner.timer.INTERVAL
-        timeout = self._timeout = asyncio.Timeout(None)
+        timeout = self._timeout = CancelScope(self._loop)
         token = CURRENT_CONTEXT.set(self.context)
         self._variables = contextvars.copy_context()
         try:
-            async with timeout:
+            with timeout:
                 if batched:
                     runner.timer.add(self._set_deadline)
                 else:
@@ -71,7 +72,7 @@ class Execution:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
-            if timeout.expired():
+            if timeout.expired:
                 raise self._timeout_error() from None
             raise unexpected_error(self._entry.name, error) from error
         finally:
@@ -81,7 +82,9 @@ class Execution:
             if self._reporter:
                 self._reporter.cancel()
             CURRENT_CONTEXT.reset(token)
-        return result if result.error else await check_output(self._entry, result, runner.threads)
+        if result.error or (result.structured is None and self._entry.output_validator is None):
+            return result
+        return await check_output(self._entry, result, runner.threads)
 
     async def in_thread(self, function: Callable[..., T], *args: Any) -> T:
         threads = self.view.state.runner.threads
@@ -97,18 +100,18 @@ class Execution:
     @property
     def timed_out(self) -> bool:
         """Whether the timeout is what has cancelled the running call."""
-        return self._timeout is not None and self._timeout.expired()
+        return self._timeout is not None and self._timeout.expired
 
     def _restart_timeout(self) -> None:
         self._last_activity = self._loop.time()
         self._set_deadline()
 
     def _set_deadline(self) -> None:
-        if self._timeout and not self._timeout.expired():
+        if self._timeout:
             deadline = self._started + max(limits.MAX_CALL_SECONDS, self._seconds)
             if not self._open_questions:
                 deadline = min(deadline, self._last_activity + self._seconds)
-            self._timeout.reschedule(deadline)
+            self._timeout.cancel_at(deadline)
 
     def _timeout_error(self) -> ToolError:
         capped = self._seconds < limits.MAX_CALL_SECONDS <= self._loop.time() - self._started

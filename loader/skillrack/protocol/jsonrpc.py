@@ -1,5 +1,6 @@
 """JSON-RPC messages: building them, and converting them to and from bytes."""
 
+import gc
 import json
 import logging
 import math
@@ -11,13 +12,15 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR, RpcError
-from skillrack.types import jsondata
+from skillrack.types import jsondata, limits
+from skillrack.types.collector import collector_paused
 from skillrack.types.jsondata import JsonObject
 
 log = logging.getLogger("skillrack")
 
 RequestId = int | str
 
+_LARGE_BYTES = 64 * limits.KIB
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(r"(\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F]..")
 
@@ -163,6 +166,9 @@ def parse_server_messages(data: bytes | bytearray) -> list[JsonObject]:
         json.JSONDecodeError: `data` is not JSON.
         ValueError: It is JSON past a limit. The text completes the sentence "The response ...".
     """
+    if len(data) > _LARGE_BYTES and gc.isenabled():
+        with collector_paused():
+            return parse_server_messages(data)
     try:
         parsed = from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError:

@@ -79,17 +79,16 @@ class ExecutionIds:
 
     def __init__(self) -> None:
         self._prefix = os.urandom(10).hex()
-        self._numbers = count(1)
+        self._numbers = count(10**11)  # Twelve digits, so that all ids have the same length.
 
     def assign(self, context: Context) -> Context:
         """A copy of `context` for one new call."""
         parent = CURRENT_CONTEXT.get() or context
         # Not dataclasses.replace, which takes three times as long, on every call.
+        fields = context.__dict__.copy()
+        fields["metadata"] = {**context.metadata}
+        fields["execution_id"] = f"{self._prefix}{next(self._numbers)}"
+        fields["parent_execution_id"] = parent.execution_id or parent.parent_execution_id
         copy = object.__new__(type(context))
-        vars(copy).update(
-            vars(context),
-            metadata=dict(context.metadata),
-            execution_id=f"{self._prefix}{next(self._numbers):012x}",
-            parent_execution_id=parent.execution_id or parent.parent_execution_id,
-        )
+        object.__setattr__(copy, "__dict__", fields)
         return copy

@@ -1,5 +1,6 @@
 """JSON as this project handles it: bounded in depth, valid Unicode, finite numbers."""
 
+import gc
 import json
 import math
 import re
@@ -8,11 +9,14 @@ from hashlib import sha256
 from typing import Any
 
 from skillrack.types import limits
+from skillrack.types.collector import collector_paused
 from skillrack.types.text import replace_surrogates
 
 JsonObject = dict[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MANY_ITEMS = 1000
+_ALWAYS_VALID = frozenset({int, bool, type(None)})
 TOO_DEEP = f"is nested past the limit of {limits.DATA_DEPTH} levels"
 
 _COMPACT = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False, allow_nan=False)
@@ -77,21 +81,25 @@ def is_strict(value: Any) -> bool:
     level: list[Any] = [value]
     for _ in range(limits.DATA_DEPTH + 1):
         below: list[Any] = []
+        keys: set[Any] = set()  # Records repeat theirs, so each is checked only once.
         is_nested = False
         for item in level:
             kind = type(item)
             if kind is str:
                 if not item.isascii() and _SURROGATE.search(item):
                     return False
-            elif kind is dict or kind is list:
+            elif kind is dict:
+                is_nested = True
+                keys.update(item)
+                below += item.values()
+            elif kind is list:
                 is_nested = True
                 below += item
-                if kind is dict:
-                    below += item.values()
             elif kind is float and not math.isfinite(item):
                 return False
         if not is_nested:
             return True
+        below += keys
         level = below
     return False
 
@@ -103,34 +111,51 @@ def copy(value: Any, depth: int = 0) -> Any:
         NotJsonError: The value is too deep, or holds something that JSON cannot carry.
     """
     kind = type(value)
-    if kind is str:
-        if not value.isascii() and _SURROGATE.search(value):
-            raise NotJsonError("holds half of a Unicode surrogate pair")
-        return value
-    if kind is int or kind is bool or value is None:
-        return value
-    if kind is float:
-        if not math.isfinite(value):
-            raise NotJsonError("is not a finite number")
+    copied: Any
+    if kind is dict:
+        copied = value.copy()
+        items = copied.items()
+        try:
+            keys = "".join(copied)
+        except TypeError:
+            raise NotJsonError("has a key that is not a string") from None
+        if not keys.isascii():
+            copy(keys)
+    elif kind is list or kind is tuple:
+        if len(value) > _MANY_ITEMS and gc.isenabled():
+            with collector_paused():
+                return copy(value, depth)
+        copied = [*value]
+        items = enumerate(copied)
+    else:
+        return _copy_other(value, depth)
+    if depth >= limits.DATA_DEPTH:
+        raise NotJsonError(TOO_DEEP)
+    for key, item in items:
+        # Most items can stay as they are. A call for each would double the time for a list of records.
+        kind = type(item)
+        if item.isascii() if kind is str else kind in _ALWAYS_VALID or (kind is float and math.isfinite(item)):
+            continue
+        try:
+            copied[key] = copy(item, depth + 1)
+        except NotJsonError as error:
+            if isinstance(key, str):
+                error.path.insert(0, key)
+            raise
+    return copied
+
+
+def _copy_other(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind is str and not value.isascii() and _SURROGATE.search(value):
+        raise NotJsonError("holds half of a Unicode surrogate pair")
+    if kind is float and not math.isfinite(value):
+        raise NotJsonError("is not a finite number")
+    if kind is str or kind is float or kind in _ALWAYS_VALID:
         return value
     if depth >= limits.DATA_DEPTH:
         raise NotJsonError(TOO_DEEP)
-    if kind is list or kind is tuple:
-        return [copy(item, depth + 1) for item in value]
-    if kind is dict or isinstance(value, Mapping):
-        copied = {}
-        for key, item in value.items():
-            if not isinstance(key, str):
-                raise NotJsonError("has a key that is not a string")
-            if not key.isascii():
-                copy(key)
-            try:
-                copied[key] = copy(item, depth + 1)
-            except NotJsonError as error:
-                error.path.insert(0, key)
-                raise
-        return copied
-    return copy(convert(value), depth + 1)
+    return copy(dict(value.items()), depth) if isinstance(value, Mapping) else copy(convert(value), depth + 1)
 
 
 def convert(value: Any) -> Any:

@@ -67,15 +67,16 @@ class Result:
         meta: Mapping[str, Any] | None = None,
     ) -> None:
         # The generated __init__ of a frozen class, with dataclasses.replace, would be a fifth of a call's cost.
-        vars(self).update(
-            _parts=(content,) if isinstance(content, str) else tuple(content),
-            structured=structured,
-            error=error,
-            duration=duration,
-            usage=usage,
-            decision=decision,
-            meta=meta,
-        )
+        fields = {
+            "_parts": (content,) if isinstance(content, str) else tuple(content),
+            "structured": structured,
+            "error": error,
+            "duration": duration,
+            "usage": usage,
+            "decision": decision,
+            "meta": meta,
+        }
+        object.__setattr__(self, "__dict__", fields)
 
     @property
     def is_error(self) -> bool:
@@ -153,7 +154,7 @@ def replace_result(result: Result, **fields: Any) -> Result:
     if "content" in fields:
         return replace(result, **fields)
     copy = object.__new__(type(result))
-    vars(copy).update(vars(result), **fields)
+    object.__setattr__(copy, "__dict__", result.__dict__ | fields)
     return copy
 
 
