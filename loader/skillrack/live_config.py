@@ -5,14 +5,14 @@ restricts at once, while what it launches or permits waits for approval.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from skillrack.catalog.snapshot import Entry
-from skillrack.config import changes, sandbox
+from skillrack.config import added, changes, sandbox
 from skillrack.config.files import ConfigFiles
-from skillrack.config.load import Config, Origin
+from skillrack.config.load import Config, File, Origin
 from skillrack.config.schema import SandboxSettings
 from skillrack.config.spec import ServerSpec
 from skillrack.policy.approval import ask_approver, build_request
@@ -25,7 +25,8 @@ from skillrack.types.binding import Invocation, ToolBinding
 from skillrack.types.call import Approver
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import Diagnostic
-from skillrack.types.errors import ToolError
+from skillrack.types.errors import ConfigError, ToolError
+from skillrack.types.events import ServerStatus
 from skillrack.types.jsondata import digest
 from skillrack.types.tool import builtin_tool
 
@@ -53,6 +54,9 @@ class LiveConfig(Source):
         self._accepted = self._latest = self._files.config
         self._last_usable: dict[str, ServerSpec] = {}
         """The accepted remote servers, as they were before their entry or a secret last failed to load."""
+        self._added: dict[str, File] = {}
+        self._pending: list[Diagnostic] = []
+        """Says what the edit in `_latest` would do, while it waits for approval."""
         self._approval: asyncio.Task[None] | None = None
         self._sandbox: SandboxSettings | None = None
         self._loaded = False
@@ -73,6 +77,44 @@ class LiveConfig(Source):
     async def aclose(self) -> None:
         self._closed = True
 
+    async def add_server(self, id: str, entry: Mapping[str, Any]) -> ServerStatus:
+        """See `EditableView.add_server`."""
+        file = await self._context.runner.threads.run(added.read, id, entry)
+        if self._closed:
+            raise RuntimeError("The registry is closed.")
+        if id not in self._added and (existing := self._accepted.servers.get(id)):
+            raise ConfigError(f'{existing.source} already has a server "{id}".', "Use another id.", added.SOURCE)
+        self._added[id] = file
+        self._apply()
+        return await self._servers.wait_opened(id)
+
+    async def remove_server(self, id: str) -> None:
+        """See `EditableView.remove_server`."""
+        if self._added.pop(id, None) is None:
+            hint = "Edit the config, or use stop_server." if id in self._accepted.servers else "See servers()."
+            raise ValueError(f'No server "{id}" was added with add_server. {hint}')
+        self._apply()
+        await self._servers.wait_stopped(id)
+
+    def _apply(self) -> None:
+        """Put the accepted config and the added servers in force, under the restrictions of an edit that waits."""
+        versions = [self._accepted, self._latest] if self._pending else [self._accepted]
+        configs = [added.with_added(config, self._added) for config in versions]
+        self._state.set_config_policies(tuple(config.policy for config in configs), notify=self._loaded)
+        self._set_sandbox(self._accepted.sandbox)
+        self._context.writer.report(self, [*configs[-1].diagnostics, *self._pending])
+        self._servers.pin([config.pins for config in configs])
+        specs = {id: [config.servers[id] for config in configs] for id in configs[0].servers}
+        # The first of a server's specs is the one that runs, so a rule that disables an added server applies at once.
+        self._servers.configure({id: sorted(each, key=lambda spec: spec.usable) for id, each in specs.items()})
+
+    def _grants(self, new: Config, *, in_full: bool) -> list[str]:
+        """Also without the added servers, since a config's server of the same id starts when one is removed."""
+        pairs = [(self._accepted, new)]
+        if self._added:
+            pairs.append((added.with_added(self._accepted, self._added), added.with_added(new, self._added)))
+        return list(dict.fromkeys(line for pair in pairs for line in changes.grants(*pair, in_full=in_full)))
+
     def _accept(self, config: Config) -> None:
         if self._closed:
             return
@@ -84,21 +126,20 @@ class LiveConfig(Source):
             if (server.usable and server.entry.url) or (server.problem and id in self._last_usable)
         }
         self._files.accepted = config.files
-        self._state.set_config_policies((config.policy,), notify=self._loaded)
-        self._set_sandbox(config.sandbox)
-        self._context.writer.report(self, config.diagnostics)
-        self._servers.pin((config.pins,))
-        self._servers.configure({id: (server,) for id, server in config.servers.items()})
+        self._pending = []
+        self._apply()
 
     def _on_edit(self) -> None:
         new = self._files.config
-        if new == self._latest or self._closed:
+        # Another host's rules may be about a server that is added, and then they leave no trace in a Config.
+        same_rules = [file.host_rules for file in new.files] == [file.host_rules for file in self._latest.files]
+        if (new == self._latest and same_rules) or self._closed:
             return
         self._restore_servers(new)
         if self._state.sandbox.is_own:
             # The config's sandbox has no effect, so an edit to it permits nothing.
             self._accepted = replace(self._accepted, sandbox=new.sandbox)
-        grants = changes.grants(self._accepted, new, in_full=False)
+        grants = self._grants(new, in_full=False)
         if not grants or self._trusted:
             self._accept(new)
             return
@@ -106,13 +147,13 @@ class LiveConfig(Source):
         self._latest = new
         paths = self._edited_paths(new)
         if self._approve:
-            shown = changes.grants(self._accepted, new, in_full=True)
+            shown = self._grants(new, in_full=True)
             self._approval = self._context.runner.spawn(self._ask(self._approve, new, paths, shown))
-        self._apply_restrictions(new)
+        self._accept_removals(new)
         message = "an edit waits for approval. It would:" + "".join(f"\n- {grant}" for grant in grants)
         hint = "If the edit is yours, call registry.reload() or restart the host."
-        pending = Diagnostic("warning", "config_pending", paths, message, hint)
-        self._context.writer.report(self, [*new.diagnostics, pending])
+        self._pending = [Diagnostic("warning", "config_pending", paths, message, hint)]
+        self._apply()
 
     def _restore_servers(self, new: Config) -> None:
         """A secret's file may be missing for a moment while it is replaced. Its server then needs no new approval."""
@@ -130,7 +171,7 @@ class LiveConfig(Source):
         edited = [origin for origin, before, after in versions if before != after]
         return ", ".join(origin.source for origin in edited or self._origins if origin.path)
 
-    def _apply_restrictions(self, new: Config) -> None:
+    def _accept_removals(self, new: Config) -> None:
         """What an edit removes or disables stays so, even if the rest of it is never approved."""
         kept = {
             id: changes.with_rotated_headers(self._accepted.servers[id], server) if server.usable else server
@@ -141,10 +182,6 @@ class LiveConfig(Source):
         self._accepted = replace(
             self._accepted, servers=kept, sandbox=sandbox.intersection(self._accepted.sandbox, new.sandbox)
         )
-        self._set_sandbox(self._accepted.sandbox)
-        self._state.set_config_policies((self._accepted.policy, new.policy))
-        self._servers.pin((self._accepted.pins, new.pins))
-        self._servers.configure({id: (server, new.servers[id]) for id, server in kept.items()})
 
     def _set_sandbox(self, settings: SandboxSettings | None) -> None:
         if settings != self._sandbox or not self._loaded:

@@ -11,6 +11,7 @@ from skillrack.config.schema import Annotations
 from skillrack.config.secrets import SECRET_NAME
 from skillrack.config.spec import ServerSpec
 from skillrack.types import jsondata
+from skillrack.types.context_values import as_written
 from skillrack.types.policy import TIERS, Policy
 from skillrack.types.text import MASK
 
@@ -74,6 +75,11 @@ def _server_grants(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> It
         yield f'expose more tools of server "{new.id}"'
     if _RESOURCE_SETTINGS.index(new.entry.resources) > _RESOURCE_SETTINGS.index(old.entry.resources if old else None):
         yield f'expose the resources, prompts and skills of server "{new.id}"'
+    if old and old.entry.roles and not new.entry.roles:
+        yield f'stop requiring a role for server "{new.id}"'
+    elif old and old.entry.roles:
+        for role in sorted(new.entry.required_roles - old.entry.required_roles):
+            yield f'let the role {role} use server "{new.id}"'
     declared = old.entry.annotations if old else {}
     for name in sorted(declared.keys() | new.entry.annotations.keys()):
         was = declared.get(name, Annotations())
@@ -151,5 +157,6 @@ def _policy_grants(old: Policy, new: Policy, in_full: bool) -> Iterator[str]:
         yield from (f"show the argument {path} of {pattern}" for path in shown)
     for pattern in sorted({*old.fixed_arguments, *new.fixed_arguments}):
         if old.fixed_arguments.get(pattern) != new.fixed_arguments.get(pattern):
-            values = f" to {jsondata.readable(new.fixed_arguments.get(pattern, {}))}" if in_full else ""
+            written = {path: as_written(value) for path, value in new.fixed_arguments.get(pattern, {}).items()}
+            values = f" to {jsondata.readable(written)}" if in_full else ""
             yield f"change the fixed arguments of {pattern}{values}"

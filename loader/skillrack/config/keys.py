@@ -48,11 +48,11 @@ _KNOWN = (
 )
 # Restrictions that an entry cannot express here.
 _UNSUPPORTED_RESTRICTIONS = (
-    *("policy", "allow", "deny", "ask", "read_only", "roles", "hidden_arguments", "fixed_arguments"),
+    *("policy", "allow", "deny", "ask", "read_only", "hidden_arguments", "fixed_arguments"),
     *("include_tags", "exclude_tags"),
 )
 _RESTRICTIONS = (
-    *("sandbox", "tool_filter", "disabled", "enabled", "annotations", "user_headers"),
+    *("sandbox", "tool_filter", "disabled", "enabled", "annotations", "user_headers", "roles"),
     *(*ALLOW_LISTS, *DENY_LISTS, *_UNSUPPORTED_RESTRICTIONS),
 )
 _RESTRICTING_WORDS = re.compile(

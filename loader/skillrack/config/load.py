@@ -126,13 +126,12 @@ def _file_policy(file: File, winners: Mapping[str, ServerSpec]) -> FilePolicy:
         server_rules = _rules_for(id, file)
         deny += rules.policy_patterns(id, server_rules, "deny")
         ask += rules.policy_patterns(id, server_rules, "ask")
+    entries = {id: server.entry for id, server in file.servers.items() if winners[id] is server}
     approved = frozenset(
-        (id, strip_server_prefix(id, name))
-        for id, server in file.servers.items()
-        if winners[id] is server
-        for name in server.entry.auto_approve
+        (id, strip_server_prefix(id, name)) for id, entry in entries.items() for name in entry.auto_approve
     )
-    return FilePolicy(replace(file.policy, deny=tuple(deny), ask=tuple(ask)), file.profiles, approved)
+    roles = frozenset((id, entry.required_roles) for id, entry in entries.items() if entry.roles)
+    return FilePolicy(replace(file.policy, deny=tuple(deny), ask=tuple(ask)), file.profiles, approved, roles)
 
 
 def _diagnostics(

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool
 from skillrack.types import limits
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.policy import Tier
+from skillrack.types.text import as_tuple
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -104,8 +105,16 @@ class ServerEntry(Model):
         None, description="Whether to use its resources, prompts and skills. If left out: unless a tool is restricted."
     )
     auto_approve: tuple[str, ...] = Field((), description="Exact names of this server's tools that need no approval.")
+    roles: Annotated[str, Field(min_length=1)] | Annotated[tuple[str, ...], Field(min_length=1)] | None = Field(
+        None, description="Its tools exist only for a caller with one of these roles."
+    )
     annotations: dict[str, Annotations] = Field({}, description="By the server's own tool names.")
     sandbox: SandboxEntry | None = None
+
+    @property
+    def required_roles(self) -> frozenset[str]:
+        """Empty if the server is for every caller."""
+        return frozenset(as_tuple(self.roles or ()))
 
 
 LAUNCH_FIELDS = (

@@ -57,6 +57,8 @@ def translate(raw: Any, container: str, warn: Warn) -> JsonObject:
         raise _invalid("its entry is not an object.", 'Write {"command": "..."} or {"url": "..."}.')
     for key in duplicate_keys(raw):
         raise _invalid(f'the key "{key}" appears twice.', "Keep one.")
+    if raw.get("roles") in ("", []):
+        raise _invalid('"roles" is empty.', 'Name at least one role, or remove "roles" to let every caller use it.')
     raw = {key: value for key, value in raw.items() if value is not None and value != ""}
     if raw.get("source") == "extension":
         raise _invalid("one of Zed's extensions supplies it.", 'Give its "command" and "args" instead.')

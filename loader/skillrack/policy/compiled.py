@@ -96,6 +96,8 @@ class CompiledPolicy:
         self._deny = _Restrictions(text for policy in every for text in policy.deny)
         self._ask = _Restrictions(text for policy in every for text in policy.ask)
         self.required_roles = [(matcher((each,)), roles) for policy in every for each, roles in policy.roles.items()]
+        server_roles = {each for config in configs for file in config for each in file.server_roles}
+        self.required_roles += [(matcher((f"server:{id}",)), roles) for id, roles in server_roles]
         self._overrides = _OverrideRules(stacks, for_tenants=False)
         self._tenant_overrides = _OverrideRules(stacks, for_tenants=True)
         self.hidden_fields = self._overrides.hidden

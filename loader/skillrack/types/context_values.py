@@ -55,6 +55,11 @@ def parse_fixed_value(value: Any) -> Any:
     return ContextTemplate(text)
 
 
+def as_written(value: Any) -> Any:
+    """The reverse of `parse_fixed_value`."""
+    return jsondata.parse(value.json) if isinstance(value, ContextTemplate) else value
+
+
 def _map_strings(value: Any, function: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
         for key in filter(_REFERENCE.search, value):

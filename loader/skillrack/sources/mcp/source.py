@@ -65,6 +65,20 @@ class ServerSource(Source):
         if self._opening:
             await asyncio.wait(self._opening, timeout=_OPENING_SECONDS)
 
+    async def wait_opened(self, id: str) -> ServerStatus:
+        """Return the status of a server that has just been configured, once it has listed its tools or failed."""
+        server = self._get(id)
+        await server.open(lazy=self._lazy)
+        return server.status()
+
+    async def wait_stopped(self, id: str) -> None:
+        """Return when a server that has just been left out of `configure` has stopped, and forget its hints."""
+        self._context.hint_histories.pop(id, None)
+        if server := self._stopping.get(id):
+            await server.stop(drain=True)
+            if self._stopping.get(id) is server:
+                del self._stopping[id]
+
     async def load(self) -> None:
         for history in self._context.hint_histories.values():
             history.clear()

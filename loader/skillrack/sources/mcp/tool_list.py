@@ -112,7 +112,7 @@ class ToolList:
             )
             unchanged = usable == before.definitions
             # A start always renews the cache, which expires with age.
-            if spec.client is None and (starting or not unchanged):
+            if spec.uses_cache and (starting or not unchanged):
                 cache.write(spec.launch, list(usable.values()))
             return before.rebuild(known if unchanged else usable, specs, self._bind), problems
 

@@ -32,7 +32,8 @@ async def fill(skill: Skill, arguments: JsonObject, renderer: Renderer) -> str:
     words, unplaced = _words(skill, values.get(FREE_TEXT) or "")
     variables = skill.plugin.variables if skill.plugin else {}
     slot_values = values | words | {body.variable_slot(name): value for name, value in variables.items()}
-    slot_values[body.FOLDER] = skill.folder
+    if skill.folder:
+        slot_values[body.FOLDER] = skill.folder
     if skill.is_jinja:
         text = await _render(skill, values, slot_values, renderer)
     else:

@@ -31,8 +31,10 @@ class SkillSource(Source):
 
     def __init__(self, folders: Sequence[str | Layout], context: SourceContext, sandbox: SandboxSetting) -> None:
         layouts = [Layout(folder) if isinstance(folder, str) else folder for folder in folders]
-        lock = threading.Lock()
-        self.roots = [Root(layout, context.writer, lock, self._publish) for layout in layouts]
+        self._lock = threading.Lock()
+        self.roots = [Root(layout, context.writer, self._lock, self._publish) for layout in layouts]
+        self.added: dict[str, Skill] = {}
+        """By original name, the skills that were given as text. They override those in the folders."""
         self._context = context
         self._renderer = Renderer(context.runner)
         self._candidates: dict[str, dict[_Rank, Skill]] = {}
@@ -53,13 +55,36 @@ class SkillSource(Source):
         """See `Source.aclose`."""
         await self._renderer.close()
 
+    def add(self, skill: Skill) -> Identity:
+        """Add a skill that was given as text, in place of an earlier one of its name."""
+        name = skill.tool.original_name
+        with self._lock:
+            previous = self.added.get(name)
+            self.added[name] = skill
+            self._publish(None, [(previous, skill)])
+            warnings = [
+                Diagnostic("warning", each.code, skill.path, f'skill "{name}": {each.message}', each.hint, each.line)
+                for each in skill.warnings
+            ]
+            self._context.writer.report((self, "added", name), warnings)
+        return Identity("skill", "", name)
+
+    def remove(self, *names: str) -> None:
+        """Remove skills that `add` was given, as one change. Raises KeyError for any other name."""
+        with self._lock:
+            for name in names:
+                if name not in self.added:
+                    raise KeyError(f"No skill {name!r} was added with add_skill.")
+                self._context.writer.report((self, "added", name))
+            self._publish(None, [(self.added.pop(name), None) for name in names])
+
     def named(self, name: str) -> Skill | None:
         """Return the skill that is in use under the original name `name`."""
         return self._active.get(name)
 
     def in_use(self) -> Sequence[Skill]:
-        """Return every skill that is not overridden."""
-        return list(self._active.values())
+        """Return every skill with a folder that is not overridden."""
+        return [skill for skill in list(self._active.values()) if skill.folder]
 
     def at(self, folder: str) -> Skill | None:
         """Return the skill in `folder`, even if it is overridden."""
@@ -78,6 +103,8 @@ class SkillSource(Source):
     def access(self, skill: Skill) -> Access:
         """Return what the skill's files are, on disk. Blocks."""
         root = self._root_of(skill)
+        if not skill.folder:
+            raise ToolError("not_found", f"The skill {skill.tool.name} has no files.", hint="Call the skill itself.")
         if root is None:
             raise ToolError("not_found", f"The skill {skill.tool.name} has just changed.", hint="Try again.")
         access = root.layout.access(skill)
@@ -89,7 +116,7 @@ class SkillSource(Source):
 
     def _has_any_files(self) -> bool:
         """Whether any skill has bundled files, or any plugin shared ones."""
-        skills = self._active.values()
+        skills = self.in_use() if self.roots else ()
         if any(self.files(skill, 1) for skill in skills):
             return True
         for plugin, skill in {skill.plugin: skill for skill in skills}.items():
@@ -99,7 +126,7 @@ class SkillSource(Source):
                 return True
         return False
 
-    def _publish(self, root: Root, changes: Changes) -> None:
+    def _publish(self, root: Root | None, changes: Changes) -> None:
         names = set()
         for old, new in changes:
             if old:
@@ -123,10 +150,10 @@ class SkillSource(Source):
         self._reader_is_listed = needs_reader
         self._context.writer.update(bindings, removed)
 
-    def _rank(self, root: Root, skill: Skill) -> _Rank:
-        """The earlier root comes first, then a skill before a command, the nearer folder, and the first by name."""
+    def _rank(self, root: Root | None, skill: Skill) -> _Rank:
+        """An added skill comes first, then the earlier root, a skill before a command, the nearer folder, the name."""
         parts = tuple(skill.path.split(os.sep))
-        return self.roots.index(root), skill.is_command, len(parts), parts
+        return self.roots.index(root) if root else -1, skill.is_command, len(parts), parts
 
     def _choose(self, name: str) -> Skill | None:
         """Put the first candidate for `name` in use, and report the others."""
@@ -149,7 +176,7 @@ class SkillSource(Source):
             partial(self._run, skill),
             revision=skill.path,
             content=skill.content,
-            list_files=None if skill.is_command else partial(self._real_paths, skill),
+            list_files=None if skill.is_command or not skill.folder else partial(self._real_paths, skill),
             hidden_from=skill.hidden_from,
             uses_command_text=skill.uses_command_text,
             yields_name=bool(root and root.layout.yields_names),
