@@ -1,4 +1,4 @@
-"""The lock file as one more config, which has only pins. So it is watched, and its edits are approved, like any other."""
+"""The lock file as one more config with only pins, so that it is watched and its edits are approved like any other."""
 
 import os
 from dataclasses import replace

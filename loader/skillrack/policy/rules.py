@@ -84,9 +84,8 @@ class RestrictingRules:
         for name in dict.fromkeys((*map(_first_name, arguments), *defaults, *self._always_tested, ANY_FIELD)):
             for tree in self._trees.get(name, ()):
                 found = [_reachable(arguments, path, defaults) for path in tree.paths]
-                if rule := tree.find(
-                    _any_text_matches, [_restricting_texts(each, tree.has_json_globs) for each in found]
-                ):
+                fields = [_restricting_texts(each, tree.has_json_globs) for each in found]
+                if rule := tree.find(_any_text_matches, fields):
                     return rule
         return None
 
@@ -107,8 +106,9 @@ class RestrictingRules:
         return False
 
     def _has_match(self, value: Any) -> bool:
-        is_text = type(value) is str and len(value) <= values.MAX_VALUE_LENGTH
-        texts = values.restricting_forms(value) if is_text else _restricting_texts([value], False)
+        if type(value) is str and len(value) <= values.MAX_VALUE_LENGTH and values.is_plain(value):
+            return self._first_conditions(values.mark_relative(value.lower()))
+        texts = _restricting_texts([value], False)
         return texts is None or any(map(self._first_conditions, texts))
 
     @cached_property

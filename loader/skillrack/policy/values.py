@@ -27,7 +27,7 @@ _LEADING_PARENTS = re.compile(r"(?:~[^/]*/)?(?:\.\./)*")
 # Printable ASCII without "%", "/" and a backslash.
 _PLAIN_SEGMENT = r"[\n -$&-.0-\[\]-~]*"
 # Text that no decoding or normalization changes. Most values are such, and they have one form.
-_is_plain = re.compile(rf"(?![.~\s]|(?i:file:)){_PLAIN_SEGMENT}(?:/(?![./]){_PLAIN_SEGMENT})*(?<![./\s])").fullmatch
+is_plain = re.compile(rf"(?![.~\s]|(?i:file:)){_PLAIN_SEGMENT}(?:/(?![./]){_PLAIN_SEGMENT})*(?<![./\s])").fullmatch
 
 # Starts every text that a restricting rule tests, except an absolute path.
 _RELATIVE = "\x01/"
@@ -90,7 +90,7 @@ def _normalize(path: str) -> str:
 
 def restricting_forms(text: str) -> Iterable[str]:
     """Every path that a tool may take `text` for. One that matches is enough."""
-    if _is_plain(text):
+    if is_plain(text):
         return (mark_relative(text.lower()),)
     forms = set()
     for spelling in {_fold(text), _fold(unquote(text))}:
@@ -138,7 +138,7 @@ def _fold(text: str) -> str:
 
 def approving_forms(text: str) -> Iterable[str]:
     """Every way in which a tool may read `text`. All must match."""
-    if _is_plain(text) and ".." not in text:
+    if is_plain(text) and ".." not in text:
         return (text,)
     if _PARENT in text or _NORMALIZED in text or _EXACT in text:
         return (_NO_MATCH,)
