@@ -140,6 +140,8 @@ async def test_labels_are_bounded(registry, url, monkeypatch):
 
 async def test_metrics_reveal_nothing_that_the_caller_cannot_see():
     servers = {"public": echo_entry(), "secret": echo_entry(), "down": BROKEN, "secret_down": BROKEN}
+    servers["down_with_roles"] = BROKEN | {"roles": ["admin"]}
+    servers["invalid_with_roles"] = {"command": "${NOT_SET_ANYWHERE}", "roles": ["admin"]}
     policy = Policy(roles={"server:secret": "admin", "secret_down__*": "admin"})
     async with (
         Registry(config={"servers": servers}, tools=rig.TOOLS, policy=policy) as registry,

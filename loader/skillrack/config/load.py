@@ -130,7 +130,7 @@ def _file_policy(file: File, winners: Mapping[str, ServerSpec]) -> FilePolicy:
     approved = frozenset(
         (id, strip_server_prefix(id, name)) for id, entry in entries.items() for name in entry.auto_approve
     )
-    roles = frozenset((id, entry.required_roles) for id, entry in entries.items() if entry.roles)
+    roles = frozenset((id, winners[id].roles) for id in entries if winners[id].roles)
     return FilePolicy(replace(file.policy, deny=tuple(deny), ask=tuple(ask)), file.profiles, approved, roles)
 
 

@@ -70,6 +70,14 @@ class ServerSpec:
         return isinstance(self.written, Mapping) and self.written.get("required") in (True, "true")
 
     @property
+    def roles(self) -> frozenset[str]:
+        """The roles that it is for. They also hide the state of a server that cannot be started."""
+        if self.problem is None or not isinstance(self.written, Mapping):
+            return self.entry.required_roles
+        written = self.written.get("roles") or []
+        return frozenset(map(str, written if isinstance(written, list | tuple) else [written]))
+
+    @property
     def launch(self) -> str:
         """A hash of what is started or connected to."""
         return jsondata.digest([self.id, self.entry.model_dump(mode="json", include=set(LAUNCH_FIELDS))])

@@ -33,7 +33,9 @@ _IDLE_WAIT_SECONDS = 60
 
 
 async def connect(view: View, url: str, secret: str) -> None:
-    """Offer a view's tools to the Platos platform, until the task is cancelled. It reconnects by itself.
+    """Offer a view's tools to the Platos platform, until the task is cancelled.
+
+    It reconnects by itself, as long as the registry is open.
 
     Args:
         view: The registry or view, which must be open. Each call has its roles, and the user that the platform names.
