@@ -72,6 +72,13 @@ def test_a_reference_finds_its_definition_under_the_other_drafts_keyword(referre
     assert shown(schema)["properties"]["a"] == {"$ref": f"#/{defined}/A"}
 
 
+@pytest.mark.parametrize("schema", [[], {"type": "OBJECT"}, {"type": ["object", "null"]}, {"type": ""}], ids=str)
+async def test_a_servers_tool_stays_however_its_schema_says_object(schema):
+    async with Registry(config=server(schema)) as registry:
+        assert registry.get("s__t").input_schema == {"type": "object"}
+        assert not (await registry.call("s__t")).is_error
+
+
 def test_a_valid_schema_stays_as_it_is():
     schema = {"$schema": DRAFT_7} | fields(pair={"items": [TEXT]}, n=INTEGER | {"nullable": True, "default": None})
     assert shown(schema) == schema

@@ -108,3 +108,30 @@ async def test_a_users_token_is_masked_in_a_successful_result(remote):
         result = await registry.view(context=Context(user_id="ann-anderson", token=TOKEN)).call("s__read")
     assert TOKEN not in json.dumps(result.structured)
     assert result.structured["headers"]["x-user"] == "ann-anderson"
+
+
+@pytest.mark.parametrize("password", ['made"up-1', "made\\up-1", "mäde-up-1", "made\tup-1"])
+async def test_a_credential_is_masked_in_json_that_is_sent_as_text(result_for, password):
+    answer = {"content": [{"type": "text", "text": json.dumps({"password": password})}]}
+    assert (await result_for(answer, env={"DB_PASSWORD": password})).text == '{"password": "***"}'
+
+
+async def test_a_credential_does_not_reach_a_model_through_a_schema(unruly):
+    key = {"type": "string", "default": TOKEN, "description": f"Now {TOKEN}.", "examples": [TOKEN]}
+    tools = [{"name": "read", "inputSchema": {"properties": {"key": key, "limit": {"default": 5}}}}]
+    async with registry_of(unruly(tools=tools).entry(env={"API_TOKEN": TOKEN})) as registry:
+        assert registry.get("s__read").input_schema["properties"] == {
+            "key": {"type": "string", "description": "Now ***.", "examples": ["***"]},
+            "limit": {"default": 5},
+        }
+
+
+@pytest.mark.parametrize("answer", [{"toolResult": {"rows": 2}}, {"rows": 2}])
+async def test_data_outside_the_usual_fields_reaches_the_model(result_for, answer):
+    result = await result_for(answer | {"content": None, "_meta": {"a": 1}})
+    assert json.loads(result.text) == answer
+
+
+async def test_is_error_as_text_is_read_as_it_was_meant(result_for):
+    assert not (await result_for({"content": [], "isError": "false"})).is_error
+    assert (await result_for({"content": [], "isError": "true"})).is_error

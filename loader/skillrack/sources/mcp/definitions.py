@@ -1,13 +1,15 @@
 """A server's tool definitions: checked one by one, so that only a bad one is left out, and turned into Tools."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from fnmatch import fnmatchcase
 from typing import Any
 
 from skillrack.config.schema import ServerEntry
 from skillrack.protocol import metadata
 from skillrack.protocol.headers import find_param_headers
-from skillrack.schema.validator import repair_schema
+from skillrack.schema.references import References
+from skillrack.schema.repair import repair_schema
 from skillrack.sources.mcp.listing import REPORT_TO_AUTHOR
 from skillrack.types import jsondata, limits
 from skillrack.types.diagnostic import DiagnosticError
@@ -18,6 +20,7 @@ from skillrack.types.text import Masker, shorten
 from skillrack.types.tool import Tool, annotation_fields
 
 _MAX_PROBLEMS = 20
+_SCHEMA_ANNOTATIONS = ("title", "description", "examples", "$comment")
 _FIELDS = {"name": str, "title": str, "description": str, "annotations": dict, "execution": dict, "_meta": dict}
 
 
@@ -68,7 +71,10 @@ def _is_app_only(raw: Any) -> bool:
 def _check(raw: JsonObject, known: JsonObject | None, masker: Masker, warnings: list[tuple[str, str]]) -> JsonObject:
     """Adds a code and a message to `warnings` for each change that it makes. Raises ValueError for a bad tool."""
     schema = raw.get("inputSchema")
-    if not isinstance(schema, dict) or schema.get("type") not in (None, "object", ["object"]):
+    # PHP writes an empty object as a list.
+    if schema == []:
+        schema = {}
+    if not isinstance(schema, dict) or not _allows_objects(schema.get("type")):
         raise ValueError("its inputSchema does not describe an object")
     definition = {key: raw[key] for key, kind in _FIELDS.items() if isinstance(raw.get(key), kind)}
     # Servers written in Go send null for what is empty.
@@ -90,8 +96,8 @@ def _check(raw: JsonObject, known: JsonObject | None, masker: Masker, warnings: 
         if definition["name"] != raw["name"]:
             raise ValueError("its name has invisible Unicode tag characters")
         warnings.append(("server_invisible_text", "had invisible Unicode tag characters, which were removed"))
-    if masker:
-        definition |= {key: masker.text(definition[key]) for key in ("title", "description") if key in definition}
+    if masker.occurs_in_json(encoded):
+        definition = _without_credentials(definition, masker)
     try:
         definition["inputSchema"] = repair_schema(definition["inputSchema"])
     except ValueError as error:
@@ -106,6 +112,25 @@ def _check(raw: JsonObject, known: JsonObject | None, masker: Masker, warnings: 
             reason = shorten(str(error), 300)
             warnings.append(("server_bad_output_schema", f"has an outputSchema that is ignored as not valid: {reason}"))
     return known if known is not None and definition == known else definition
+
+
+def _allows_objects(stated: Any) -> bool:
+    names = stated if isinstance(stated, list) else [stated]
+    return not stated or any(str(name).lower() in ("object", "dict") for name in names)
+
+
+def _without_credentials(definition: JsonObject, masker: Masker) -> JsonObject:
+    """Some servers quote a credential in a description, or make it the default of an argument."""
+    masked: JsonObject = deepcopy(definition)
+    for key in ("inputSchema", "outputSchema"):
+        for part in References(masked[key]).schemas if isinstance(masked.get(key), dict) else ():
+            # A masked default would be sent in place of the real one, so the server has to supply it.
+            if "default" in part and masker.data(part["default"]) != part["default"]:
+                del part["default"]
+            part.update({name: masker.data(part[name]) for name in _SCHEMA_ANNOTATIONS if name in part})
+    return masked | {
+        key: masker.data(masked[key]) for key in ("title", "description", "annotations", "_meta") if key in masked
+    }
 
 
 def to_tool(server_id: str, definition: JsonObject, entries: Sequence[ServerEntry]) -> Tool | None:

@@ -14,6 +14,8 @@ from skillrack.types.jsondata import JsonObject
 from skillrack.types.result import Result, replace_result
 from skillrack.types.text import Masker
 
+_RESULT_FIELDS = ("content", "structuredContent", "isError", "resultType", "_meta")
+
 
 def from_response(response: JsonObject, credentials: Masker) -> Result:
     """Convert the result of `tools/call`, with the server's own credentials masked.
@@ -24,15 +26,19 @@ def from_response(response: JsonObject, credentials: Masker) -> Result:
     if credentials:
         response = mask(response, credentials)
     content = response.get("content")
+    structured = response.get("structuredContent")
     if type(content) is not list:
+        if content is None and structured is None:
+            # A hand-written server may return its data as the result itself, or under "toolResult" as in early drafts.
+            structured = {key: value for key, value in response.items() if key not in _RESULT_FIELDS} or None
         content = _as_list(content)
-    if (structured := response.get("structuredContent")) is not None:
+    if structured is not None:
         structured = replace_infinity(structured)
     if (meta := response.get("_meta")) is not None:
         meta = replace_infinity(meta) if type(meta) is dict and not jsondata.too_deep(meta) else None
     usage = meta["usage"] if meta and type(meta.get("usage")) is dict else None
     result = Result(map(parse_block, content), structured, usage=usage, meta=meta)
-    if not response.get("isError"):
+    if not (is_error := response.get("isError")) or is_error in ("false", "False"):
         return result
     if jsondata.too_deep(structured):
         raise ToolError("invalid_output", f"The tool failed, and its error {jsondata.TOO_DEEP}.")
@@ -55,7 +61,7 @@ def mask(response: JsonObject, credentials: Masker) -> JsonObject:
         encoded = to_json(response).decode()
     except ValueError:
         raise ToolError("invalid_output", f"The server's response {jsondata.TOO_DEEP}.") from None
-    if credentials.text(encoded) == encoded:
+    if not credentials.occurs_in_json(encoded):
         return response
     return {key: credentials.data(value) for key, value in response.items()}
 
