@@ -4,6 +4,7 @@ from skillrack.registry import Registry
 from skillrack.sandbox.sandbox import Completed, Sandbox
 from skillrack.search.semantic.local import LocalEmbedder
 from skillrack.sources.functions.decorator import tool
+from skillrack.tenant import Tenant
 from skillrack.terminal import TerminalApprover, ask_in_terminal
 from skillrack.types.call import ApprovalRequest, Call, Question
 from skillrack.types.context import Context, current_context
@@ -34,6 +35,7 @@ __all__ = [
     "Sandbox",
     "ServerStateChanged",
     "ServerStatus",
+    "Tenant",
     "TerminalApprover",
     "Tool",
     "ToolError",

@@ -101,6 +101,7 @@ class LiveConfig(Source):
         versions = [self._accepted, self._latest] if self._pending else [self._accepted]
         configs = [added.with_added(config, self._added) for config in versions]
         self._state.set_config_policies(tuple(config.policy for config in configs), notify=self._loaded)
+        self._state.reserve_names(configs[-1].servers)
         self._set_sandbox(self._accepted.sandbox)
         self._context.writer.report(self, [*configs[-1].diagnostics, *self._pending])
         self._servers.pin([config.pins for config in configs])

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self
 
+from skillrack.editable import EditableView
 from skillrack.policy.compiled import PolicyStack
 from skillrack.programs.source import ProgramSource
 from skillrack.results import reader
@@ -25,6 +28,7 @@ from skillrack.sources.functions.source import Function, FunctionSource
 from skillrack.sources.scripts.source import ScriptSource
 from skillrack.state import RegistryState
 from skillrack.store.factory import connect_store
+from skillrack.tenant import Tenant, Tenants
 from skillrack.types.call import Approver, Elicit, Middleware
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import Diagnostic
@@ -32,18 +36,19 @@ from skillrack.types.errors import require_type
 from skillrack.types.events import Event, ServerStatus
 from skillrack.types.folders import absolute_folders
 from skillrack.types.policy import Policy
-from skillrack.view import View
+from skillrack.types.tool import Tool
 
 if TYPE_CHECKING:
+    from skillrack.live_config import LiveConfig
     from skillrack.sources.mcp.source import ServerSource
     from skillrack.sources.skills.layout import Layout
+    from skillrack.sources.skills.source import SkillSource
 
-T = TypeVar("T")
 Location = str | os.PathLike[str]
 ConfigSource = Location | Mapping[str, Any]
 
 
-class Registry(View):
+class Registry(EditableView):
     """Skills, MCP servers and Python functions in one live catalog. It loads only what it is given, and is a View.
 
     Open it with `async with` or `with`. A skill or server that is not valid becomes a diagnostic, not an exception.
@@ -95,6 +100,7 @@ class Registry(View):
             raise TypeError("embedder must be a function that is not async, such as LocalEmbedder().")
         self._policy = policy or Policy()
         self._state = RegistryState(tuple(_as_list(middleware)))
+        self._state.elicit = elicit
         super().__init__(Scope(self._state, PolicyStack((self._policy,)), Context(), approve, elicit))
         self._skill_roots = absolute_folders(_as_list(skills))
         self._plugin_folders = absolute_folders(_as_list(plugins))
@@ -107,6 +113,8 @@ class Registry(View):
         self._embedder = embedder
         self._functions = FunctionSource(_as_list(tools), self._sandbox)
         self._servers: ServerSource | None = None
+        self._tenants = Tenants(self._scope)
+        self._skills_lock = threading.Lock()
         self._closing: asyncio.Task[None] | None = None
 
     # Lifetime
@@ -177,6 +185,21 @@ class Registry(View):
         entry = self._state.catalog.snapshot.entries.get(name) if self._state.was_opened else None
         self._functions.remove(entry.identity.name if entry and entry.tool.kind == "python" else name)
 
+    # Tenants
+
+    def tenant(self, id: str, *, allow_hosts: str | Iterable[str] = ()) -> Tenant:
+        """Return the view of one customer or team, to which it can add servers and skills of its own.
+
+        Args:
+            id: The same id gives the same tenant, until that is closed.
+            allow_hosts: Hosts, as `host` or `host:port`, at which its servers may be although they are not public
+                or use http. If any are given, they replace those that the tenant had.
+
+        Raises:
+            ValueError: The id is empty, or an item of `allow_hosts` is not a host.
+        """
+        return self._tenants.get(id, allow_hosts)
+
     # State and control
 
     def subscribe(self, callback: Callable[[Event], Any]) -> Callable[[], None]:
@@ -228,16 +251,46 @@ class Registry(View):
         """
         return await self._on_loop(lambda: self._require_servers(id).stop(id))
 
-    async def _on_loop(self, action: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        self._state.require_loop()
-        if self._state.closed:
-            raise RuntimeError("The registry is closed.")
-        return await run_on(self._state.runner.loop, action())
-
     def _require_servers(self, id: str) -> ServerSource:
         if self._servers is None:
             raise ValueError(f'There is no server "{id}": the registry has no config.')
         return self._servers
+
+    # Servers and skills that are added while it runs
+
+    async def _add_server(self, id: str, entry: Mapping[str, Any]) -> ServerStatus:
+        return await (await self._live_config()).add_server(id, entry)
+
+    async def _remove_server(self, id: str) -> None:
+        await (await self._live_config()).remove_server(id)
+
+    async def _live_config(self) -> LiveConfig:
+        """A registry without a config gets an empty one at first use."""
+        await asyncio.shield(asyncio.wrap_future(self._state.opening))
+        if self._servers is None:
+            await self._state.runner.threads.run(import_module, "skillrack.live_config")
+        from skillrack.live_config import LiveConfig
+
+        for source in self._server_sources(self._context, always=True) if self._servers is None else ():
+            await self._add_source(source)
+        self._require_running()
+        config = self._state.source(LiveConfig)
+        assert config
+        return config
+
+    def _add_skill(self, text: str) -> Tool:
+        from skillrack.sources.skills import from_text
+
+        return self._tool_of(self._skills().add(from_text.read(text, "add_skill()")))
+
+    def _skills(self) -> SkillSource:
+        from skillrack.sources.skills.source import SkillSource
+
+        with self._skills_lock:
+            if (skills := self._state.source(SkillSource)) is None:
+                skills = SkillSource((), self._context, self._sandbox)
+                self._state.sources.append(skills)
+            return skills
 
     # Sources
 
@@ -247,7 +300,9 @@ class Registry(View):
         self._servers = None
         self._closing = None
         self._watcher = Watcher(state.catalog)
-        context = SourceContext(state.catalog, runner, self._watcher.add if self._watch else lambda _: None)
+        context = self._context = SourceContext(
+            state.catalog, runner, self._watcher.add if self._watch else lambda _: None
+        )
         try:
             if self._store_url is not None:
                 state.store = await runner.threads.run(connect_store, self._store_url, runner.threads)
@@ -273,8 +328,8 @@ class Registry(View):
             self._state.sources.append(source)
             await source.load()
 
-    def _server_sources(self, context: SourceContext) -> list[Source]:
-        if not self._configs and not self._plugin_folders and self._lock_path is None:
+    def _server_sources(self, context: SourceContext, *, always: bool = False) -> list[Source]:
+        if not always and not self._configs and not self._plugin_folders and self._lock_path is None:
             return []
         from skillrack.live_config import LiveConfig
         from skillrack.sources.mcp.source import ServerSource
@@ -297,7 +352,7 @@ class Registry(View):
         return [config, self._servers]
 
     def _local_sources(self, context: SourceContext) -> list[Source]:
-        sources: list[Source] = [self._functions.attach(context), ProgramSource(context)]
+        sources: list[Source] = [self._functions.attach(context), ProgramSource(context), self._tenants]
         folders: list[str | Layout] = list(self._skill_roots)
         if self._plugin_folders:
             from skillrack.plugins.layout import PluginLayout

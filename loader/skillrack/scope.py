@@ -56,12 +56,20 @@ class Scope:
         return snapshot if snapshot and snapshot.entries else None
 
     def subscribe(self, callback: Callable[[Event], Any]) -> Callable[[], None]:
-        """Receive the events of the registry and of the tenant. They name tools that this caller may not see."""
+        """Receive the registry's CatalogChanged, and the tenant's events. They may name hidden tools."""
         unsubscribe = ExitStack()
-        unsubscribe.callback(self.state.subscribers.add(callback))
+        unsubscribe.callback(self.state.catalog_subscribers.add(callback))
         if self.tenant:
             unsubscribe.callback(self.tenant.subscribers.add(callback))
         return unsubscribe.close
+
+    def is_reserved(self, name: str) -> bool:
+        """Whether a tenant's tool of this name is left out. The host's rules for the name mean its own tool."""
+        return name in self.snapshot.entries or name.startswith(self.state.reserved_prefixes)
+
+    def elicit_for(self, entry: Entry) -> Elicit | None:
+        """A tenant's view has no `elicit` until it is given one, and only the host's servers may ask the host's."""
+        return self.elicit or (self.state.elicit if entry.trusted else None)
 
     def find(self, name: str) -> ToolPolicy | None:
         entry = self._entry(name)
@@ -149,7 +157,9 @@ class Scope:
 
     def _entry(self, name: str) -> Entry | None:
         entry = self.snapshot.entries.get(name)
-        return self.tenant.catalog.snapshot.entries.get(name) if entry is None and self.tenant else entry
+        if entry is None and self.tenant and not self.is_reserved(name):
+            return self.tenant.catalog.snapshot.entries.get(name)
+        return entry
 
     def _find_identity(self, identity: Identity) -> ToolPolicy | None:
         entry = self.state.catalog.find(identity) or (self.tenant.catalog.find(identity) if self.tenant else None)
@@ -184,8 +194,7 @@ class Scope:
         return tuple(map(policy.visible_tool, visible))
 
     def _tenant_tools(self, policy: CompiledPolicy, own: Snapshot) -> tuple[Tool, ...]:
-        taken = self.snapshot.entries
-        return self._visible(policy, (entry for entry in own.ordered if entry.name not in taken))
+        return self._visible(policy, (entry for entry in own.ordered if not self.is_reserved(entry.name)))
 
     def _cache(self, policy: CompiledPolicy, own: Snapshot | None) -> SnapshotCache:
         return policy.caches.of(own, self.snapshot) if own else policy.caches.of(self.snapshot)
@@ -198,7 +207,14 @@ class Scope:
             return replace(self, tenant=None)._listing(patterns)
         # Taken before the tools are read, so that a change in between leaves the listing in an outdated cache.
         listings = self._cache(policy, own).listings
-        key = self.context.roles, self.invoker, self.compact is None, self.code, patterns
+        key = (
+            self.context.roles,
+            self.invoker,
+            self.compact is None,
+            self.code,
+            patterns,
+            own and self.state.reserved_prefixes,
+        )
         tools = listings.get(key)
         if tools is None:
             if patterns is not None:

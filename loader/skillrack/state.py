@@ -1,8 +1,8 @@
 """What all views of one registry share. It exists before the registry opens, so views can be made at any time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TYPE_CHECKING, TypeVar
 
 from skillrack.catalog.catalog import Catalog
@@ -16,9 +16,10 @@ from skillrack.search.ranker import Ranker
 from skillrack.search.tenants import TenantSearch
 from skillrack.store.base import Store
 from skillrack.store.memory import MemoryStore
-from skillrack.types.call import Middleware
+from skillrack.types.call import Elicit, Middleware
 from skillrack.types.context import ExecutionIds
-from skillrack.types.events import CatalogChanged
+from skillrack.types.events import CatalogChanged, Event
+from skillrack.types.names import Identity
 from skillrack.types.policy import ConfigPolicy
 
 if TYPE_CHECKING:
@@ -43,9 +44,14 @@ class RegistryState:
 
     def __init__(self, middleware: Sequence[Middleware]) -> None:
         self.middleware = middleware
+        self.elicit: Elicit | None = None
         self.store: Store = MemoryStore()
         self.sandbox = SandboxSetting(None)
         self.subscribers = Subscribers()
+        self.catalog_subscribers = Subscribers()
+        """They get only CatalogChanged. So tenants can be among them, and their number does not slow a call."""
+        self.reserved_prefixes: tuple[str, ...] = ()
+        """What the names of the registry's servers' tools start with, also while a server lists none."""
         self.policy_stack: Callable[[ViewPolicies], PolicyStack] = lru_cache(_MAX_POLICY_STACKS)(PolicyStack)
         self.config_policies: tuple[ConfigPolicy, ...] = ((),)
         """The accepted config's policy, and after it that of an edit which waits for approval."""
@@ -60,7 +66,8 @@ class RegistryState:
 
     def open(self, runner: LoopRunner) -> None:
         self.runner = runner
-        self.catalog = Catalog(partial(self.subscribers.deliver_soon, runner))
+        self.catalog = Catalog(self._emit)
+        self.reserved_prefixes = ()
         self.execution_ids = ExecutionIds()
         self.config_policies = ((),)
         self.sources = []
@@ -92,6 +99,14 @@ class RegistryState:
     def set_indexer(self, indexer: "Indexer") -> None:
         self.indexer = indexer
         self.search_index.cache_clear()
+
+    def reserve_names(self, server_ids: Iterable[str]) -> None:
+        self.reserved_prefixes = tuple(Identity("mcp", id, "").preferred_name for id in server_ids)
+
+    def _emit(self, event: Event) -> None:
+        self.subscribers.deliver_soon(self.runner, event)
+        if isinstance(event, CatalogChanged):
+            self.catalog_subscribers.deliver_soon(self.runner, event)
 
     def _new_search_index(self, _: HiddenFields) -> SearchIndex:
         if self.indexer is None:

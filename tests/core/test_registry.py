@@ -24,7 +24,18 @@ def python(script, *arguments):
 
 def test_the_public_surface_is_this_list():
     assert set(skillrack.__all__) == {
-        *("Registry", "View", "Tool", "Result", "ToolError", "ConfigError", "tool", "Context", "current_context"),
+        *(
+            "Registry",
+            "View",
+            "Tenant",
+            "Tool",
+            "Result",
+            "ToolError",
+            "ConfigError",
+            "tool",
+            "Context",
+            "current_context",
+        ),
         *(
             "Policy",
             "ApprovalRequest",

@@ -148,12 +148,12 @@ class Execution:
         return await run_on(self._loop, self._ask(replace(question, context=self.context)))
 
     async def _ask(self, question: Question) -> Any:
-        if self.view.elicit is None:
+        if (elicit := self.view.elicit_for(self._entry)) is None:
             return None
         self._open_questions += 1
         self._restart_timeout()
         try:
-            asking = self.view.state.runner.threads.call(self.view.elicit, question, user=user_key(self.context))
+            asking = self.view.state.runner.threads.call(elicit, question, user=user_key(self.context))
             return await self._loop.create_task(asking, context=self._variables.copy())
         finally:
             self._open_questions -= 1

@@ -74,9 +74,12 @@ class CallPipeline:
                 CURRENT_STORE.reset(token)
         else:
             result = await self._checkpoint(self.name, self._arguments)
-        if self._state.subscribers.callbacks and not request.dry_run:
+        tenant = request.scope.tenant
+        if (self._state.subscribers.callbacks or tenant) and not request.dry_run:
             event = CallFinished(self.name, request.context, result.decision, result.error, result.duration)
             self._state.subscribers.deliver(event)
+            if tenant:
+                tenant.subscribers.deliver(event)
         return result
 
     async def _checkpoint(self, name: str, arguments: dict[str, Any]) -> Result:

@@ -1,0 +1,211 @@
+"""A view that has servers and skills of its own, which no other view sees and the registry does not trust.
+
+A tenant makes its sources at first use, so one that has added nothing costs about a kilobyte.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from skillrack.config.address_guard import AddressGuard
+from skillrack.editable import EditableView
+from skillrack.runtime.loop import run_on
+from skillrack.scope import Scope
+from skillrack.sources.base import Source, SourceContext
+from skillrack.state import TenantState
+from skillrack.types import limits
+from skillrack.types.context import Context
+from skillrack.types.diagnostic import Diagnostic
+from skillrack.types.errors import ConfigError
+from skillrack.types.events import Event, ServerStatus
+from skillrack.types.text import as_tuple, did_you_mean, shorten
+from skillrack.types.tool import Tool
+
+if TYPE_CHECKING:
+    from skillrack.config.spec import ServerSpec
+    from skillrack.sources.mcp.source import ServerSource
+    from skillrack.sources.skills.source import SkillSource
+
+MAX_SERVERS = 50
+MAX_SKILLS = 1_000
+# A skill is parsed in the caller's thread, which may be that of the loop that serves all tenants.
+MAX_SKILL_BYTES = 512 * limits.KIB
+MAX_TOTAL_SKILL_BYTES = 32 * limits.MIB
+
+
+class Tenant(EditableView):
+    """One customer's or team's view: the registry's tools and its own. Get it from `registry.tenant(id)`.
+
+    Attributes:
+        id: The tenant's id, which is also `Context.tenant` in each of its calls.
+    """
+
+    def __init__(self, id: str, registry: Scope, guard: AddressGuard, on_close: Callable[[Tenant], None]) -> None:
+        self.id = id
+        self._own = TenantState(id, registry.state)
+        super().__init__(replace(registry, context=Context(tenant=id), elicit=None, tenant=self._own))
+        self._guard = guard
+        self._on_close = on_close
+        self._closed = False
+        self._specs: dict[str, ServerSpec] = {}
+        self._server_source: ServerSource | None = None
+        self._skill_source: SkillSource | None = None
+        self._skills_lock = threading.RLock()
+
+    def servers(self) -> dict[str, ServerStatus]:
+        """Return the status of each of the tenant's own servers, by id."""
+        return self._server_source.statuses() if self._server_source else {}
+
+    def diagnostics(self) -> list[Diagnostic]:
+        """Return the current problems of the tenant's own servers and skills, the most severe first."""
+        found = self._own.catalog.diagnostics()
+        for entry in self._own.catalog.snapshot.ordered:
+            if entry.tool.kind != "builtin" and self._scope.is_reserved(entry.name):
+                message = f"{entry.name} is left out, because that name belongs to the host."
+                hint = f"Give the {'server another id' if entry.tool.server else 'skill another name'}."
+                found.append(Diagnostic("warning", "name_reserved", self._source, message, hint))
+        return sorted(found, key=lambda each: ("error", "warning", "info").index(each.severity))
+
+    def subscribe(self, callback: Callable[[Event], Any]) -> Callable[[], None]:
+        """Have `callback` called with each Event of this tenant, and with the registry's CatalogChanged events.
+
+        Returns:
+            The function that unsubscribes.
+        """
+        return self._scope.subscribe(callback)
+
+    async def aclose(self) -> None:
+        """Remove the tenant's skills and servers, and end the calls to those. Its id then gives a new, empty tenant."""
+        self._closed = True
+        self._on_close(self)
+        await self._clear()
+
+    @property
+    def _source(self) -> str:
+        return f'tenant "{shorten(self.id)}"'
+
+    def _require_running(self) -> None:
+        super()._require_running()
+        if self._closed:
+            raise RuntimeError(f"The {self._source} is closed. registry.tenant(id) gives a new one.")
+
+    def _source_context(self) -> SourceContext:
+        return SourceContext(self._own.catalog, self._scope.state.runner, lambda _: None)
+
+    # Servers
+
+    async def _add_server(self, id: str, entry: Mapping[str, Any]) -> ServerStatus:
+        spec = await self._scope.state.runner.threads.run(self._read_entry, id, entry)
+        from skillrack.sources.mcp.source import ServerSource
+
+        self._require_running()
+        if id not in self._specs and len(self._specs) >= MAX_SERVERS:
+            message = f'server "{id}" was not added: a tenant is limited to {MAX_SERVERS} servers.'
+            raise ConfigError(message, "Remove one first.", self._source)
+        # A question that belongs to no call is declined, and not put to the host.
+        source = self._server_source = self._server_source or ServerSource(self._source_context(), None, lazy=False)
+        self._specs[id] = spec
+        source.configure({id: (spec,) for id, spec in self._specs.items()})
+        return await source.wait_opened(id)
+
+    def _read_entry(self, id: str, entry: Mapping[str, Any]) -> ServerSpec:
+        """It runs in a thread, because the first imports would stall the loop."""
+        from skillrack.config import tenant_entry
+
+        import_module("skillrack.sources.mcp.source")
+        return tenant_entry.read(id, entry, self._source, self._guard)
+
+    async def _remove_server(self, id: str) -> None:
+        if self._server_source is None or self._specs.pop(id, None) is None:
+            hint = did_you_mean(id, self._specs) or "See servers()."
+            raise ValueError(f'The {self._source} has no server "{id}". {hint}')
+        self._server_source.configure({id: (spec,) for id, spec in self._specs.items()})
+        await self._server_source.wait_stopped(id)
+
+    # Skills
+
+    def _add_skill(self, text: str) -> Tool:
+        from skillrack.sources.skills import from_text
+
+        skill = from_text.read(text, self._source, MAX_SKILL_BYTES)
+        if skill.is_jinja:
+            # Jinja's sandbox has had escapes, and the processes that render are the host's and few.
+            message = "a tenant's skill cannot be a Jinja template."
+            raise ConfigError(message, 'Remove "template", and write each argument as {{name}}.', self._source)
+        with self._skills_lock:
+            self._require_running()
+            source = self._skills()
+            skills = (source.added | {skill.tool.original_name: skill}).values()
+            if len(skills) > MAX_SKILLS or sum(len(each.content) for each in skills) > MAX_TOTAL_SKILL_BYTES:
+                limit = f"{MAX_SKILLS:,} skills of {limits.format_size(MAX_TOTAL_SKILL_BYTES)} in all"
+                raise ConfigError(f"a tenant is limited to {limit}.", "Remove one first.", self._source)
+            return self._tool_of(source.add(skill))
+
+    def _skills(self) -> SkillSource:
+        from skillrack.sources.skills.source import SkillSource
+
+        with self._skills_lock:
+            self._skill_source = self._skill_source or SkillSource(
+                (), self._source_context(), self._scope.state.sandbox
+            )
+            return self._skill_source
+
+    # Closing
+
+    async def _clear(self) -> None:
+        with self._skills_lock:
+            if self._skill_source:
+                self._skill_source.remove(*self._skill_source.added)
+            self._skill_source = None
+        if self._server_source and not (loop := self._scope.state.runner.loop).is_closed():
+            await run_on(loop, self._close_servers())
+
+    async def _close_servers(self) -> None:
+        source = self._server_source
+        self._server_source = None
+        self._specs = {}
+        if source:
+            source.configure({})
+            await source.aclose()
+
+
+class Tenants(Source):
+    """A registry's tenants, by id. They outlast its closing, but what they have added does not."""
+
+    def __init__(self, registry: Scope) -> None:
+        self._registry = registry
+        self._tenants: dict[str, tuple[Tenant, AddressGuard]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, id: str, allow_hosts: str | Iterable[str]) -> Tenant:
+        """See `Registry.tenant`."""
+        if not isinstance(id, str):
+            raise TypeError(f"A tenant's id must be a str, not {type(id).__name__}.")
+        if not id:
+            raise ValueError("A tenant's id is empty.")
+        with self._lock:
+            if id not in self._tenants:
+                guard = AddressGuard()
+                self._tenants[id] = Tenant(id, self._registry, guard, self._forget), guard
+            tenant, guard = self._tenants[id]
+        if hosts := as_tuple(allow_hosts):
+            guard.allow(hosts)
+        return tenant
+
+    async def load(self) -> None:
+        """A reload leaves tenants alone. It would otherwise connect to the servers of all of them at once."""
+
+    async def aclose(self) -> None:
+        with self._lock:
+            tenants = [tenant for tenant, _ in self._tenants.values()]
+        await asyncio.gather(*(tenant._clear() for tenant in tenants))
+
+    def _forget(self, tenant: Tenant) -> None:
+        with self._lock:
+            if tenant.id in self._tenants and self._tenants[tenant.id][0] is tenant:
+                del self._tenants[tenant.id]
