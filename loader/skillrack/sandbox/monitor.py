@@ -14,6 +14,7 @@ process limit to root. Control groups are rarely writable. So the totals are pol
 
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -26,7 +27,9 @@ from typing import Any
 POLL_SECONDS = 0.05
 STOPPED_STATUS = 128 + signal.SIGKILL
 
-_SETUP_POLL_SECONDS = 0.0003
+_SETUP_POLL_SECONDS = 0.001
+# A sandbox whose folders cannot be opened is normally about to exit.
+_EXIT_SECONDS = 1
 # The kernel memory that an empty file in a tmpfs takes.
 _INODE_BYTES = 1024
 _FIELD_PREFIXES = (b"Pid", b"PPid", b"Threads", b"VmSize", b"VmSwap", b"Rss", b"Pss", b"SwapPss")
@@ -53,6 +56,7 @@ class Monitor:
         self._max_tasks = int(max_tasks)
         self._tmpfs_bytes = int(tmpfs_bytes)
         self._tmpfs_paths = tmpfs_paths.split()
+        self._must_resize = "--size" not in options[: options.index("--")]
         self._tmpfs_folders: list[int] = []
         self._proc: str | None = None
         # The sandbox's first process. Killing it kills all the others.
@@ -61,44 +65,58 @@ class Monitor:
             info_reader, info_writer = os.pipe()
             child_ends.callback(os.close, info_writer)
             self._info = own_ends.enter_context(open(info_reader))
-            block_reader, self._block_writer = os.pipe()
-            child_ends.callback(os.close, block_reader)
+            self._block_reader, self._block_writer = os.pipe()
+            own_ends.callback(os.close, self._block_reader)
             own_ends.callback(os.close, self._block_writer)
             argv = [
                 bubblewrap,
                 "--info-fd",
                 str(info_writer),
                 "--block-fd",
-                str(block_reader),
+                str(self._block_reader),
                 *first_options,
                 *options,
             ]
-            self.process = subprocess.Popen(argv, pass_fds=(info_writer, block_reader, *pass_fds), **popen_options)
+            self.process = subprocess.Popen(
+                argv, pass_fds=(info_writer, self._block_reader, *pass_fds), **popen_options
+            )
             self._descriptors = own_ends.pop_all()
 
     def start_command(self) -> None:
         """Apply the limits and let the command start, unless bubblewrap fails first. Raises OSError."""
         pids = (line.partition(":")[2].strip(", \n") for line in self._info if '"child-pid"' in line)
         self._init_pid = int(next(pids, 0))
-        root = self._wait_for_root()
-        if root is None:
+        if not self._init_pid:
             return
-        self._tmpfs_folders = [self._open(f".{path}", root) for path in self._tmpfs_paths]
-        for folder in self._tmpfs_folders:
-            usage = os.statvfs(folder)
-            if usage.f_blocks * usage.f_frsize > self._tmpfs_bytes:
+        if self._must_resize and self._wait_for_root():
+            self._open_folders()
+            for folder in self._tmpfs_folders:
                 _resize_tmpfs(self._init_pid, folder, self._tmpfs_bytes)
-        _set_resource_limits(self._init_pid, self._memory, self._max_tasks)
+        # The process is gone if bubblewrap has failed, and then its own error is the one to report.
+        with suppress(ProcessLookupError):
+            _set_resource_limits(self._init_pid, self._memory, self._max_tasks)
+            os.write(self._block_writer, b"\n")
         # Root has no process limit in the kernel, so this thread must get the CPU even during a fork bomb.
         with suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, -20)
-        self._proc = f"/proc/self/fd/{self._open('proc', root)}"
-        with suppress(BrokenPipeError):
-            os.write(self._block_writer, b"\n")
 
     def reason_to_stop(self) -> str | None:
-        """A clause that names the limit which the sandbox is past, if it is past one."""
-        limit = self._proc and _exceeded_limit(self._proc, self._tmpfs_folders, self._memory, self._max_tasks)
+        """A clause that says why the sandbox must be stopped, such as the limit that it is past."""
+        if self._proc is None:
+            # Bubblewrap reads the pipe once the file system is built. Until then no command runs.
+            unread = select.poll()
+            unread.register(self._block_reader, select.POLLIN)
+            if unread.poll(0):
+                return None
+            try:
+                self._open_folders()
+            except OSError as error:
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(_EXIT_SECONDS)
+                    return None
+                return f"its use of memory cannot be read: {error.strerror}"
+        assert self._proc
+        limit = _exceeded_limit(self._proc, self._tmpfs_folders, self._memory, self._max_tasks)
         return f"it exceeded its limit of {limit}" if limit else None
 
     def close(self) -> int:
@@ -112,15 +130,20 @@ class Monitor:
         self._descriptors.close()
         return status if status >= 0 else 128 - status
 
-    def _wait_for_root(self) -> int | None:
-        """Wait until the sandbox's file system is built, and return a descriptor of its root."""
+    def _wait_for_root(self) -> bool:
+        """Wait until the sandbox's file system is built. Return False if bubblewrap has failed."""
         root = f"/proc/{self._init_pid}/root"
         while self.process.poll() is None:
             with suppress(FileNotFoundError, PermissionError, ProcessLookupError):
                 if os.stat(f"{root}/proc/1").st_dev != os.stat("/proc").st_dev:
-                    return self._open(root)
+                    return True
             time.sleep(_SETUP_POLL_SECONDS)
-        return None
+        return False
+
+    def _open_folders(self) -> None:
+        root = self._open(f"/proc/{self._init_pid}/root")
+        self._tmpfs_folders = [self._open(f".{path}", root) for path in self._tmpfs_paths]
+        self._proc = f"/proc/self/fd/{self._open('proc', root)}"
 
     def _open(self, path: str, folder: int | None = None) -> int:
         fd = os.open(path, os.O_RDONLY, dir_fd=folder)

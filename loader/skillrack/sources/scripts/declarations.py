@@ -63,8 +63,8 @@ def read_text(path: str) -> str:
 
 
 def _existing(access: Access, path: str) -> str | None:
-    file = resolve(access.root, path)
-    return file if file and os.path.isfile(file) and not access.excludes(file) else None
+    file = resolve(access.root, path) if os.path.isfile(path) else None
+    return file if file and not access.excludes(file) else None
 
 
 def _parse(path: str, requirements: list[str]) -> list[Package]:
