@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from pathlib import Path
 
 import pytest
 from mcp import Client
@@ -160,6 +161,15 @@ async def test_opening_asks_for_one_page_of_resources_and_the_reader_pages_on(un
         assert "resourceTemplates" not in (await registry.call("s__read_resource", {"cursor": "more"})).structured
 
 
+async def test_opening_does_not_wait_for_a_long_list_of_resources(unruly, gate):
+    server = unruly(capabilities=ALL, on={"resources/list": [["wait", gate], ["answer", {"resources": []}]]})
+    async with registry_of(server.entry()) as registry:
+        assert "s__read_resource" in names(registry)
+        assert codes(registry) == []
+        Path(gate).touch()
+        await eventually(lambda: "s__read_resource" not in names(registry))
+
+
 @pytest.mark.parametrize("method", ["prompts/list", "resources/list", "skills/list"])
 @pytest.mark.parametrize(
     "step", [["error", -32603, "Broken"], ["silence"], ["answer", {"prompts": 1, "resources": 1, "skills": 1}]]
@@ -290,3 +300,11 @@ async def test_a_removed_server_leaves_nothing_behind(tmp_path):
         await registry.reload()
         assert user_names(registry) == []
         assert registry.instructions() == ""
+
+
+async def test_a_huge_or_malformed_icon_does_not_cost_a_tool(unruly):
+    huge = '{"src":"data:image/png;base64,' + "A" * 100_000 + '"}'
+    tools = f'[{{"name":"t","inputSchema":{{}},"icons":[7,{{"src":"https://a/b.png"}},{{"src":1}},{huge}]}}]'
+    listing = [["raw", f'{{"jsonrpc":"2.0","id":ID,"result":{{"tools":{tools}}}}}']]
+    async with registry_of(unruly(on={"tools/list": listing}).entry()) as registry:
+        assert registry.get("s__t").icons == ({"src": "https://a/b.png"},)

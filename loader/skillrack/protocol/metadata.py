@@ -11,6 +11,10 @@ LISTS = {
 }
 """For each method that lists resources: the key of its entries, and that of an entry's address."""
 
+# Icons may be data URLs. Together they must stay below the limit for a definition, or they would cost it its tool.
+MAX_ICONS = 10
+MAX_ICON_CHARS = 64 * 1024
+
 _ICON_FIELDS = {"src": str, "mimeType": str, "sizes": list, "theme": str}
 _RESOURCE_FIELDS = {"name": str, "title": str, "description": str, "mimeType": str, "size": int}
 
@@ -22,11 +26,11 @@ def typed_fields(raw: JsonObject, types: Mapping[str, type]) -> JsonObject:
 
 def icons(raw: Any) -> list[JsonObject]:
     """Return the well-formed icons of a list."""
-    found = [typed_fields(icon, _ICON_FIELDS) for icon in objects(raw)]
+    found = [typed_fields(icon, _ICON_FIELDS) for icon in objects(raw)[:MAX_ICONS]]
     return [
         icon
         for icon in found
-        if "src" in icon
+        if 0 < len(icon.get("src", "")) <= MAX_ICON_CHARS
         and icon.get("theme") in (None, "light", "dark")
         and all(isinstance(size, str) for size in icon.get("sizes", ()))
     ]

@@ -14,6 +14,7 @@ from skillrack.sources.mcp.snapshot import ToolSnapshot
 from skillrack.types.binding import ToolBinding
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import Identity, resource_reader
+from skillrack.types.text import shorten
 from skillrack.types.tool import Tool
 
 
@@ -25,6 +26,9 @@ class FeatureBindings:
         requester: Sends callers' requests.
         complete: Adds to a binding what the server's lifetime decides.
         list_skills_again: Called when a skill's file does not match its entry.
+
+    Attributes:
+        left_out: Why the server's entry leaves all of them out, as a clause. None if it does not, or there are none.
     """
 
     def __init__(
@@ -34,6 +38,7 @@ class FeatureBindings:
         complete: Callable[[ToolBinding], ToolBinding],
         list_skills_again: Callable[[], Awaitable[None]],
     ) -> None:
+        self.left_out: str | None = None
         self._server_id = server_id
         self._requester = requester
         self._complete = complete
@@ -55,15 +60,17 @@ class FeatureBindings:
         entries = [spec.entry for spec in specs]
         candidates = list(self._candidates(features, resources_revision))
         changed = []
-        if candidates and entries and not any(self._leaves_all_out(entry, tools) for entry in entries):
-            left_out = self._left_out_by_pins(tools, entries)
+        reasons = (self._reason_to_leave_out(entry, tools) for entry in entries if candidates)
+        self.left_out = next(filter(None, reasons), None)
+        if candidates and entries and not self.left_out:
+            unpinned = self._left_out_by_pins(tools, entries)
             for identity, definition, build in candidates:
                 if all(entry.resources or passes_filter(self._server_id, identity.name, entry) for entry in entries):
-                    built_from = definition, entries, left_out
+                    built_from = definition, entries, unpinned
                     if identity in before and before[identity][0] == built_from:
                         self._bindings[identity] = before[identity]
                     else:
-                        changed.append(self._finish(build(), entries, left_out))
+                        changed.append(self._finish(build(), entries, unpinned))
                         self._bindings[identity] = built_from, changed[-1]
         return changed, [identity for identity in before if identity not in self._bindings]
 
@@ -79,11 +86,12 @@ class FeatureBindings:
         if features.has_resources:
             yield resource_reader(id), resources_revision, partial(self._reader, resources_revision)
 
-    def _leaves_all_out(self, entry: ServerEntry, tools: ToolSnapshot) -> bool:
+    def _reason_to_leave_out(self, entry: ServerEntry, tools: ToolSnapshot) -> str | None:
         """A resource can hold what a filtered tool guards."""
         if entry.resources is not None:
-            return not entry.resources
-        return not all(passes_filter(self._server_id, name, entry) for name in tools.definitions or ())
+            return None if entry.resources else 'its entry has "resources": false'
+        filtered = (name for name in tools.definitions or () if not passes_filter(self._server_id, name, entry))
+        return next((f'its "tool_filter" excludes "{shorten(name)}"' for name in filtered), None)
 
     def _left_out_by_pins(self, tools: ToolSnapshot, entries: list[ServerEntry]) -> tuple[Tool, ...]:
         definitions = tools.definitions or {}

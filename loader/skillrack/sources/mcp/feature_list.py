@@ -12,10 +12,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from skillrack.protocol import metadata
-from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
+from skillrack.protocol.errors import RpcError
 from skillrack.runtime.loop import run_on
-from skillrack.sources.mcp import features, listing, prompts
+from skillrack.sources.mcp import features, listing, prompts, resource_probe
 from skillrack.sources.mcp.connection import ConnectionLostError
 from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.feature_bindings import FeatureBindings
@@ -35,8 +34,6 @@ LISTING_SECONDS = 10.0
 """For all pages of one list, unless the server's `timeout_seconds` is shorter."""
 # How long an opening or a call waits for a list. One that takes longer is published when it arrives.
 _WAIT_SECONDS = 2.0
-# Only whether there are resources matters, and a server that is slow to say so usually has very many.
-_RESOURCES_WAIT_SECONDS = 0.5
 # A listing may itself be what blocks or crashes the server, so it is not repeated at every restart.
 _MAX_UNANSWERED = 2
 # While a server announces changes without end, the pause between listings grows between these.
@@ -101,6 +98,11 @@ class FeatureList:
     @property
     def problems(self) -> list[DiagnosticError]:
         return [problem for group in self._problems.values() for problem in group]
+
+    @property
+    def left_out(self) -> str | None:
+        """Why the server's entry leaves out the resources, prompts and skills that it has, as a clause."""
+        return self._bindings.left_out
 
     def publish(self) -> None:
         """Bring the catalog up to date with `features`, the server's tools and its entry."""
@@ -178,7 +180,7 @@ class FeatureList:
         await self._wait_for(["prompts", "skills"], LISTING_SECONDS)
 
     async def refresh(self) -> None:
-        """List everything again, also what was given up on."""
+        """List everything again, also what has gone unanswered too often."""
         self._unanswered.clear()
         self._invalidate(_LISTS)
         await self._wait_for_all()
@@ -229,10 +231,13 @@ class FeatureList:
         await self._save()
 
     async def _wait_for_all(self) -> None:
-        await self._wait_for(["resources"], _RESOURCES_WAIT_SECONDS)
-        await self._wait_for(["prompts", "skills"], _WAIT_SECONDS - _RESOURCES_WAIT_SECONDS)
+        await self._wait_for(_LISTS)
+        for name in _LISTS:
+            if not self._is_current[name].is_set():
+                self._problems[name] = [_not_listed(name, f"no response in {_WAIT_SECONDS:g} s so far")]
+                self._on_change()
 
-    async def _wait_for(self, names: list[str], seconds: float = _WAIT_SECONDS) -> None:
+    async def _wait_for(self, names: Iterable[str], seconds: float = _WAIT_SECONDS) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 for name in names:
@@ -272,9 +277,8 @@ class FeatureList:
             if isinstance(error, TimeoutError | ConnectionLostError):
                 self._unanswered[name] += 1
             reason = supervisor.masker.text(getattr(error, "message", str(error))).rstrip(".")
-            message = f"its {name} could not be listed ({reason or f'no response in {seconds:g} s'})."
             found = {}
-            problems = [DiagnosticError("server_bad_listing", message, "Its tools work. registry.reload() asks again.")]
+            problems = [_not_listed(name, reason or f"no response in {seconds:g} s")]
         self._problems[name] = problems
         self._update(**found)
         self._on_change()
@@ -287,13 +291,18 @@ class FeatureList:
             entry = supervisor.spec.entry
             # The shared connection may be shown none of the resources that each user has.
             is_known = self.features.has_resources or bool(entry.user_headers and entry.resources)
-            return {"has_resources": True} if is_known or await _lists_resources(session) else {}, []
+            found = is_known or await resource_probe.has_resources(session, self._assume_resources)
+            return {"has_resources": True} if found else {}, []
         listed = await listing.fetch(session, f"{name}/list", name)
         if not listed.items:
             return {name: {}}, listed.problems
         check = prompts.check_all if name == "prompts" else _check_skills
         usable, problems = await self._context.compute(check, listed.items, supervisor.credential_masker)
         return {name: usable}, listed.problems + problems
+
+    def _assume_resources(self, has_resources: bool) -> None:
+        self._update(has_resources=has_resources)
+        self._is_current["resources"].set()
 
     def _update(self, **fields: Any) -> None:
         self.features = replace(self.features, **fields)
@@ -328,21 +337,9 @@ class FeatureList:
         await run_on(self._context.runner.loop, self._wait_for([name]))
 
 
-async def _lists_resources(session: Session) -> bool:
-    """Ask for one page at most of each list, and first for the templates, which are few."""
-    for method, (key, _) in reversed(metadata.LISTS.items()):
-        try:
-            page = await session.request(method, {})
-        except RpcError as error:
-            if error.code == METHOD_NOT_FOUND or key == "resourceTemplates":
-                continue
-            raise
-        items = page.get(key)
-        if key == "resources" and not isinstance(items, list):
-            raise DiagnosticError("server_bad_listing", f'its response to {method} has no list of "{key}".')
-        if (isinstance(items, list) and items) or page.get("nextCursor"):
-            return True
-    return False
+def _not_listed(name: str, reason: str) -> DiagnosticError:
+    message = f"its {name} could not be listed ({reason})."
+    return DiagnosticError("server_bad_listing", message, "Its tools work. registry.reload() asks again.")
 
 
 def _check_skills(listed: list[Any], masker: Masker) -> tuple[dict[str, JsonObject], list[DiagnosticError]]:

@@ -90,6 +90,10 @@ class Server:
         )
 
     @property
+    def features_left_out(self) -> str | None:
+        return self._features.left_out
+
+    @property
     def is_stopping(self) -> bool:
         return bool(self._retiring)
 

@@ -43,6 +43,10 @@ class ServerSource(Source):
         for server in self._servers.values():
             server.pin(pins)
 
+    def features_left_out(self, id: str) -> str | None:
+        """Why a server's entry leaves out its resources, prompts and skills, as a clause, if it does."""
+        return self._servers[id].features_left_out if id in self._servers else None
+
     def configure(self, wanted: Mapping[str, Sequence[ServerSpec]]) -> None:
         """Run the first of each server's specs, under the restrictions of all. Only changed servers restart."""
         before = self._servers
