@@ -13,8 +13,20 @@ from skillrack.types.tool import Kind, Tool
 from skillrack.view import View
 
 _FIELDS = [field.name for field in fields(Tool)]
-_KIND_STYLES: dict[Kind, Style] = {"skill": "magenta", "mcp": "cyan", "python": "blue", "builtin": "dim"}
-_KIND_NOUNS: dict[Kind, str] = {"skill": "skill", "mcp": "server tool", "python": "function", "builtin": "built-in"}
+_KIND_STYLES: dict[Kind, Style] = {
+    "skill": "magenta",
+    "prompt": "magenta",
+    "mcp": "cyan",
+    "python": "blue",
+    "builtin": "dim",
+}
+_KIND_NOUNS: dict[Kind, str] = {
+    "skill": "skill",
+    "prompt": "prompt",
+    "mcp": "server tool",
+    "python": "function",
+    "builtin": "built-in",
+}
 _OUTCOMES: dict[str, Span] = {"runs": ("runs", "green"), "asks": ("asks", "yellow"), "depends": ("depends", "yellow")}
 _STATE_STYLES: dict[str, Style] = {"ready": "green", "failed": "red", "starting": "yellow", "restarting": "yellow"}
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from skillrack.catalog.snapshot import Entry
-from skillrack.cli import output
+from skillrack.cli import output, server_features
 from skillrack.cli.status import CommandError
 from skillrack.registry import Registry
 from skillrack.search.compact import RUN_CODE
@@ -51,7 +51,7 @@ def permitted_entries(view: View) -> list[Entry]:
 
 def find_skill(registry: Registry, tool: Tool) -> "Skill | None":
     """The skill behind `tool`, or None for another kind of tool."""
-    source = _skill_source(registry) if tool.kind == "skill" else None
+    source = _skill_source(registry) if tool.kind == "skill" and not tool.server else None
     return source.named(tool.original_name) if source else None
 
 
@@ -80,12 +80,15 @@ def _servers_by_prefix(registry: Registry, name: str) -> list[ServerStatus]:
 
 def _not_found_hint(registry: Registry, view: View, name: str) -> str:
     scope = scope_of(view)
+    left_out = _left_out_hint(registry, view, name)
     if entry := scope.snapshot.entries.get(name):
+        if left_out and entry.binding.needs_unrestricted_server:
+            return left_out
         if entry in permitted_entries(view):
             if entry.binding.roles:
                 return f"It needs a role: add --role {' or --role '.join(sorted(entry.binding.roles))}."
             if "user" not in entry.binding.hidden_from:
-                return "This skill is for users only: add --invoker user."
+                return f"This {entry.tool.kind} is for users only: add --invoker user."
         return "The policy, the profile or the invoker hides it."
     for server in _servers_by_prefix(registry, name):
         if server.state != "ready":
@@ -93,4 +96,12 @@ def _not_found_hint(registry: Registry, view: View, name: str) -> str:
         if any(each.code == "tool_changed" and f'"{server.id}"' in each.message for each in registry.diagnostics()):
             return "It may be left out because it differs from its pin. Run `skillrack lock --check` to see."
     names = similar_names(name, (tool.name for tool in view.tools()))
-    return f"Did you mean {' or '.join(names)}?" if names else "Run `skillrack list` to see the tools."
+    hint = f"Did you mean {' or '.join(names)}?" if names else "Run `skillrack list` to see the tools."
+    return f"{hint} {left_out}" if left_out else hint
+
+
+def _left_out_hint(registry: Registry, view: View, name: str) -> str | None:
+    for server in _servers_by_prefix(registry, name):
+        if reason := server_features.left_out_reason(registry, view, server.id):
+            return f"{server_features.describe(server.id, reason)} {server_features.KEEP_HINT}"
+    return None

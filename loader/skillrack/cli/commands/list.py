@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from skillrack.cli import listing, lookup, output
+from skillrack.cli import listing, lookup, output, server_features
 from skillrack.cli.options import GETTING_STARTED_HINT, CallerOptions, JsonFlag, Setup
 from skillrack.cli.rules import RULE_LABELS, approval_of
 from skillrack.registry import Registry
@@ -52,9 +52,23 @@ def _rules(view: View, tools: Sequence[Tool]) -> Iterator[str]:
 
 def _omissions(registry: Registry, view: View) -> Iterator[str]:
     """Notes on tools that are not listed, where no diagnostic explains why."""
-    if others := sum(view.get(entry.name) is None for entry in lookup.permitted_entries(view)):
-        yield f"Not listed: {output.plural(others, 'tool')} for another --role or --invoker."
+    reasons = {id: server_features.left_out_reason(registry, view, id) for id in registry.servers()}
+    others = [
+        entry
+        for entry in lookup.permitted_entries(view)
+        if view.get(entry.name) is None
+        and not (entry.binding.needs_unrestricted_server and reasons[entry.identity.server])
+    ]
+    prompts = sum(entry.tool.kind == "prompt" for entry in others)
+    if len(others) > prompts:
+        yield f"Not listed: {output.plural(len(others) - prompts, 'tool')} for another --role or --invoker."
+    if prompts:
+        yield f"Not listed: {output.plural(prompts, 'prompt')}. Add --invoker user."
     for server in registry.servers().values():
+        if reason := reasons[server.id]:
+            yield server_features.describe(server.id, reason)
+        if server.instructions:
+            yield f'Server "{server.id}" has instructions: `skillrack show {server.id}`.'
         if server.state == "starting":
             yield f'Not listed: server "{server.id}" is still starting. `skillrack doctor` waits for it.'
         elif server.state == "idle" and not server.tools:

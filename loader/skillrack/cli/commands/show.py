@@ -1,11 +1,12 @@
 """`skillrack show`."""
 
 import shlex
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from skillrack.cli import listing, lookup, output
+from skillrack.cli import listing, lookup, output, server_features
 from skillrack.cli.logs import display_path
 from skillrack.cli.options import CallerOptions, JsonFlag, Setup
 from skillrack.cli.output import Line, Span
@@ -14,30 +15,34 @@ from skillrack.cli.table import table
 from skillrack.registry import Registry
 from skillrack.schema.text_values import describe_type
 from skillrack.types import jsondata
+from skillrack.types.names import resource_reader
 from skillrack.types.tool import Tool
-from skillrack.view import View
+from skillrack.view import View, scope_of
 
 
 async def command(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The tool, as `list` names it.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The tool, as `list` names it, or a server.")],
     setup: Setup,
     caller: CallerOptions,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a tool's description and arguments.
+    """Show a tool's description and arguments, or a server's instructions.
 
     With --json, print the full definition, including schemas.
 
     Examples:
       skillrack show notes__write_note
       skillrack show summarize-url --json
+      skillrack show notes
     """
     async with setup.open(lazy=True) as (registry, view):
         view = lookup.view_for(caller.apply(view), name)
         tool = await lookup.find_tool(registry, view, name)
-        if tool is None:
+        if tool is None and name in registry.servers():
+            await _show_server(registry, view, name, as_json=as_json)
+        elif tool is None:
             raise lookup.not_found_error(registry, view, name)
-        if as_json:
+        elif as_json:
             output.out_json(listing.tool_json(view, tool))
         else:
             heading: list[Line] = [[(tool.name, "bold")], *output.wrap_text(tool.description), []]
@@ -46,16 +51,52 @@ async def command(
             )
 
 
+async def _show_server(registry: Registry, view: View, id: str, *, as_json: bool) -> None:
+    with output.spinner(f"Starting {id}"):
+        status = await registry.start_server(id)
+    reason = server_features.left_out_reason(registry, view, id)
+    own = {
+        each.name: each for caller in (view, view.view(invoker="user")) for each in caller.tools() if each.server == id
+    }
+    if as_json:
+        output.out_json(asdict(status) | {"names": sorted(own), "resources_left_out": reason})
+        return
+    rows = {
+        "State": status.state,
+        "Protocol": status.protocol_version,
+        "Offers": listing.summarize_tools(list(own.values())),
+        "Resources": _left_out(reason) or _reader_name(view, id),
+    }
+    lines: list[Line] = [
+        [(id, "bold")],
+        *table([[(label, "dim"), text] for label, text in rows.items() if text], None),
+        [],
+    ]
+    output.out_lines([*lines, [("Instructions" if status.instructions else "No instructions.", "dim")]])
+    if status.instructions:
+        output.out_text(status.instructions)
+
+
+def _left_out(reason: str | None) -> str | None:
+    return reason and f"left out, with the server's prompts and skills, because {reason}"
+
+
+def _reader_name(view: View, server: str) -> str | None:
+    return scope_of(view).name_of(resource_reader(server))
+
+
 def _details(registry: Registry, view: View, tool: Tool) -> list[Line]:
     skill = lookup.find_skill(registry, tool)
     approval = approval_of(view, tool.name)
+    is_servers_own = tool.server and tool.name != _reader_name(view, tool.server)
     declared = {"read-only": tool.read_only, "idempotent": tool.idempotent, "destructive": tool.destructive}
     declared["not destructive"] = tool.destructive is False and not tool.read_only
     rows = {
         "Kind": tool.kind,
         "Plugin": skill.plugin.name if skill and skill.plugin else None,
         "File": display_path(skill.path) if skill else None,
-        "Server": tool.server and f"{tool.server}, which calls it {tool.original_name}",
+        "Server": f"{tool.server}, which calls it {tool.original_name}" if is_servers_own else tool.server,
+        "Resources": tool.server and _left_out(server_features.left_out_reason(registry, view, tool.server)),
         "Version": tool.version,
         "Declared": ", ".join(word for word, is_set in declared.items() if is_set) or "nothing",
         "Approval": _describe(approval),

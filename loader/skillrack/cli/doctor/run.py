@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from skillrack.cli import logs, lookup, output
+from skillrack.cli import logs, lookup, output, server_features
 from skillrack.cli.doctor import inline_secrets, policy, servers, skill_bodies, skill_imports, skill_spec, tools
 from skillrack.cli.doctor.skill_file import SkillFile
 from skillrack.cli.options import Setup
@@ -60,6 +60,10 @@ async def run_checks(setup: Setup, *, static: bool) -> Report:
         shares = tools.prompt_shares(permitted, view, origins)
         found += tools.check(entries, origins)
         found += (share.diagnostic() for share in shares)
+        for id, spec in config.servers.items():
+            if reason := server_features.left_out_reason(registry, view, id):
+                message = f": its resources, prompts and skills are left out, because {reason}."
+                found.append(spec.diagnostic("info", "server_resources_left_out", message, server_features.KEEP_HINT))
     for spec in config.servers.values():
         found += servers.check(spec, statuses.get(spec.id))
     unlisted = [id for id in config.servers if id not in statuses or statuses[id].state != "ready"]

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 
 from skillrack.cli.doctor import conditions
 from skillrack.config.spec import ServerSpec
-from skillrack.sources.mcp import cache, launch
+from skillrack.sources.mcp import cache, features, launch
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
 from skillrack.types.events import ServerStatus
-from skillrack.types.names import strip_server_prefix
+from skillrack.types.names import resource_reader, strip_server_prefix
 from skillrack.types.rules import parse_rule
 from skillrack.types.text import did_you_mean, shorten
 
@@ -65,8 +65,15 @@ def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
             yield spec.diagnostic("warning", "policy_unmatched", message, conditions.suggest_field(field, schemas))
     exact = {"auto_approve": tuple(rule.tools for rule in rules), "annotations": tuple(entry.annotations)}
     unmatched = [(key, name) for key, names in exact.items() for name in names if name not in own]
+    others = features.read_cache(spec.launch) or features.Features()
+    filtered = {
+        *own,
+        *others.prompts,
+        *others.skills,
+        *([resource_reader(spec.id).name] if others.has_resources else []),
+    }
     for glob in (*entry.tool_filter.allow, *entry.tool_filter.deny):
-        if glob not in own and not any(fnmatchcase(name, glob) for name in own):
+        if glob not in filtered and not any(fnmatchcase(name, glob) for name in filtered):
             unmatched.append(("tool_filter", glob))
     for number, (key, name) in enumerate(unmatched):
         suggestion = did_you_mean(name.removeprefix(f"{spec.id}__"), own) if number < _MAX_SUGGESTIONS else None

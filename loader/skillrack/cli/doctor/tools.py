@@ -92,9 +92,11 @@ def check(entries: Sequence[Entry], origins: Origins) -> Iterator[Diagnostic]:
     for entry in entries:
         if entry.tool.kind == "builtin":
             continue
-        by_origin.setdefault(origins.of(entry.tool), []).append(entry.tool)
         yield from _check_name(entry, origins)
-        yield from _check_providers(entry.tool, origins)
+        # The other checks are about what a model chooses from.
+        if entry.tool.kind != "prompt":
+            by_origin.setdefault(origins.of(entry.tool), []).append(entry.tool)
+            yield from _check_providers(entry.tool, origins)
     for tools in by_origin.values():
         if undescribed := [tool.name for tool in tools if not tool.description.strip()]:
             message = f"there is no description for {quote_names(undescribed)}, and a model needs one to choose a tool."
