@@ -3,7 +3,7 @@
     pip install openai
     OPENAI_BASE_URL=http://localhost:11434/v1 OPENAI_API_KEY=unused MODEL=qwen3 python chat.py
 
-"/" lists the skills, "/name text" runs one, and Ctrl-D ends the chat.
+"/" lists the skills and servers' prompts, "/name text" runs one, and Ctrl-D ends the chat.
 """
 
 import os
@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from openai import APIError, OpenAI, omit
 
-from skillrack import Policy, Registry, ask_in_terminal
+from skillrack import Registry, ask_in_terminal
 from skillrack.hosts import openai_chat
 
 MAX_STEPS = 25
@@ -22,20 +22,19 @@ def show(text):
     print("".join(c for c in text if c.isprintable() or c in "\n\t"))  # No escape codes for the terminal to obey.
 
 
-def expand(commands, line):
+def expand(view, line):
     """The prompt that a slash command stands for, or None."""
-    name, _, text = line[1:].partition(" ")
-    if (skill := commands.get(name)) is None:
-        return show("\n".join(f"/{s.name}  {s.description[:70]}" for s in commands.tools() if s.kind == "skill"))
-    parameters = skill.input_schema["properties"]
-    key = "arguments" if "arguments" in parameters else next(iter(parameters), None)
-    result = commands.call_sync(name, {key: text} if key and text else {})
-    return show(result.text) if result.is_error else result.text if key else f"{result.text}\n\n{text}"
+    if line == "/":
+        commands = [tool for tool in view.view(invoker="user").tools() if tool.kind in ("skill", "prompt")]
+        return show("\n".join(f"/{tool.name}  {tool.description[:70]}" for tool in commands))
+    result = view.expand_sync(line)
+    return show(result.text) if result.is_error else result.text
 
 
 def respond(view, messages):
     for _ in range(MAX_STEPS):
-        reply = client.chat.completions.create(model=model, messages=messages, tools=openai_chat.tools(view) or omit)
+        sent = [{"role": "system", "content": text}, *messages] if (text := view.instructions()) else messages
+        reply = client.chat.completions.create(model=model, messages=sent, tools=openai_chat.tools(view) or omit)
         answers = openai_chat.run_sync(view, reply)
         messages += [reply.choices[0].message, *answers]
         if not answers:
@@ -48,10 +47,9 @@ client = OpenAI()
 messages = []
 config = "mcp_config.json" if os.path.exists("mcp_config.json") else None
 with Registry(skills="skills", config=config, approve=ask_in_terminal) as rack, suppress(EOFError, KeyboardInterrupt):
-    commands = rack.view(invoker="user", policy=Policy(allow="kind:skill"))
     while True:
         line = input("> ").strip()
-        if prompt := expand(commands, line) if line.startswith("/") else line:
+        if prompt := expand(rack, line) if line.startswith("/") else line:
             messages.append({"role": "user", "content": prompt})
             try:
                 show(respond(rack, messages))

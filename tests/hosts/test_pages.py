@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from servers.test_features import FEATURED
 from support import REPO, notes_entry, write_config, write_skill
 from support.docs import blocks, run_page
 
@@ -74,6 +75,18 @@ def test_a_hosts_page_runs_a_loop_with_an_approval(name, tmp_path, note, endpoin
     assert not note.exists()
 
 
+@pytest.mark.parametrize("name", [*(name for name in MODELS if name != "langchain"), "chat.py"])
+def test_a_servers_instructions_reach_the_model(name, tmp_path, note, endpoint):
+    write_config(tmp_path, {"servers": {"s": FEATURED}})
+    endpoint.script += ["All done."]
+    if name == "chat.py":
+        python(tmp_path, REPO / "examples" / name, env=endpoint.env, typed="/s__review a.py\n")
+        assert endpoint.requests[0]["messages"][-1]["content"].startswith("Review a.py")
+    else:
+        run_page(PAGES / f"{name}.md", tmp_path, endpoint.env)
+    assert "Use one with care." in json.dumps(endpoint.requests[0])
+
+
 def test_the_notebook_page_runs_cell_by_cell(tmp_path, note):
     assert "42\n" in run_page(PAGES / "jupyter.md", tmp_path, answers="y\n")
     assert not note.exists()
@@ -92,7 +105,7 @@ def test_the_chat_example_runs_slash_commands_asks_and_survives_a_failed_request
     shown = python(tmp_path, chat, env=endpoint.env, typed="\n".join(typed) + "\n")
     assert all(text in shown for text in ("/greet  A skill.", "/ship", "Hello[2J Ada.", "The request failed"))
     sent = [request["messages"][-1]["content"] for request in endpoint.requests]
-    assert sent[:3] == ["Greet Ada warmly.", "Ship it.\n\nnow", "Tidy up."]
+    assert sent[:3] == ["Greet Ada warmly.", "Ship it.\n\nARGUMENTS: now", "Tidy up."]
     assert "not approved" in sent[3]
     assert sent[5] == 'Deleted "old".'
     assert '"ship"' not in json.dumps(endpoint.requests[0]["tools"])
