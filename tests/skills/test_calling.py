@@ -1,5 +1,6 @@
 import asyncio
 import os
+import time
 
 import psutil
 import pytest
@@ -50,6 +51,15 @@ async def test_text_that_only_looks_like_a_placeholder_is_unchanged(tmp_path, bo
 async def test_a_placeholder_is_filled_in_prose_and_left_in_code(tmp_path):
     _, result = await call(tmp_path, "- a\n    - Use {{x}}, not `{{x}}`.", arguments={"x": "1"})
     assert result.text == "- a\n    - Use 1, not `{{x}}`."
+
+
+@pytest.mark.parametrize("marker", ["-", "2."])
+async def test_a_placeholder_after_a_huge_list_is_found_quickly(tmp_path, marker):
+    items = f"{marker} a `b`\n" * 90_000
+    started = time.process_time()
+    schema, _ = await call(tmp_path, f"{items}{marker} {{{{x}}}}, not `{{{{y}}}}`")
+    assert list(schema["properties"]) == ["x"]
+    assert time.process_time() - started < 1.5
 
 
 @pytest.mark.parametrize("header", ["", "arguments: [a, b]", "arguments: [a, b]\ntemplate: jinja"])
