@@ -53,11 +53,10 @@ async def test_a_placeholder_is_filled_in_prose_and_left_in_code(tmp_path):
     assert result.text == "- a\n    - Use 1, not `{{x}}`."
 
 
-@pytest.mark.parametrize("marker", ["-", "2."])
-async def test_a_placeholder_after_a_huge_list_is_found_quickly(tmp_path, marker):
-    items = f"{marker} a `b`\n" * 90_000
+@pytest.mark.parametrize("item", ["- a `b`\n", "2. step\n"])
+async def test_a_placeholder_after_a_huge_list_is_found_quickly(tmp_path, item):
     started = time.process_time()
-    schema, _ = await call(tmp_path, f"{items}{marker} {{{{x}}}}, not `{{{{y}}}}`")
+    schema, _ = await call(tmp_path, f"{item * 90_000}{item.split()[0]} {{{{x}}}}, not `{{{{y}}}}`")
     assert list(schema["properties"]) == ["x"]
     assert time.process_time() - started < 1.5
 

@@ -30,12 +30,13 @@ _DOLLAR = re.compile(
 _BLOCK_WORDS = ("end", "else")
 _BLOCK = re.compile(r"\{\{-? ?(?:#|if |range |with |define |block )")
 _HTML_CODE = re.compile(r"\s*<(?:pre|code|script|style)\b", re.IGNORECASE)
-# Lists are the slowest to parse. An item of one line, with no HTML and no open code span, has no effect on what else
-# is code if another item follows it. Only a bullet or "1." can end a paragraph, so a numbered list keeps that item.
-_ITEM_TEXT = r" (?=\S)(?:[^\r\n<>`]++|`[^\r\n<>`]++`(?!`))*+\n"
+# Lists are the slowest to parse. An item of one line has no effect on what else is code if another item follows it.
+# A number other than 1 may also continue a paragraph, where its backticks could close a code span.
 _PLAIN_ITEM = re.compile(
-    rf"^(?:[-*+]{_ITEM_TEXT}(?=[-*+] \S)|(?!0*1\.)[0-9]{{1,9}}\.{_ITEM_TEXT}(?=[0-9]{{1,9}}\. \S))", re.MULTILINE
+    r"^(?:[-*+] \S[^\r\n]*+\n(?=[-*+] \S)|(?!0*1\.)[0-9]{1,9}\. (?=\S)[^\r\n`]*+\n(?=[0-9]{1,9}\. \S))", re.MULTILINE
 )
+# Inside a block of HTML, such a line is no item.
+_HTML_LINE = re.compile(r"(?:^|[\r\n]) {0,3}<")
 
 
 class Slot(NamedTuple):
@@ -114,7 +115,8 @@ def _outside_code(text: str, slots: list[Slot]) -> list[Slot]:
     # Nothing after the next blank line can change whether the last slot is in code, and parsing is slow.
     end = text.find("\n\n", slots[-1].end)
     numbered = fill(text if end < 0 else text[:end], marked, {slot.name: slot.name for slot in marked})
-    numbered = _PLAIN_ITEM.sub(lambda item: item[0] if mark in item[0] else "", numbered)
+    if not _HTML_LINE.search(numbered):
+        numbered = _PLAIN_ITEM.sub(lambda item: item[0] if mark in item[0] else "", numbered)
     block_parser, span_parser = _parsers()
     code = []
     for token in block_parser.parse(numbered):
