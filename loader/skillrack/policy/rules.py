@@ -31,6 +31,9 @@ class _RuleTree:
         self._regex = regex
         self.paths = [tuple(condition.field.split(".")) for condition in sorted(rules[0].conditions)]
         self.has_json_globs = any(each.value.startswith(("[", "{")) for rule in rules for each in rule.conditions)
+        is_simple = len(self.paths) == 1 and len(self.paths[0]) == 1 and not self.has_json_globs
+        self.only_field = self.paths[0][0] if is_simple else None
+        """Set if each rule has one condition, on a top-level field and not for a list or an object."""
 
     @cached_property
     def tests(self) -> list[_Test]:
@@ -190,9 +193,17 @@ class ApprovingRules:
         must_name = {name for name in explicit if arguments.get(name)} if explicit else None
         if self._always and not must_name:
             return True
-        for name in arguments:
-            for tree in self._trees.get(_first_name(name), ()):
-                if (not must_name or must_name <= {path[0] for path in tree.paths}) and _approves(tree, arguments):
+        names = [*map(_first_name, arguments)]
+        for name in names:
+            for tree in self._trees.get(name, ()):
+                if must_name and not must_name <= {path[0] for path in tree.paths}:
+                    continue
+                value = arguments.get(tree.only_field) if tree.only_field else None
+                # With one text to test, the rules together match exactly when one of them does.
+                if type(value) is str and values.has_one_form(value) and names.count(name) == 1:
+                    if tree.tests[0](value):
+                        return True
+                elif _approves(tree, arguments):
                     return True
         return False
 
@@ -204,12 +215,7 @@ def _approves(tree: _RuleTree, arguments: JsonObject) -> bool:
         if not found:
             return False
         as_json = [values.exact_form(each) for each in found] if tree.has_json_globs else None
-        texts = _approving_texts(found)
-        fields.append((texts, as_json))
-
-    # With one text to test, the rules together match exactly when one of them does.
-    if len(fields) == 1 and as_json is None and texts and len(texts) == 1:
-        return tree.tests[0](texts[0])
+        fields.append((_approving_texts(found), as_json))
     return tree.find(_all_texts_match, fields) is not None
 
 

@@ -136,9 +136,14 @@ def _fold(text: str) -> str:
 # Approving rules
 
 
+def has_one_form(text: str) -> bool:
+    """Whether an approving rule can test `text` as it is."""
+    return len(text) <= MAX_VALUE_LENGTH and ".." not in text and is_plain(text) is not None
+
+
 def approving_forms(text: str) -> Iterable[str]:
     """Every way in which a tool may read `text`. All must match."""
-    if is_plain(text) and ".." not in text:
+    if has_one_form(text):
         return (text,)
     if _PARENT in text or _NORMALIZED in text or _EXACT in text:
         return (_NO_MATCH,)
