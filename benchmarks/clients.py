@@ -118,6 +118,7 @@ async def piped(entry):
 
 class Pipe(asyncio.SubprocessProtocol):
     def connection_made(self, transport):
+        self.pid = transport.get_pid()
         self.gone = asyncio.Future()
         self._stdin = transport.get_pipe_transport(0)
         self._ids = itertools.count()

@@ -194,7 +194,7 @@ BENCHMARKS = [
             Figure("crowd", f"Gateway: calls a second, {CLIENTS} HTTP clients, no error", (faster(2),), "per second"),
             Figure("stdio sdk", "Gateway: one call on stdio, with the SDK's client"),
             Figure("http sdk", "Gateway: one call on HTTP, with the SDK's client"),
-            Figure("start", "Gateway: from its start to the list of tools"),
+            Figure("start", "Gateway: from its start to the list of tools", (faster(2),)),
         ],
         [
             Contender("ours", "skillrack", measure, which="skillrack"),

@@ -38,7 +38,7 @@ def setting(load):
         f"Medians, ± half the range of the rounds. {model[1] if model else platform.machine()}, "
         f"{os.cpu_count()} cores, {memory:.0f} GiB, {platform.system()}, load {load:.1f} at the start. "
         f"Python {platform.python_version()}; {_versions(sys.executable, 'skillrack', 'mcp')}. "
-        f"Peers: {_versions(PEERS_PYTHON, 'mcp', 'fastmcp', 'openai-agents')}."
+        f"Peers: {_versions(PEERS_PYTHON, 'mcp', 'fastmcp', 'openai-agents', 'mcp-compressor')}."
     )
 
 

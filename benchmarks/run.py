@@ -16,7 +16,19 @@ import report
 from harness import HERE, PEERS_PYTHON, TOOLS
 
 GROUPS = {
-    "peers": ["calls", "remote", "startup", "skills", "views", "search", "context", "gateway", "commands", "scripts"],
+    "peers": [
+        "calls",
+        "remote",
+        "startup",
+        "skills",
+        "views",
+        "search",
+        "context",
+        "gateway",
+        "proxy",
+        "commands",
+        "scripts",
+    ],
     "wide": ["scale", "matrix"],
 }
 # The slowest round takes under a minute on a quiet machine.

@@ -67,6 +67,14 @@ def encode(value: Any) -> bytes:
         ValueError: JSON cannot represent the value.
     """
     try:
+        return to_json(value, by_alias=True, exclude_none=True, inf_nan_mode="null")
+    except ValueError:
+        return _encode_unusual(value)
+
+
+def _encode_unusual(value: Any) -> bytes:
+    """The standard encoder takes several times as long, but accepts lone surrogates and deeper data."""
+    try:
         try:
             text = _encode(value)
         except ValueError:
@@ -91,6 +99,13 @@ def encode_message(message: JsonObject) -> bytes:
 # Strict parsing, for what a client sends to the gateway
 
 
+def _from_json(data: bytes | bytearray) -> Any:
+    if len(data) > _LARGE_BYTES and gc.isenabled():
+        with collector_paused():
+            return _from_json(data)
+    return from_json(data, allow_inf_nan=False, cache_strings="keys")
+
+
 def _reject_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number")
 
@@ -104,6 +119,10 @@ def decode(raw: bytes) -> Any:
     Raises:
         ValueError: Its text says what is wrong.
     """
+    try:
+        return _from_json(raw)
+    except ValueError:
+        pass  # The standard decoder is slower, but accepts lone surrogates and deeper data.
     try:
         return _decode(raw.decode())
     except RecursionError:
@@ -166,11 +185,8 @@ def parse_server_messages(data: bytes | bytearray) -> list[JsonObject]:
         json.JSONDecodeError: `data` is not JSON.
         ValueError: It is JSON past a limit. The text completes the sentence "The response ...".
     """
-    if len(data) > _LARGE_BYTES and gc.isenabled():
-        with collector_paused():
-            return parse_server_messages(data)
     try:
-        parsed = from_json(data, allow_inf_nan=False, cache_strings="keys")
+        parsed = _from_json(data)
     except ValueError:
         try:
             parsed = lenient_decoder.decode(repair_unicode(data))

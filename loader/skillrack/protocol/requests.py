@@ -77,6 +77,9 @@ class PendingRequests:
     def __contains__(self, id: RequestId) -> bool:
         return id in self._futures
 
+    def __len__(self) -> int:
+        return len(self._futures)
+
     def ids(self) -> list[int]:
         return list(self._futures)
 

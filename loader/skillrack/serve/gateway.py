@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from skillrack.protocol import jsonrpc, trace, versions
 from skillrack.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
+from skillrack.runtime.cancel_scope import CancelScope
 from skillrack.serve import changes, completion, prompts, resources, skills, tools, upstream
 from skillrack.serve.calls import Calls
 from skillrack.serve.capabilities import SERVER_INFO, ClientCapabilities, add_modern_fields, server_capabilities
@@ -69,13 +70,12 @@ class Gateway:
             message = f"The limit of {MAX_RUNNING_REQUESTS:,} running requests is reached. Retry when some have ended."
             return jsonrpc.error_response(id, RpcError(INTERNAL_ERROR, message))
         running[id] = request
-        # Rescheduling a timeout cancels only this block, and not the host's task around it.
-        scope = request.cancel_scope = asyncio.Timeout(None)
+        scope = request.cancel_scope = CancelScope(asyncio.get_running_loop())
         try:
-            async with scope:
+            with scope:
                 return jsonrpc.response(id, await self._dispatch(request))
         except Exception as error:
-            return None if scope.expired() else jsonrpc.error_response(id, _as_rpc_error(error))
+            return None if scope.expired else jsonrpc.error_response(id, _as_rpc_error(error))
         finally:
             request.cancel_scope = request.send = None
             del running[id]

@@ -4,7 +4,7 @@ import asyncio
 import os
 import stat
 import sys
-from collections import deque
+import time
 from collections.abc import Callable
 
 from skillrack.runtime.threads import resolve_future
@@ -43,8 +43,8 @@ class Pipes:
         self._skipping_line = False
         self._early_input = bytearray()
         self._is_reading = False
-        self._unsent: deque[memoryview] = deque()
-        self._unsent_bytes = 0
+        self._unsent = bytearray()
+        self._is_waiting_to_write = False
         self._last_progress = 0.0
         self._drained = asyncio.Event()
         self._drained.set()
@@ -58,15 +58,20 @@ class Pipes:
         self._early_input.clear()
         self._update_reading()
 
-    def write_line(self, line: bytes) -> None:
-        """Write a line now, or as soon as the client reads."""
-        data = line + b"\n"
-        self._unsent.append(memoryview(data))
-        self._unsent_bytes += len(data)
-        if self._drained.is_set():
-            self._write_unsent()
-        else:
+    def write_line(self, line: bytes, *, more_may_follow: bool = False) -> None:
+        """Write a line now, or as soon as the client reads.
+
+        With `more_may_follow`, the lines of this iteration of the loop share one system call.
+        """
+        self._unsent += line
+        self._unsent += b"\n"
+        if not self._drained.is_set():
             self._update_reading()
+        elif more_may_follow:
+            self._drained.clear()
+            self._loop.call_soon(self._write_unsent)
+        else:
+            self._write_unsent()
 
     async def drain(self) -> None:
         """Wait until everything has been written."""
@@ -74,19 +79,19 @@ class Pipes:
 
     async def wait_for_room(self) -> None:
         """Wait while the backlog is past its limit."""
-        while self._unsent_bytes > MAX_BACKLOG_BYTES:
+        while len(self._unsent) > MAX_BACKLOG_BYTES:
             await self.drain()
 
     def is_full(self) -> bool:
         """Whether the client has stopped reading, and no more can be kept for it."""
-        if self._unsent_bytes <= limits.UNSENT_BYTES:
+        if len(self._unsent) <= limits.UNSENT_BYTES:
             return False
         # The delay may be ours, if the loop was busy.
         self._write_unsent()
-        return self._loop.time() - self._last_progress > _STALLED_SECONDS
+        return time.monotonic() - self._last_progress > _STALLED_SECONDS
 
     def _update_reading(self) -> None:
-        has_room = self._unsent_bytes <= MAX_BACKLOG_BYTES and len(self._early_input) <= _MAX_EARLY_BYTES
+        has_room = len(self._unsent) <= MAX_BACKLOG_BYTES and len(self._early_input) <= _MAX_EARLY_BYTES
         should_read = has_room and not self.closed.done()
         if should_read == self._is_reading:
             return
@@ -140,23 +145,23 @@ class Pipes:
     def _write_unsent(self) -> None:
         try:
             while self._unsent:
-                count = os.write(self._output, self._unsent[0])
-                self._unsent_bytes -= count
-                self._last_progress = self._loop.time()
-                if rest := self._unsent.popleft()[count:]:
-                    self._unsent.appendleft(rest)
+                count = os.write(self._output, self._unsent)
+                del self._unsent[:count]
+                self._last_progress = time.monotonic()
         except BlockingIOError:
             pass
         except OSError:
             self._unsent.clear()
-            self._unsent_bytes = 0
             self._close()
-        if self._unsent and self._drained.is_set():
+        if self._unsent and not self._is_waiting_to_write:
+            self._is_waiting_to_write = True
             self._drained.clear()
             self._loop.add_writer(self._output, self._write_unsent)
-        elif not self._unsent and not self._drained.is_set():
+        elif not self._unsent:
             self._drained.set()
-            self._loop.remove_writer(self._output)
+            if self._is_waiting_to_write:
+                self._is_waiting_to_write = False
+                self._loop.remove_writer(self._output)
         self._update_reading()
 
     def _close(self) -> None:

@@ -1,6 +1,5 @@
 """One request of an MCP client, and the session that its requests share. Both are the same on every transport."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from skillrack.protocol import jsonrpc, requests
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.protocol.jsonrpc import RequestId
+from skillrack.runtime.cancel_scope import CancelScope
 from skillrack.serve.capabilities import ClientCapabilities
 from skillrack.serve.subscriptions import ResourceSubscriptions
 from skillrack.types.call import Question
@@ -90,7 +90,7 @@ class ClientRequest:
         self.session = session
         self.send = send
         self.repeated = repeated
-        self.cancel_scope: asyncio.Timeout | None = None
+        self.cancel_scope: CancelScope | None = None
 
     def param(self, path: str, kind: type[T], default: T | None = None) -> T:
         """Return the parameter at a dotted path. It is required unless it has a default. Raises RpcError."""
@@ -104,8 +104,8 @@ class ClientRequest:
         return value
 
     def cancel(self) -> None:
-        if self.cancel_scope and not self.cancel_scope.expired():
-            self.cancel_scope.reschedule(0)
+        if self.cancel_scope:
+            self.cancel_scope.cancel_at(0)
 
     async def notify(self, notification: JsonObject) -> None:
         if self.send:

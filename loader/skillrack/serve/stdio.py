@@ -28,6 +28,7 @@ class StdioServer:
     def __init__(self, view: View, pipes: Pipes) -> None:
         self._view = view
         self._pipes = pipes
+        self._loop = asyncio.get_running_loop()
         self._gateway = Gateway()
         self._session = ClientSession()
         self._client = ClientCapabilities()
@@ -54,13 +55,12 @@ class StdioServer:
                 task.cancel()
 
     def _on_line(self, line: bytes | None) -> None:
-        task = asyncio.create_task(self._handle_line(line, self._stopping))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.add(self._loop.create_task(self._handle_line(line, self._stopping)))
 
     async def _handle_line(self, line: bytes | None, stopping: bool) -> None:
-        await self._pipes.wait_for_room()
+        task = asyncio.current_task(self._loop)
         try:
+            await self._pipes.wait_for_room()
             if line is None:
                 raise RpcError(INVALID_REQUEST, _TOO_LARGE)
             message = jsonrpc.parse_message(line)
@@ -72,6 +72,9 @@ class StdioServer:
                 self._write(response)
         except RpcError as error:
             self._write(jsonrpc.error_response(None, error))
+        finally:
+            # Not in a done callback, which would cost each request another iteration of the loop.
+            self._tasks.discard(task)
 
     async def _handle(self, stopping: bool, message: JsonObject) -> JsonObject | None:
         if not is_request(message):
@@ -95,7 +98,7 @@ class StdioServer:
         return response
 
     def _write(self, message: JsonObject) -> None:
-        self._pipes.write_line(jsonrpc.encode_message(message))
+        self._pipes.write_line(jsonrpc.encode_message(message), more_may_follow=len(self._tasks) > 1)
 
     async def _send(self, message: JsonObject) -> None:
         await self._pipes.wait_for_room()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from skillrack.types import jsondata
+from skillrack.types.collector import collector_paused
 from skillrack.types.media import detect_media_type
 
 if TYPE_CHECKING:
@@ -81,6 +82,9 @@ class _Content:
         self._text = "\n".join(_payload(part) for part in content if _media_type(part) is None)
 
     def carries(self, data: Any) -> bool:
+        # First, because it is the usual case, and ruling out the others is slow for large data.
+        if data in self._values:
+            return True
         # Structured data used to have to be an object, so servers wrap other values: {"result": 5}.
         if isinstance(data, dict) and len(data) == 1 and self._has_value(*data.values()):
             return True
@@ -110,7 +114,10 @@ class _Content:
             if all(item in (payload, parsed) or _payload_of_json(item) == payload for item, payload, parsed in blocks):
                 return True
         # JSON inside other text, such as a code fence.
-        as_json = jsondata.compact(_for_model(value, {}))
+        try:
+            as_json = jsondata.compact(value)
+        except TypeError:
+            as_json = jsondata.compact(_for_model(value, {}))
         return "".join(as_json.split()) in "".join(self._text.split())
 
     def _has_field(self, key: Any, value: Any) -> bool:
@@ -133,7 +140,8 @@ class _Content:
 
 def _parse(text: str) -> Any:
     try:
-        return json.loads(text, parse_constant=lambda constant: None)
+        with collector_paused():
+            return json.loads(text, parse_constant=lambda constant: None)
     except (ValueError, RecursionError):
         return text
 

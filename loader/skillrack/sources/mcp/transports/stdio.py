@@ -54,7 +54,7 @@ class StdioTransport(ChildProcess):
         id, future = self._pending.add()
         try:
             body = b'{"jsonrpc":"2.0","params":' + to_json(params)
-            self._queue.put(id, body, b',"id":%d,"method":"%b"}\n' % (id, method.encode()))
+            self._queue.put(id, body, b',"id":%d,"method":"%b"}\n' % (id, method.encode()), len(self._pending) > 1)
         except BaseException:
             self._pending.discard(id)
             raise

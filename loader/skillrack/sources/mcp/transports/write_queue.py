@@ -24,10 +24,23 @@ class WriteQueue:
         self._waiting: OrderedDict[Hashable, tuple[bytes, bytes]] = OrderedDict()
         self._size = 0
         self._half_written: tuple[Hashable, bytes] | None = None
+        self._batch: dict[Hashable, bytes] = {}
+        self._batch_size = 0
         self.paused = False
 
-    def put(self, key: Hashable, body: bytes, ending: bytes) -> None:
-        """Send a message now or later. Its `ending` holds the id and the method."""
+    def put(self, key: Hashable, body: bytes, ending: bytes, more_may_follow: bool = False) -> None:
+        """Send a message now or later. Its `ending` holds the id and the method.
+
+        With `more_may_follow`, the small messages of this iteration of the loop share one system call.
+        """
+        if more_may_follow and not self.paused and self._batch_size + len(body) < _LARGE_BYTES:
+            if not self._batch:
+                asyncio.get_running_loop().call_soon(self._write_batch)
+            self._batch[key] = body + ending
+            self._batch_size += len(body)
+            return
+        if self._batch:
+            self._write_batch()
         if not self.paused and len(body) < _LARGE_BYTES:
             self._pipe.write(body + ending)
             return
@@ -43,6 +56,8 @@ class WriteQueue:
 
     def withdraw(self, key: Hashable) -> bool:
         """Remove a message from the queue. Return True if the server will never see it."""
+        if self._batch.pop(key, None):
+            return True
         if self._half_written and self._half_written[0] == key:
             self._half_written = None, _WITHDRAWN_ENDING
             return True
@@ -50,6 +65,14 @@ class WriteQueue:
             return False
         self._size -= len(self._waiting.pop(key)[0])
         return True
+
+    def _write_batch(self) -> None:
+        if self._batch and not self._pipe.is_closing():
+            self._pipe.write(b"".join(self._batch.values()))
+        # A write to a dead server closes the pipe. The messages then stay, so that `withdraw` finds them unsent.
+        if not self._pipe.is_closing():
+            self._batch.clear()
+            self._batch_size = 0
 
     def flush(self) -> None:
         while not self.paused and not self._pipe.is_closing():
