@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import httpx2
 
-from support import REPO
+from servers.conftest import remote  # noqa: F401
+from support import REPO, skill_text
 
 EXAMPLES = REPO / "examples"
 
@@ -24,7 +25,8 @@ def worker(database):
             "--fd",
             str(listener.fileno()),
         ]
-        env = os.environ | {"DATABASE": str(database), "ALICE_TOKEN": "alice", "BOB_TOKEN": "bob"}
+        tokens = {f"{name.upper()}_TOKEN": name for name in ("alice", "bob", "carol")}
+        env = os.environ | tokens | {"DATABASE": str(database), "ALLOW_HOSTS": "127.0.0.1"}
         with subprocess.Popen(command, env=env, pass_fds=[listener.fileno()]) as process:
             try:
                 with httpx2.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=60) as client:
@@ -52,6 +54,23 @@ def test_a_destructive_call_is_approved_once_by_its_own_user_on_another_worker(t
         assert second.post(path, headers=bob).status_code == 404
         assert second.post(path, headers=alice).json() == {"text": "Deleted.", "error": None}
         assert first.post(path, headers=alice).status_code == 404
+
+
+def test_a_tenant_adds_a_server_and_a_skill_that_only_its_users_get_on_any_worker(tmp_path, remote):  # noqa: F811
+    alice = {"Authorization": "Bearer alice"}
+    bob = {"Authorization": "Bearer bob"}
+    carol = {"Authorization": "Bearer carol"}
+    entry = remote().entry()
+    with worker(tmp_path / "db") as first, worker(tmp_path / "db") as second:
+        assert first.put("/servers/crm", json=entry, headers=bob).status_code == 403
+        assert first.put("/servers/crm", json={"command": "true"}, headers=alice).status_code == 422
+        assert first.put("/servers/crm", json=entry, headers=alice).json()["state"] == "ready"
+        assert first.post("/skills", json={"text": skill_text("tone", "Be brief.")}, headers=alice).is_success
+        assert second.get("/tools", headers=bob).json() == ["add_task", "crm__read", "crm__write", "list_tasks", "tone"]
+        assert second.post("/calls", json={"name": "tone"}, headers=bob).json()["text"] == "Be brief."
+        assert second.get("/tools", headers=carol).json() == ["add_task", "delete_task", "list_tasks"]
+        approval = second.post("/calls", json={"name": "crm__write"}, headers=alice).json()["approval"]
+        assert first.post(f"/approvals/{approval}", headers=alice).json()["error"] is None
 
 
 def test_the_governed_server_hides_force_and_gives_a_typed_refusal_and_receipt():

@@ -26,7 +26,8 @@ _ON_DEMAND_SECONDS = 1.0
 # A connection that has answered a call, or lasted this long, was not part of a crash loop.
 _STABLE_SECONDS = 10.0
 # A host may add thousands of tenants' servers as it starts, and has not that many sockets to spare.
-_TENANT_UNUSED_SECONDS = 1.0
+# This leaves time for the prompts and skills, which are listed after the tools.
+_TENANT_UNUSED_SECONDS = 2.0
 
 
 class Supervisor:

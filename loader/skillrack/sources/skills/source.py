@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 from skillrack.sandbox.setting import SandboxSetting
@@ -40,9 +40,13 @@ class SkillSource(Source):
         self._candidates: dict[str, dict[_Rank, Skill]] = {}
         """All skills of each name."""
         self._active: dict[str, Skill] = {}
-        self._reader = FileReader(self, context.writer)
         self._reader_is_listed = False
         self._sandbox = sandbox
+
+    @cached_property
+    def _reader(self) -> FileReader:
+        """Made at first use, since each tenant has a source, and none of those has files."""
+        return FileReader(self, self._context.writer)
 
     async def load(self) -> None:
         """See `Source.load`."""
