@@ -29,7 +29,7 @@ GROUPS = {
         "commands",
         "scripts",
     ],
-    "wide": ["scale", "matrix"],
+    "wide": ["scale", "tenants", "matrix"],
 }
 # The slowest round takes under a minute on a quiet machine.
 HUNG_SECONDS = 600

@@ -2,10 +2,11 @@
 
 import pytest
 
-from serve.rig import ERAS, gateway, http, over_http
+from serve.rig import ERAS, gateway, http, listening, over_http
+from servers import featured
 from skillrack import Context
 from skillrack.hosts import openai_chat
-from support import eventually, skill_text
+from support import eventually, names, skill_text
 
 
 def by_token(registry):
@@ -28,6 +29,23 @@ async def test_one_app_gives_each_tenant_its_own_tools(registry, acme, remote, e
         assert not (await first.call_tool("crm__write")).is_error
         assert (await first.get_prompt("note")).messages[0].content.text == "Of Acme."
         assert (await second.call_tool("note")).content[0].text == "Of the other."
+
+
+async def test_the_other_features_of_its_server_are_its_own_too(registry, acme):
+    async with listening(featured.build("acme").streamable_http_app()) as url:
+        await acme.add_server("crm", {"url": f"{url}/mcp"})
+        await eventually(lambda: acme.get("crm__pdf") and acme.get("crm__read_resource"))
+        assert "Use acme with care." in acme.instructions()
+        assert "Milk from acme" in (await acme.call("crm__read_resource", {"uri": "notes://today"})).text
+        assert "Review x for acme." in (await acme.expand("/crm__review x")).text
+        guide = {"skill": "crm__pdf", "path": "references/guide.md"}
+        assert (await acme.call("read_skill_file", guide)).text == "Use a pen."
+        other = registry.tenant("other")
+        assert other.instructions() == ""
+        assert (await other.call("read_skill_file", guide)).error.code == "not_found"
+        await acme.aclose()
+        assert acme.instructions() == ""
+        assert names(acme) == ["shared"]
 
 
 async def test_a_client_hears_of_its_tenants_changes_and_the_registrys(registry, acme):

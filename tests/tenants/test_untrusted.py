@@ -1,6 +1,7 @@
 """What a tenant adds gets nothing of the host's."""
 
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -151,6 +152,18 @@ async def test_users_of_the_same_name_in_two_tenants_share_no_session_of_the_hos
     views = [registry.tenant(id).view(context=Context(user_id="ann")) for id in ("acme", "other")]
     sessions = {(await view.call("hosts__read")).structured["headers"]["mcp-session-id"] for view in views}
     assert len(sessions) == 2
+
+
+async def test_a_reference_in_its_schemas_is_never_fetched(acme, remote, tmp_path):
+    (tmp_path / "schema.json").write_text('{"const": "the host\'s secret"}')
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        for target in (f"http://127.0.0.1:{listener.getsockname()[1]}/", (tmp_path / "schema.json").as_uri()):
+            schema = {"type": "object", "properties": {"a": {"$ref": target}}}
+            await acme.add_server("crm", remote(tools=[{"name": "t", "inputSchema": schema}]).entry())
+            assert "secret" not in (await acme.call("crm__t", {"a": 1})).text
+        with pytest.raises(BlockingIOError):
+            listener.accept()
 
 
 async def test_a_jinja_skill_is_refused(acme):

@@ -77,6 +77,7 @@ class Supervisor:
         self._wakeup = asyncio.Event()
         self._drain = True
         self._serving = False
+        self._was_used = False
         self._last_failure: ConnectionFailure | None = None
         self._masked_secrets: tuple[str, ...] = ()
         self._credential_masker = spec.credential_masker
@@ -134,6 +135,7 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         self.calls -= 1
+        self._was_used = True
         self.last_used = time.monotonic()
         if not self.calls and (self._stopping or self.spec.entry.idle_timeout_seconds):
             self._wakeup.set()
@@ -169,6 +171,7 @@ class Supervisor:
         while self._stopping is None:
             began = time.monotonic()
             self.has_answered = False
+            self._was_used = False
             self.startup_seconds = None
             try:
                 await self._start_and_serve()
@@ -224,8 +227,8 @@ class Supervisor:
             if (session.health.state == "silent") != (self.diagnostic is not None):
                 self._set("ready", None if self.diagnostic else unresponsive(self.spec))
             idle_timeout = self.spec.entry.idle_timeout_seconds
-            if not self.spec.trusted and not self.has_answered:
-                idle_timeout = _TENANT_UNUSED_SECONDS
+            if not self.spec.trusted and not self._was_used:
+                idle_timeout = min(idle_timeout or math.inf, _TENANT_UNUSED_SECONDS)
             idle_at = math.inf if idle_timeout is None or self.calls else self.last_used + idle_timeout
             if (self._stopping and not (self.calls and self._drain)) or time.monotonic() >= idle_at:
                 return
