@@ -1,7 +1,8 @@
 """Skills, MCP servers and Python functions in one live registry, in which every call passes one checkpoint."""
 
 from skillrack.registry import Registry
-from skillrack.sandbox.sandbox import Completed, Sandbox
+from skillrack.sandbox.execution import Completed
+from skillrack.sandbox.sandbox import Sandbox
 from skillrack.search.semantic.local import LocalEmbedder
 from skillrack.sources.functions.decorator import tool
 from skillrack.tenant import Tenant

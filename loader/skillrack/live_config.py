@@ -109,12 +109,12 @@ class LiveConfig(Source):
         # The first of a server's specs is the one that runs, so a rule that disables an added server applies at once.
         self._servers.configure({id: sorted(each, key=lambda spec: spec.usable) for id, each in specs.items()})
 
-    def _grants(self, new: Config, *, in_full: bool) -> list[str]:
+    def _grants(self, new: Config, *, for_approver: bool) -> list[str]:
         """Also without the added servers, since a config's server of the same id starts when one is removed."""
         pairs = [(self._accepted, new)]
         if self._added:
             pairs.append((added.with_added(self._accepted, self._added), added.with_added(new, self._added)))
-        return list(dict.fromkeys(line for pair in pairs for line in changes.grants(*pair, in_full=in_full)))
+        return list(dict.fromkeys(line for pair in pairs for line in changes.grants(*pair, for_approver=for_approver)))
 
     def _accept(self, config: Config) -> None:
         if self._closed:
@@ -140,7 +140,7 @@ class LiveConfig(Source):
         if self._state.sandbox.is_own:
             # The config's sandbox has no effect, so an edit to it permits nothing.
             self._accepted = replace(self._accepted, sandbox=new.sandbox)
-        grants = self._grants(new, in_full=False)
+        grants = self._grants(new, for_approver=False)
         if not grants or self._trusted:
             self._accept(new)
             return
@@ -148,7 +148,7 @@ class LiveConfig(Source):
         self._latest = new
         paths = self._edited_paths(new)
         if self._approve:
-            shown = self._grants(new, in_full=True)
+            shown = self._grants(new, for_approver=True)
             self._approval = self._context.runner.spawn(self._ask(self._approve, new, paths, shown))
         self._accept_removals(new)
         message = "an edit waits for approval. It would:" + "".join(f"\n- {grant}" for grant in grants)
@@ -162,8 +162,9 @@ class LiveConfig(Source):
             id: self._last_usable[id]
             for id, failed in self._accepted.servers.items()
             if failed.problem and id in self._last_usable and id in new.servers
-            if failed.written == self._last_usable[id].written == new.servers[id].written
-            if changes.with_rotated_headers(self._last_usable[id], new.servers[id]).launch == new.servers[id].launch
+            if failed.raw_entry == self._last_usable[id].raw_entry == new.servers[id].raw_entry
+            if changes.with_rotated_headers(self._last_usable[id], new.servers[id]).launch_digest
+            == new.servers[id].launch_digest
         }
         self._accepted = replace(self._accepted, servers=self._accepted.servers | restored)
 
@@ -179,7 +180,9 @@ class LiveConfig(Source):
             for id, server in new.servers.items()
             if id in self._accepted.servers or not server.usable
         }
-        kept |= {id: replace(old, disabled=True) for id, old in kept.items() if changes.confines(old, new.servers[id])}
+        kept |= {
+            id: replace(old, disabled=True) for id, old in kept.items() if changes.adds_isolation(old, new.servers[id])
+        }
         self._accepted = replace(
             self._accepted, servers=kept, sandbox=sandbox.intersection(self._accepted.sandbox, new.sandbox)
         )
@@ -192,7 +195,7 @@ class LiveConfig(Source):
     async def _ask(self, approve: Approver, config: Config, paths: str, grants: list[str]) -> None:
         # The changes are part of the definition, so that an "always" for one edit does not cover the next.
         description = f"Apply an edit to {paths} that would: {'; '.join(grants)}."
-        launches = sorted(server.launch for server in config.servers.values())
+        launches = sorted(server.launch_digest for server in config.servers.values())
         version = digest([*launches, config.sandbox.env] if config.sandbox else launches)
         tool = replace(builtin_tool("apply_config", description, {}, [], destructiveHint=True), version=version)
         binding = ToolBinding(tool, _not_callable)

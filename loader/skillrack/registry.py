@@ -24,7 +24,8 @@ from skillrack.scope import Scope
 from skillrack.search import compact
 from skillrack.search.ranker import Embedder
 from skillrack.sources.base import Source, SourceContext
-from skillrack.sources.functions.source import Function, FunctionSource
+from skillrack.sources.functions.source import FunctionSource
+from skillrack.sources.functions.wrappers import Function
 from skillrack.sources.scripts.source import ScriptSource
 from skillrack.state import RegistryState
 from skillrack.store.factory import connect_store

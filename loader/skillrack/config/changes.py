@@ -21,33 +21,33 @@ _RESOURCE_SETTINGS = (False, None, True)
 _PERMISSIVE_HINTS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "requires_approval": False}
 
 
-def grants(old: Config, new: Config, *, in_full: bool) -> list[str]:
+def grants(old: Config, new: Config, *, for_approver: bool) -> list[str]:
     """Return one line for each change that needs approval, and none for an edit that only removes and restricts.
 
     Args:
         old: The config in force.
         new: The edited config.
-        in_full: Include the details that the approver needs. Without it, the lines are safe to log.
+        for_approver: Include the details that the approver needs. Without it, the lines are safe to log.
     """
     lines = list(sandbox.grants(old.sandbox, new.sandbox))
     for server in new.servers.values():
         if server.usable:
-            lines += _server_grants(old.servers.get(server.id), server, in_full)
+            lines += _server_grants(old.servers.get(server.id), server, for_approver)
     for before, after in zip(old.policy, new.policy, strict=True):
         lines += [
             f'run "{name}" of server "{id}" without approval'
             for id, name in sorted(after.auto_approve - before.auto_approve)
         ]
-        lines += [f"policy: {line}" for line in _policy_grants(before.policy, after.policy, in_full)]
+        lines += [f"policy: {line}" for line in _policy_grants(before.policy, after.policy, for_approver)]
         for name, profile in after.profiles.items():
             lines += [
                 f'profile "{name}": {line}'
-                for line in _policy_grants(before.profiles.get(name, Policy()), profile, in_full)
+                for line in _policy_grants(before.profiles.get(name, Policy()), profile, for_approver)
             ]
-    return [*lines, *_pin_grants(old.pins, new.pins, in_full)]
+    return [*lines, *_pin_grants(old.pins, new.pins, for_approver)]
 
 
-def confines(old: ServerSpec, new: ServerSpec) -> bool:
+def adds_isolation(old: ServerSpec, new: ServerSpec) -> bool:
     """Whether the edit asks for a sandbox, or for users' own connections, that the running server does not have."""
     return any(
         getattr(new.entry, key) and getattr(new.entry, key) != getattr(old.entry, key) for key in _ISOLATION_KEYS
@@ -62,13 +62,18 @@ def with_rotated_headers(old: ServerSpec, new: ServerSpec) -> ServerSpec:
         return old
     entry = old.entry.model_copy(update={"headers": new.entry.headers})
     rotated = replace(old, entry=entry, masker=new.masker, credential_masker=new.credential_masker)
-    return rotated if old.launch != new.launch == rotated.launch else old
+    return rotated if old.launch_digest != new.launch_digest == rotated.launch_digest else old
 
 
-def _server_grants(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> Iterator[str]:
+def _server_grants(old: ServerSpec | None, new: ServerSpec, for_approver: bool) -> Iterator[str]:
     old = old and with_rotated_headers(old, new)
-    if old is None or not old.usable or old.launch != new.launch or new.entry.auto_start > old.entry.auto_start:
-        yield f'start server "{new.id}": {describe_launch(new) if in_full else _for_logs(new)}'
+    if (
+        old is None
+        or not old.usable
+        or old.launch_digest != new.launch_digest
+        or new.entry.auto_start > old.entry.auto_start
+    ):
+        yield f'start server "{new.id}": {describe_launch(new) if for_approver else _for_logs(new)}'
     before = (old or new).entry.tool_filter
     after = new.entry.tool_filter
     if set(before.deny) - set(after.deny) or _widens(before.allow or None, after.allow or None):
@@ -89,7 +94,7 @@ def _server_grants(old: ServerSpec | None, new: ServerSpec, in_full: bool) -> It
             yield f'declare "{name}" of server "{new.id}" as {jsondata.readable(now.model_dump(exclude_none=True))}'
 
 
-def _pin_grants(old: pins.Pins, new: pins.Pins, in_full: bool) -> Iterator[str]:
+def _pin_grants(old: pins.Pins, new: pins.Pins, for_approver: bool) -> Iterator[str]:
     """Pinning one more server, or fewer of a server's definitions, only restricts."""
     for id, pinned in old.items():
         if id not in new:
@@ -98,7 +103,7 @@ def _pin_grants(old: pins.Pins, new: pins.Pins, in_full: bool) -> Iterator[str]:
         for change in pins.compare(pinned, new[id]):
             if change.status != "removed":
                 line = f'accept the {change.status} {change.item} of server "{id}"'
-                yield "\n".join([line, *change.diff()]) if in_full else line
+                yield "\n".join([line, *change.diff()]) if for_approver else line
 
 
 def _for_logs(server: ServerSpec) -> str:
@@ -136,7 +141,7 @@ def _widens(before: tuple[str, ...] | None, after: tuple[str, ...] | None) -> bo
     return before is not None and (after is None or not set(after) <= set(before))
 
 
-def _policy_grants(old: Policy, new: Policy, in_full: bool) -> Iterator[str]:
+def _policy_grants(old: Policy, new: Policy, for_approver: bool) -> Iterator[str]:
     # Removing the tier may permit more than the default does, because the tier of another layer then applies.
     if new.tier != old.tier and (new.tier is None or TIERS.index(new.tier) > TIERS.index(old.tier or "ask")):
         yield f"change the tier from {old.tier or 'the default'} to {new.tier or 'the default'}"
@@ -158,5 +163,5 @@ def _policy_grants(old: Policy, new: Policy, in_full: bool) -> Iterator[str]:
     for pattern in sorted({*old.fixed_arguments, *new.fixed_arguments}):
         if old.fixed_arguments.get(pattern) != new.fixed_arguments.get(pattern):
             written = {path: as_written(value) for path, value in new.fixed_arguments.get(pattern, {}).items()}
-            values = f" to {jsondata.readable(written)}" if in_full else ""
+            values = f" to {jsondata.readable(written)}" if for_approver else ""
             yield f"change the fixed arguments of {pattern}{values}"

@@ -199,7 +199,7 @@ def _dotenv(path: Path, diagnostics: list[Diagnostic]) -> dict[str, str]:
 
 
 def _server(raw: dialects.RawServer, config: Document, variables: Variables) -> ServerSpec:
-    server = ServerSpec(raw.id, config.source, config.lines.get(raw.id), written=raw.entry)
+    server = ServerSpec(raw.id, config.source, config.lines.get(raw.id), raw_entry=raw.entry)
     if is_disabled(raw.entry):
         return replace(server, disabled=True)
     if dialects.is_client(raw.entry):

@@ -37,7 +37,7 @@ class ServerSpec:
     credential_masker: Masker = field(default_factory=lambda: Masker(()), compare=False)
     """Masks only tokens, keys and passwords. For successful results, which a false positive would corrupt."""
     client: Any = field(default=None, compare=False, repr=False)
-    written: Any = field(default=None, compare=False, repr=False)
+    raw_entry: Any = field(default=None, compare=False, repr=False)
     """The entry as it is in the file."""
     disabled: bool = False
     problem: str | None = None
@@ -64,21 +64,21 @@ class ServerSpec:
 
     @property
     def required(self) -> bool:
-        """Whether the host is not ready without it. A server that cannot be started has only the written entry."""
+        """Whether the host is not ready without it. A server that cannot be started has only `raw_entry`."""
         if self.problem is None:
             return self.entry.required and not self.disabled
-        return isinstance(self.written, Mapping) and self.written.get("required") in (True, "true")
+        return isinstance(self.raw_entry, Mapping) and self.raw_entry.get("required") in (True, "true")
 
     @property
     def roles(self) -> frozenset[str]:
         """The roles that it is for. They also hide the state of a server that cannot be started."""
-        if self.problem is None or not isinstance(self.written, Mapping):
+        if self.problem is None or not isinstance(self.raw_entry, Mapping):
             return self.entry.required_roles
-        written = self.written.get("roles") or []
+        written = self.raw_entry.get("roles") or []
         return frozenset(map(str, written if isinstance(written, list | tuple) else [written]))
 
     @property
-    def launch(self) -> str:
+    def launch_digest(self) -> str:
         """A hash of what is started or connected to."""
         return jsondata.digest([self.id, self.entry.model_dump(mode="json", include=set(LAUNCH_FIELDS))])
 

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from skillrack.schema.validator import repair_schema, resolve_ref, subschemas
+from skillrack.schema.repair import repair_schema
+from skillrack.schema.traversal import resolve_ref, subschemas
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
 

@@ -74,6 +74,6 @@ def _describe_server(server: ServerSpec) -> str:
     """The entry as it is written, so that no value of the user's environment is shown."""
     words = []
     for key in ("command", "args", "url"):
-        value = lookup(server.written, key) or []
+        value = lookup(server.raw_entry, key) or []
         words += value if isinstance(value, list) else [value]
     return f"{server.id}: {' '.join(map(str, words))}"

@@ -115,7 +115,7 @@ def _agent_servers(plugin: Plugin) -> File:
 
 
 def _agent_server(id: str, raw: Any, config: Document, plugin: Plugin) -> ServerSpec:
-    server = ServerSpec(id, config.source, config.lines.get(id), written=raw)
+    server = ServerSpec(id, config.source, config.lines.get(id), raw_entry=raw)
     try:
         if not id.strip():
             raise DiagnosticError("server_invalid", "its name is empty.", "Give it a name.")

@@ -6,11 +6,12 @@ from dataclasses import replace
 from skillrack.catalog.cache import SnapshotCaches
 from skillrack.catalog.snapshot import Entry
 from skillrack.policy.layers import Layer, ViewPolicies, layers, require_profile
-from skillrack.policy.overrides import ArgumentOverrides, Field, FixedArgument, hide_fields
+from skillrack.policy.overrides import ArgumentOverrides, FixedArgument
 from skillrack.policy.patterns import Matcher, matcher
 from skillrack.policy.rules import ApprovingRules, RestrictingRules, approving_rules, restricting_rules
-from skillrack.policy.tool_policy import ASKS
-from skillrack.policy.tool_policy import ToolPolicy as ToolPolicy
+from skillrack.policy.tool_policy import ASKS, ToolPolicy
+from skillrack.schema.fields import Field
+from skillrack.schema.hiding import hide_fields
 from skillrack.types.policy import ConfigPolicy, Tier, is_exact
 from skillrack.types.rules import parse_rule
 from skillrack.types.tool import Tool

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from skillrack.schema.fields import Field, Fields, casefold, drop_fields, is_within
-from skillrack.schema.hiding import hide_fields
 from skillrack.schema.references import References
 from skillrack.schema.traversal import ITEM_KEYWORDS, children, well_formed
 from skillrack.types import jsondata
 from skillrack.types.context import Context
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
-
-__all__ = ["ArgumentOverrides", "Field", "FixedArgument", "hide_fields"]
 
 log = logging.getLogger("skillrack")
 

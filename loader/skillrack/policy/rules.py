@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from skillrack.policy import values
-from skillrack.schema.validator import subschemas
+from skillrack.schema.traversal import subschemas
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.rules import ANY_FIELD, Rule
 

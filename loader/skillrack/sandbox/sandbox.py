@@ -22,8 +22,6 @@ from skillrack.types.errors import ToolError, require_type
 from skillrack.types.packages import MAX_PACKAGES, Ecosystem, Package, parse_package
 from skillrack.types.text import as_tuple
 
-__all__ = ["Completed", "Job", "Sandbox", "with_node"]
-
 _PROBE_SECONDS = 30
 # numpy reserves about 40 MiB for each of its threads, which on a large machine would use up the memory limit.
 _MAX_COMPUTE_THREADS = 8

@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from skillrack.schema.validator import Validator, resolve_ref
+from skillrack.schema.traversal import resolve_ref
+from skillrack.schema.validator import Validator
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import BOOLEAN_WORDS, shorten

@@ -10,12 +10,9 @@ from skillrack.schema.compiled import Check, CompiledSchema
 from skillrack.schema.deadline import Deadline, WorkLimitError
 from skillrack.schema.evaluation import MAX_PROBLEMS, UNKNOWN_FIELD, Evaluation, Problem
 from skillrack.schema.fields import Fields
-from skillrack.schema.repair import repair_schema
-from skillrack.schema.traversal import BRANCH_KEYWORDS, format_path, resolve_ref, subschemas
+from skillrack.schema.traversal import format_path
 from skillrack.types import jsondata
 from skillrack.types.text import did_you_mean, shorten
-
-__all__ = ["BRANCH_KEYWORDS", "Validator", "format_path", "repair_schema", "resolve_ref", "subschemas"]
 
 _MAX_SHORT_CHARS = 2_000
 

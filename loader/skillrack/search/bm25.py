@@ -10,7 +10,7 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from skillrack.schema.validator import subschemas
+from skillrack.schema.traversal import subschemas
 from skillrack.search.postings import MAX_WEIGHT, Postings, best_first
 from skillrack.search.tokenizer import Tokenizer
 from skillrack.types.tool import Tool

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from skillrack.protocol.errors import INVALID_PARAMS, RpcError
-from skillrack.schema.validator import subschemas
+from skillrack.schema.traversal import subschemas
 from skillrack.search.compact import CALL_TOOL
 from skillrack.serve import upstream, uris
 from skillrack.serve.calls import Calls

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from skillrack.cli.cases.judge import Outcome
+from skillrack.cli.cases.runner import Outcome
 from skillrack.cli.output import Line, Span, Style
 from skillrack.cli.table import table
 from skillrack.types.jsondata import JsonObject
@@ -38,9 +38,9 @@ def timings(outcomes: Sequence[Outcome]) -> list[Timing]:
 def lines(outcome: Outcome) -> list[Line]:
     """Return the lines that show one outcome."""
     case = outcome.case
-    if not outcome.faults:
+    if not outcome.failure_lines:
         return [[("pass  ", "green"), case.name]]
-    explanation: list[Line] = [[(f"      {line}", _DIFF_STYLES.get(line[:1], ""))] for line in outcome.faults]
+    explanation: list[Line] = [[(f"      {line}", _DIFF_STYLES.get(line[:1], ""))] for line in outcome.failure_lines]
     return [[("FAIL  ", "red"), (case.name, "bold"), (f"  {case.file}:{case.line}", "dim")], *explanation]
 
 
@@ -66,7 +66,11 @@ def data(outcomes: Sequence[Outcome], uncalled: list[str] | None) -> JsonObject:
     """Return the report for `--json`. It has the `uncalled` tools if they are given."""
     cases = [
         {key: getattr(each.case, key) for key in ("name", "tool", "file", "line")}
-        | {"passed": not each.faults, "duration": each.duration, "failure": "\n".join(each.faults) or None}
+        | {
+            "passed": not each.failure_lines,
+            "duration": each.duration,
+            "failure": "\n".join(each.failure_lines) or None,
+        }
         for each in outcomes
     ]
     failed = _count_failed(outcomes)
@@ -87,13 +91,13 @@ def junit(outcomes: Sequence[Outcome]) -> bytes:
         attributes = {"name": case.name, "classname": case.tool, "file": case.file, "line": str(case.line)}
         attributes = {key: printable(text) for key, text in attributes.items()}
         element = ElementTree.SubElement(suite, "testcase", attributes, time=f"{each.duration:.6f}")
-        if each.faults:
-            failure = ElementTree.SubElement(element, "failure", message=printable(each.faults[0].rstrip(":")))
-            failure.text = printable("\n".join(each.faults))
+        if each.failure_lines:
+            failure = ElementTree.SubElement(element, "failure", message=printable(each.failure_lines[0].rstrip(":")))
+            failure.text = printable("\n".join(each.failure_lines))
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
     return document
 
 
 def _count_failed(outcomes: Sequence[Outcome]) -> int:
-    return sum(bool(each.faults) for each in outcomes)
+    return sum(bool(each.failure_lines) for each in outcomes)

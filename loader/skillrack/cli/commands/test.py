@@ -36,7 +36,7 @@ async def command(
       skillrack test
       skillrack test --coverage --junit report.xml
     """
-    from skillrack.cli.cases import judge, report
+    from skillrack.cli.cases import report, runner
 
     cases = [case for file in files or [TESTS] for case in _load(file)]
     chosen = [case for case in cases if any(only.casefold() in text.casefold() for text in (case.name, case.tool))]
@@ -47,10 +47,10 @@ async def command(
     async with setup.open() as (registry, view):
         for case in chosen:
             await lookup.find_tool(registry, view, case.tool)
-            outcomes.append(await judge.run(view, case))
+            outcomes.append(await runner.run(view, case))
             if not as_json:
                 output.out_lines(report.lines(outcomes[-1]))
-            if not outcomes[-1].faults and case.expect.get("error") == "not_found":
+            if not outcomes[-1].failure_lines and case.expect.get("error") == "not_found":
                 _warn_if_unknown_tool(case, view)
         called = {case.tool for case in cases}
         uncalled = (
@@ -62,7 +62,7 @@ async def command(
         output.out_lines(report.summary(outcomes, uncalled, output.width()))
     if junit:
         _write(Path(junit), report.junit(outcomes))
-    if any(outcome.faults for outcome in outcomes):
+    if any(outcome.failure_lines for outcome in outcomes):
         raise CommandError
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from skillrack.policy.overrides import hide_fields
+from skillrack.schema.hiding import hide_fields
 from skillrack.schema.traversal import subschemas
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.rules import ANY_FIELD, Rule

@@ -23,7 +23,7 @@ _RANDOM_LENGTH = 20
 
 
 def check(spec: ServerSpec) -> Iterator[Diagnostic]:
-    for field in dict.fromkeys(_secret_fields(spec.written, ())):
+    for field in dict.fromkeys(_secret_fields(spec.raw_entry, ())):
         hint = "Write ${NAME} there, and put NAME=... in .env beside the config. Rotate it if the file was shared."
         yield spec.diagnostic("warning", "server_secret_in_file", f': "{field}" seems to contain a secret.', hint)
 

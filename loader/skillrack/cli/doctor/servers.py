@@ -48,7 +48,7 @@ def _check_command(spec: ServerSpec) -> Iterator[Diagnostic]:
 
 def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
     # The server has just written its cache, which, unlike the registry, also has what tool_filter excludes.
-    definitions = cache.read(spec.launch)
+    definitions = cache.read(spec.launch_digest)
     if definitions is None:
         return
     own = {
@@ -65,7 +65,7 @@ def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
             yield spec.diagnostic("warning", "policy_unmatched", message, conditions.suggest_field(field, schemas))
     exact = {"auto_approve": tuple(rule.tools for rule in rules), "annotations": tuple(entry.annotations)}
     unmatched = [(key, name) for key, names in exact.items() for name in names if name not in own]
-    others = features.read_cache(spec.launch) or features.Features()
+    others = features.read_cache(spec.launch_digest) or features.Features()
     filtered = {
         *own,
         *others.prompts,

@@ -7,7 +7,7 @@ from typing import Any
 
 import pydantic
 
-from skillrack.sandbox.sandbox import Completed
+from skillrack.sandbox.execution import Completed
 from skillrack.sources.functions import hints
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject

@@ -14,8 +14,6 @@ from skillrack.types.invisible import remove_tag_characters
 from skillrack.types.names import Identity
 from skillrack.types.text import did_you_mean
 
-__all__ = ["Function", "FunctionSource"]
-
 
 class FunctionSource(Source):
     def __init__(self, functions: Iterable[Function], sandbox: SandboxSetting) -> None:

@@ -148,7 +148,7 @@ class FeatureList:
         self._connection = supervisor, session
         info = session.info
         known = self.features
-        if self._launch != (launch := supervisor.spec.launch):
+        if self._launch != (launch := supervisor.spec.launch_digest):
             self._launch = launch
             self._unanswered.clear()
             known = replace(known, has_resources=False)

@@ -43,7 +43,7 @@ def _chain() -> list[str]:
 
 
 def _launch_id(spec: ServerSpec) -> str:
-    return spec.launch[:16]
+    return spec.launch_digest[:16]
 
 
 def program(entry: ServerEntry) -> str:

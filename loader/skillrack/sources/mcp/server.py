@@ -105,7 +105,7 @@ class Server:
         was_configured = bool(self._tools.specs)
         spec = self.spec = specs[0]
         self._tools.specs = specs
-        replaced = not was_configured or previous.usable != spec.usable or previous.launch != spec.launch
+        replaced = not was_configured or previous.usable != spec.usable or previous.launch_digest != spec.launch_digest
         if replaced:
             self._retire_all()
             if spec.usable:
@@ -141,9 +141,9 @@ class Server:
         may_use_cache = (lazy or not self.spec.entry.auto_start) and self.spec.client is None
         if supervisor and supervisor.state == "idle" and may_use_cache:
             cached = await self._tools.read_cache()
-            features = cached and await self._features.read_cache(supervisor.spec.launch)
+            features = cached and await self._features.read_cache(supervisor.spec.launch_digest)
             if cached and features and supervisor is self._supervisor and supervisor.state == "idle":
-                self._features.use_cached(supervisor.spec.launch, features)
+                self._features.use_cached(supervisor.spec.launch_digest, features)
                 self._tools.publish(cached, [])
                 return
         if supervisor and supervisor is self._supervisor and self.spec.entry.auto_start:

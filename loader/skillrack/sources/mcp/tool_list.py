@@ -88,7 +88,7 @@ class ToolList:
         specs = self.specs
 
         def read() -> ToolSnapshot | None:
-            cached = cache.read(specs[0].launch)
+            cached = cache.read(specs[0].launch_digest)
             if cached is None:
                 return None
             return self.snapshot.rebuild({each["name"]: each for each in cached}, specs, self._bind)
@@ -113,7 +113,7 @@ class ToolList:
             unchanged = usable == before.definitions
             # A start always renews the cache, which expires with age.
             if spec.uses_cache and (starting or not unchanged):
-                cache.write(spec.launch, list(usable.values()))
+                cache.write(spec.launch_digest, list(usable.values()))
             return before.rebuild(known if unchanged else usable, specs, self._bind), problems
 
         snapshot, problems = await self._context.compute(build)

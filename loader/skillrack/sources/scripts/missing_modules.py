@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from skillrack.sandbox.sandbox import Completed
+from skillrack.sandbox.execution import Completed
 from skillrack.types.packages import NPM_PREFIX, Package
 
 HOST_HINT = 'The host can list packages in the sandbox\'s "packages", or turn on its "install".'

@@ -28,7 +28,7 @@ class Outcome:
     duration: float
     ran: bool
     """The checkpoint let the call through, so `duration` is the tool's."""
-    faults: list[str]
+    failure_lines: list[str]
     """The lines of an explanation. Empty means that the case passed."""
 
 
