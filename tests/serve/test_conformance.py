@@ -96,7 +96,9 @@ def resource_server():
     server = MCPServer("resources", log_level="CRITICAL")
     for name in ("static-text", "watched-resource"):
         server.resource(f"test://{name}", name=name, description="A fixture.")(lambda: "Text.")
-    server.resource("test://static-binary", name="binary", description="A fixture.", mime_type="image/png")(lambda: b"1")
+    server.resource("test://static-binary", name="binary", description="A fixture.", mime_type="image/png")(
+        lambda: b"1"
+    )
     server.resource("test://template/{id}/data", name="data")(lambda id: f"Data for {id}")
     return server
 

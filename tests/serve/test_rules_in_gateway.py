@@ -33,7 +33,9 @@ async def test_the_person_is_asked_only_where_no_rule_decides_and_cannot_lift_a_
         rig.over_http(url, era, elicitation_callback=person) as client,
     ):
         for path in ("/app/a", "/app/.env", "/app/run.sh", "/etc/a"):
-            call = ("call_tool", {"name": "write", "arguments": {"path": path}}) if compact else ("write", {"path": path})
+            call = (
+                ("call_tool", {"name": "write", "arguments": {"path": path}}) if compact else ("write", {"path": path})
+            )
             await client.call_tool(*call)
     assert written == ["/app/a", "/app/run.sh", "/etc/a"]
     script, outside = (question.message for question in person.asked)

@@ -45,7 +45,9 @@ class StreamableHttp:
         if _has_modern_header(http):
             raise HttpError(405, f"To be notified of changes, POST {changes.LISTEN}.", {"Allow": "POST"})
         _session_capabilities(http)
-        await _stream_notifications(http, changes.notifications(view, subscriptions=self._session(http, view).subscriptions), send)
+        await _stream_notifications(
+            http, changes.notifications(view, subscriptions=self._session(http, view).subscriptions), send
+        )
 
     async def post(self, http: Request, view: View, send: Send) -> None:
         body = await guard.read_body(http)
