@@ -10,8 +10,9 @@ from support.docs import blocks, run_page
 from support.models import model_folder
 
 PAGES = sorted([REPO / "README.md", *(REPO / "docs").rglob("*.md")])
-# The pages on hosts need a model to talk to, and run in tests/hosts.
-RUNNABLE = [page for page in PAGES if page.parent.name != "hosts" and blocks(page)]
+# These and the pages on hosts need a model or a test runner, and run in tests/hosts.
+GUIDES = ("tutorial.md", "testing.md")
+RUNNABLE = [page for page in PAGES if page.parent.name != "hosts" and page.name not in GUIDES and blocks(page)]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
