@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import skillrack
+from skillrack import hosts, middleware, serve
 from support import REPO, system_tool
 from support.docs import blocks, run_page
 from support.models import model_folder
@@ -44,5 +45,16 @@ def test_every_public_name_and_server_key_is_documented():
     from skillrack.config.schema import ServerEntry
 
     api, config = ((REPO / "docs" / name).read_text() for name in ("api.md", "config.md"))
-    assert [name for name in skillrack.__all__ if name not in api and name != "__version__"] == []
+    public = [name for package in (skillrack, hosts, middleware, serve) for name in package.__all__]
+    members = [name for owner in (skillrack.Registry, skillrack.Tenant) for name in dir(owner) if name[0] != "_"]
+    assert [name for name in public + members if not re.search(rf"[` .]{name}[`(]", api)] == []
     assert [key for key in ServerEntry.model_fields if f"`{key}`" not in config] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (REPO / "README.md").read_text()
+    assert [page.name for page in (REPO / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_changelog_has_an_entry_for_this_version():
+    assert f"\n## {skillrack.__version__}\n" in (REPO / "CHANGELOG.md").read_text()

@@ -10,8 +10,8 @@ SOURCE = REPO / "loader" / "skillrack"
 SNAKE_CASE = re.compile(r"[a-z]+(_[a-z0-9]+)+")
 # These speak other programs' formats, with words such as "tool_call", and report no diagnostics.
 OTHER_FORMATS = (SOURCE / "hosts", SOURCE / "serve" / "platos")
-# Keys of other hosts' configs and of the command line's JSON that look like codes.
-NOT_CODES = {"server_instructions", "tool_permissions", "tool_timeout_sec"}
+# Keys of configs and of the command line's JSON that look like codes.
+NOT_CODES = {"server_instructions", "tool_filter", "tool_permissions", "tool_timeout_sec"}
 
 
 @cache
