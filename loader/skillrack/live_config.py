@@ -7,7 +7,7 @@ restricts at once, while what it launches or permits waits for approval.
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from skillrack.catalog.snapshot import Entry
 from skillrack.config import added, changes, sandbox
@@ -17,7 +17,6 @@ from skillrack.config.schema import SandboxSettings
 from skillrack.config.spec import ServerSpec
 from skillrack.policy.approval import ask_approver, build_request
 from skillrack.policy.tool_policy import ToolPolicy
-from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.mcp.source import ServerSource
 from skillrack.state import RegistryState
@@ -29,6 +28,9 @@ from skillrack.types.errors import ConfigError, ToolError
 from skillrack.types.events import ServerStatus
 from skillrack.types.jsondata import digest
 from skillrack.types.tool import builtin_tool
+
+if TYPE_CHECKING:
+    from skillrack.sandbox.sandbox import Sandbox
 
 
 class LiveConfig(Source):
@@ -190,7 +192,7 @@ class LiveConfig(Source):
     def _set_sandbox(self, settings: SandboxSettings | None) -> None:
         if settings != self._sandbox or not self._loaded:
             self._sandbox = settings
-            self._state.sandbox.configure(Sandbox(**settings.model_dump()) if settings else None)
+            self._state.sandbox.configure(_new_sandbox(settings) if settings else None)
 
     async def _ask(self, approve: Approver, config: Config, paths: str, grants: list[str]) -> None:
         # The changes are part of the definition, so that an "always" for one edit does not cover the next.
@@ -217,3 +219,10 @@ class LiveConfig(Source):
 
 async def _not_callable(invocation: Invocation) -> NoReturn:
     raise ToolError("not_found", "apply_config is shown to approvers, and is not a tool.")
+
+
+def _new_sandbox(settings: SandboxSettings) -> "Sandbox":
+    # Imported here because most configs have none.
+    from skillrack.sandbox.sandbox import Sandbox
+
+    return Sandbox(**settings.model_dump())

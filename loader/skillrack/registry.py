@@ -18,7 +18,6 @@ from skillrack.results import reader
 from skillrack.runtime.extras import requires_extra
 from skillrack.runtime.loop import LoopRunner, run_on
 from skillrack.runtime.watcher.watcher import Watcher
-from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sandbox.setting import SandboxSetting
 from skillrack.scope import Scope
 from skillrack.search import compact
@@ -31,6 +30,7 @@ from skillrack.state import RegistryState
 from skillrack.store.factory import connect_store
 from skillrack.tenant import Tenant, Tenants
 from skillrack.types.call import Approver, Elicit, Middleware
+from skillrack.types.collector import collector_paused
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.errors import require_type
@@ -41,6 +41,7 @@ from skillrack.types.tool import Tool
 
 if TYPE_CHECKING:
     from skillrack.live_config import LiveConfig
+    from skillrack.sandbox.sandbox import Sandbox
     from skillrack.sources.mcp.source import ServerSource
     from skillrack.sources.skills.layout import Layout
     from skillrack.sources.skills.source import SkillSource
@@ -96,7 +97,10 @@ class Registry(EditableView):
     ) -> None:
         require_type("policy", policy, Policy)
         require_type("store", store, str)
-        require_type("sandbox", sandbox, Sandbox)
+        if sandbox is not None:
+            from skillrack.sandbox.sandbox import Sandbox
+
+            require_type("sandbox", sandbox, Sandbox)
         if embedder is not None and (not callable(embedder) or inspect.iscoroutinefunction(embedder)):
             raise TypeError("embedder must be a function that is not async, such as LocalEmbedder().")
         self._policy = policy or Policy()
@@ -332,8 +336,9 @@ class Registry(EditableView):
     def _server_sources(self, context: SourceContext, *, always: bool = False) -> list[Source]:
         if not always and not self._configs and not self._plugin_folders and self._lock_path is None:
             return []
-        from skillrack.live_config import LiveConfig
-        from skillrack.sources.mcp.source import ServerSource
+        with collector_paused():
+            from skillrack.live_config import LiveConfig
+            from skillrack.sources.mcp.source import ServerSource
 
         elicit = self._scope.elicit
         ask = partial(context.runner.threads.call, elicit) if elicit else None

@@ -277,3 +277,27 @@ async def test_every_call_ends_in_an_event_and_a_failing_subscriber_harms_nothin
         ("delete", "approval_required"),
         ("nope", "refused"),
     ]
+
+
+async def test_a_timeout_does_not_leave_the_callers_task_cancelled():
+    @tool(read_only=True)
+    async def hang():
+        await asyncio.Event().wait()
+
+    async with Registry(tools=[hang]) as registry:
+        assert outcome(await registry.call("hang", timeout=0.01)) == "timeout"
+        assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_cancellation_that_comes_with_the_timeout_is_not_lost():
+    @tool(read_only=True)
+    async def hang():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            caller.cancel()
+
+    async with Registry(tools=[hang]) as registry:
+        caller = asyncio.create_task(registry.call("hang", timeout=0.01))
+        await asyncio.wait([caller])
+    assert caller.cancelled()

@@ -57,7 +57,7 @@ import sys
 from skillrack import Registry
 with Registry(skills=sys.argv[1], config=sys.argv[2:]) as registry:
     assert not any(registry.call_sync(tool.name).is_error for tool in registry.tools() if tool.read_only)
-print(sorted({"mcp", "pydantic", "jinja2", "rich"} & sys.modules.keys()))
+print(sorted({"mcp", "pydantic", "jinja2", "rich", "skillrack.sandbox.sandbox"} & sys.modules.keys()))
 """
 
 
@@ -189,3 +189,8 @@ def test_a_registry_whose_loop_has_ended_says_so_and_can_be_closed(tmp_path):
         asyncio.run(registry.call("ping"))
     registry.close()
     eventually_sync(lambda: set(threading.enumerate()) <= threads)
+
+
+@pytest.mark.parametrize("name", skillrack.__all__)
+def test_each_public_name_can_be_the_first_that_is_imported(name):
+    assert python(f"from skillrack import {name}; import gc; print(gc.isenabled())") == "True"

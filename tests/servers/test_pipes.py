@@ -1,6 +1,7 @@
 """Whatever a server prints, and however little it reads."""
 
 import asyncio
+import gc
 import io
 import sys
 import tracemalloc
@@ -210,3 +211,31 @@ async def test_a_batch_is_unpacked(unruly, size):
     async with registry_of(unruly().entry()) as registry:
         result = await registry.call("s__read", do(["raw", f'[{{"jsonrpc":"2.0","method":"other"}}, 7, {response}]']))
     assert result.text == "x" * size
+
+
+async def test_calls_that_share_a_write_keep_their_order(unruly):
+    server = unruly()
+    async with registry_of(server.entry()) as registry:
+        sizes = [10, 10, 10, 9000, 9000, 10, 100_000, 10, 10]
+        calls = [
+            asyncio.create_task(registry.call("s__write", do(tag=tag, padding="x" * size)))
+            for tag, size in enumerate(sizes)
+        ]
+        results = await asyncio.gather(*calls)
+        assert [result.structured["tag"] for result in results] == list(range(len(sizes)))
+        assert server.tags() == list(range(len(sizes)))
+
+
+async def test_large_data_leaves_the_garbage_collector_as_the_host_set_it(unruly):
+    rows = [{"id": number} for number in range(20_000)]
+    mirror = do(["answer", {"structuredContent": {"rows": rows}}])
+    async with registry_of(unruly().entry()) as registry:
+        assert (await registry.call("s__write", mirror)).structured["rows"] == rows
+        assert (await registry.call("s__write", do(rows=[*rows, float("nan")]))).error.code == "invalid_arguments"
+        assert gc.isenabled()
+        gc.disable()
+        try:
+            await registry.call("s__write", mirror)
+            assert not gc.isenabled()
+        finally:
+            gc.enable()

@@ -1,6 +1,7 @@
 """Finds the subcommands, runs one, and turns whatever stops it into a message and an exit status."""
 
 import asyncio
+import gc
 import importlib
 import inspect
 import os
@@ -62,6 +63,9 @@ def _app() -> typer.Typer:
     app.callback(**_help(_skillrack))(_skillrack)
     files = sorted(os.listdir(commands.__path__[0]))
     found = [file.removesuffix(".py") for file in files if file.endswith(".py") and not file.startswith("_")]
+    # Importing and building the other commands would only delay the one that is wanted.
+    if sys.argv[1:] and sys.argv[1] in found:
+        found = [sys.argv[1]]
     for name in sorted(found, key=lambda name: (*_ORDER, name).index(name)):
         if command := getattr(importlib.import_module(f"{commands.__name__}.{name}"), "command", None):
             app.command(name, **_help(command))(_typer_command(command))
@@ -107,6 +111,8 @@ def _typer_command(command: Callable[..., Any]) -> Callable[..., None]:
             raise UsageError("The working folder has been deleted.", "Change to one that exists.") from None
         for name, group in groups.items():
             given[name] = group(**{member: given.pop(member) for member in members[name]})
+        # What has been imported so far is never garbage, and visiting it would only delay the exit.
+        gc.freeze()
         try:
             if inspect.iscoroutine(result := command(**given)):
                 asyncio.run(result)

@@ -12,7 +12,6 @@ import typer
 from skillrack.cli import indexing, logs, modules, output
 from skillrack.cli.status import UsageError
 from skillrack.registry import Registry
-from skillrack.sandbox.sandbox import Sandbox
 from skillrack.search.semantic.local import DEFAULT_MODEL
 from skillrack.sources.functions.decorator import DeclarationError
 from skillrack.types.binding import Invoker
@@ -214,9 +213,12 @@ class Setup:
             "lock": self.lock_path if self.lock or (has_servers and os.path.lexists(self.lock_path)) else None,
             "tools": modules.load_tools(self.module or ()),
             "policy": Policy(tier=self.tier),
-            "sandbox": Sandbox(self.sandbox, install=True) if self.sandbox else None,
             "watch": False,
         }
+        if self.sandbox:
+            from skillrack.sandbox.sandbox import Sandbox
+
+            arguments["sandbox"] = Sandbox(self.sandbox, install=True)
         if overrides.get("watch") and self.names_no_source and os.path.exists(LOCK):
             # So that plugins which are installed or removed later apply too.
             arguments["plugins"] = LockedPlugins("plugins")

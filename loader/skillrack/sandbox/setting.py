@@ -1,8 +1,12 @@
 """Which sandbox a registry has: the host's own, or else the config's, which an edit can change."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
-from skillrack.sandbox.sandbox import Sandbox
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from skillrack.sandbox.sandbox import Sandbox
 
 
 class SandboxSetting:

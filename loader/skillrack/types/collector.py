@@ -1,4 +1,4 @@
-"""Pausing the garbage collector while large JSON data is built."""
+"""Pausing the garbage collector while many long-lived objects are created."""
 
 import gc
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a block that never waits, and that creates very many objects without cycles.
+    """For a short block that never awaits, and that creates very many objects and hardly any garbage.
 
-    The collector would visit them again and again as their number grows, which doubles the time for 20 MB of records.
+    The collector would visit them again and again as their number grows. That doubles the time to parse 20 MB of
+    records, and slows an import by several percent.
     """
     was_enabled = gc.isenabled()
     gc.disable()

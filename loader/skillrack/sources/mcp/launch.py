@@ -10,7 +10,6 @@ from contextlib import asynccontextmanager
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
 from skillrack.runtime.process import minimal_environment
-from skillrack.sandbox.sandbox import Sandbox
 from skillrack.sources.mcp.connection import ConnectionLostError
 from skillrack.sources.mcp.handshake import LateDiscoveryError
 from skillrack.sources.mcp.session import Session
@@ -146,6 +145,8 @@ class StdioConnector:
         own = entry.env | {CHAIN: " ".join([*_chain(), _launch_id(self._spec)])}
         if entry.sandbox is None:
             return argv, minimal_environment() | own
+        from skillrack.sandbox.sandbox import Sandbox
+
         sandbox = Sandbox(entry.sandbox.workspace, entry.sandbox.network)
         cwd = entry.cwd or "."
         # The server must be able to read itself: its program, and the script that an interpreter is given.

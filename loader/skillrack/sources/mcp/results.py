@@ -32,8 +32,6 @@ def from_response(response: JsonObject, credentials: Masker) -> Result:
             # A hand-written server may return its data as the result itself, or under "toolResult" as in early drafts.
             structured = {key: value for key, value in response.items() if key not in _RESULT_FIELDS} or None
         content = _as_list(content)
-    if structured is not None:
-        structured = replace_infinity(structured)
     if (meta := response.get("_meta")) is not None:
         meta = replace_infinity(meta) if type(meta) is dict and not jsondata.too_deep(meta) else None
     usage = meta["usage"] if meta and type(meta.get("usage")) is dict else None
@@ -42,6 +40,9 @@ def from_response(response: JsonObject, credentials: Masker) -> Result:
         return result
     if jsondata.too_deep(structured):
         raise ToolError("invalid_output", f"The tool failed, and its error {jsondata.TOO_DEEP}.")
+    # For a success the checkpoint does this, while it checks the output.
+    structured = replace_infinity(structured)
+    result = replace_result(result, structured=structured)
     text = result.text
     error = ToolError("execution", text or "The tool failed, and gave no reason.", _details(structured, text))
     return replace_result(result, error=error)
