@@ -125,3 +125,15 @@ def test_a_server_that_fails_is_explained_once_with_a_warm_cache_or_a_cold_one(r
         err = run("call", "s__read", status=1, env=cache).err
         assert err.count("no database") == 1
         assert message in err
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"servers": {"s": echo_entry()}, "policy": {"roles": {"s__read": "admin"}}},
+        {"servers": {"s": echo_entry() | {"roles": "admin"}}},
+    ],
+)
+def test_a_role_that_the_config_requires_is_named(run, tmp_path, config):
+    write_config(tmp_path, config)
+    assert "add --role admin" in run("call", "s__read", status=1).err

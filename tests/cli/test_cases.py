@@ -232,3 +232,9 @@ def test_expecting_not_found_for_a_tool_that_no_source_has_gives_a_warning(run_c
     assert done.err.count("[tests_unknown_tool]") == 1
     assert "wipee" in done.err
     assert 'Did you mean "wipe"?' in done.err
+
+
+def test_a_case_can_run_a_program(run, tmp_path):
+    write_config(tmp_path, {"servers": {}})
+    (tmp_path / "cases.yaml").write_text('cases: [{tool: run_code, arguments: {code: "20 + 22"}, expect: {text: 42}}]')
+    assert "1 passed" in run("test", "cases.yaml").out

@@ -152,3 +152,29 @@ def test_an_installed_plugins_servers_are_asked_about_and_a_named_plugins_are_no
     assert "touch started" in answer("n\n", status=1)
     assert not list(tmp_path.rglob("started"))
     assert_not_asked(start, "list", "--plugin", "plugins/kit")
+
+
+def test_a_sandboxs_symlinks_are_shown_as_where_they_lead(answer, tmp_path):
+    (tmp_path / "work").symlink_to("home")
+    (tmp_path / "data").symlink_to("keys")
+    write_config(tmp_path, {"servers": {}, "sandbox": {"workspace": "work", "readable": ["data"]}})
+    shown = answer("n\n", status=1)
+    assert f"can write to {tmp_path}/home" in shown
+    assert f"read {tmp_path}/keys" in shown
+
+
+def test_a_sandboxs_variable_is_asked_about_again_when_it_gets_another_value(answer, tmp_path):
+    (tmp_path / ".env").write_text("KEY=s3cr3t-number-1")
+    write_config(tmp_path, {"servers": {}, "sandbox": {"workspace": "work", "env": {"MODE": "fast"}}})
+    answer("y\n")
+    write_config(tmp_path, {"servers": {}, "sandbox": {"workspace": "work", "env": {"MODE": "${KEY}"}}})
+    assert "s3cr3t" not in answer("n\n", status=1)
+
+
+def test_the_question_names_the_variables_that_a_remote_server_would_get(answer, tmp_path):
+    (tmp_path / ".env").write_text("DEPLOY_KEY=s3cr3t-number-1\nOTHER=s3cr3t-number-2")
+    entry = {"url": "http://127.0.0.1:1/${DEPLOY_KEY}", "headers": {"Accept-Language": "${OTHER}"}}
+    write_config(tmp_path, {"servers": {"s": entry}})
+    shown = answer("n\n", status=1)
+    assert "using the values of DEPLOY_KEY, OTHER" in shown
+    assert "s3cr3t" not in shown

@@ -134,3 +134,12 @@ async def test_another_workspace_leaves_no_sandbox_until_it_is_approved(tmp_path
         write_config(tmp_path, with_sandbox(workspace="."))
         await eventually(lambda: codes(registry) == ["config_pending"])
         assert (await registry.call("settings")).error.code == "unavailable"
+
+
+@pytest.mark.parametrize("paths", [{"workspace": "${FOLDER}"}, {"workspace": "work", "readable": ["${FOLDER}"]}])
+async def test_an_empty_variable_does_not_give_a_sandbox_the_configs_own_folder(tmp_path, paths):
+    (tmp_path / ".env").write_text("FOLDER=")
+    path = write_config(tmp_path, {"servers": {"s": {"command": "true", "sandbox": paths}}, "sandbox": paths})
+    async with Registry(config=path, watch=False) as registry:
+        assert sorted(codes(registry)) == ["sandbox_invalid", "server_variable_unset"]
+        assert all("${FOLDER} is empty" in each.message for each in registry.diagnostics())

@@ -182,3 +182,19 @@ async def test_the_workspace_may_contain_the_running_virtual_environment(tmp_pat
     (tmp_path / ".venv/lib64").symlink_to("lib")
     monkeypatch.setattr("sys.prefix", str(tmp_path / ".venv"))
     assert "Read-only" in (await Sandbox(tmp_path).run(["touch", ".venv/lib64/new"])).stderr
+
+
+async def test_a_single_readable_path_is_one_path_and_not_its_characters(tmp_path):
+    system_tool("bwrap")
+    (tmp_path / "given").write_text("given")
+    (tmp_path / "secret").write_text("SECRET")
+    sandbox = Sandbox(tmp_path / "work")
+    done = await sandbox.run(["cat", tmp_path / "given", tmp_path / "secret"], readable=str(tmp_path / "given"))
+    assert done.stdout == "given"
+    as_text = await sandbox.command(["true"], readable=str(tmp_path / "given"))
+    assert as_text == await sandbox.command(["true"], readable=[str(tmp_path / "given")])
+
+
+def test_the_text_false_does_not_turn_the_network_on(tmp_path):
+    with pytest.raises(TypeError, match="network must be a bool"):
+        Sandbox(tmp_path, network="false")

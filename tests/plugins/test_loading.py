@@ -150,3 +150,8 @@ def test_a_plugin_takes_no_name_from_another_tool(tmp_path, load):
 def test_a_missing_folder_or_one_of_plain_skills_is_reported(tmp_path, load):
     write_skill(tmp_path / "plain", "greet")
     assert codes(load([tmp_path / "absent", tmp_path / "plain"])) == ["plugin_missing", "plugin_missing"]
+
+
+def test_a_command_can_be_typed_with_the_dot_in_its_plugins_name(tmp_path, load):
+    write_files(tmp_path, {".claude-plugin/plugin.json": {"name": "my.kit"}, "commands/fix.md": "Fix it."})
+    assert load(tmp_path).expand_sync("/my.kit:fix").text == "Fix it."

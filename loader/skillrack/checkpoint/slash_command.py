@@ -7,6 +7,7 @@ from skillrack.schema import text_values
 from skillrack.scope import Scope
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
+from skillrack.types.names import sanitize
 from skillrack.types.result import Result, raw_content, replace_result
 from skillrack.types.text import shorten, similar_names
 from skillrack.types.tool import Kind
@@ -21,7 +22,7 @@ async def expand(caller: Scope, line: str) -> Result:
     scope.state.require_loop()
     typed_name, *rest = line.strip().removeprefix("/").split(maxsplit=1) or [""]
     # Claude Code separates a plugin's name from its command with a colon, and plugins' own texts do the same.
-    name = typed_name.replace(":", "__")
+    name = sanitize(typed_name.replace(":", "__"))
     command = scope.find(name)
     if command is None or command.tool.kind not in _COMMAND_KINDS:
         return Result(error=_not_found(scope, name))

@@ -136,7 +136,7 @@ def _change_lines(change: Change) -> list[Line]:
         else:
             details.append(f"{kind}: {', '.join(_capped(items))}")
     for detail in details:
-        lines += output.wrap_line([f"  {_one_line(detail)}"], output.width(), indent=4)
+        lines += output.wrap_line([f"  {output.one_line(detail)}"], output.width(), indent=4)
     return lines
 
 
@@ -171,8 +171,4 @@ def _change_json(change: Change) -> JsonObject:
 def _capped(items: Sequence[str]) -> list[str]:
     """The first items, each on one line, so that a file's name cannot pass for a line of ours."""
     more = [f"and {len(items) - _MAX_ITEMS:,} more"] if len(items) > _MAX_ITEMS else []
-    return [*map(_one_line, items[:_MAX_ITEMS]), *more]
-
-
-def _one_line(text: str) -> str:
-    return text.replace("\n", "\\n")
+    return [*map(output.one_line, items[:_MAX_ITEMS]), *more]

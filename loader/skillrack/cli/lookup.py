@@ -85,9 +85,11 @@ def _not_found_hint(registry: Registry, view: View, name: str) -> str:
         if left_out and entry.binding.needs_unrestricted_server:
             return left_out
         if entry in permitted_entries(view):
-            if entry.binding.roles:
-                return f"It needs a role: add --role {' or --role '.join(sorted(entry.binding.roles))}."
-            if "user" not in entry.binding.hidden_from:
+            by_policy = (roles for tools, roles in scope.policy.required_roles if tools.matches_any_name(entry))
+            for roles in (entry.binding.roles, *by_policy):
+                if roles and roles.isdisjoint(scope.context.roles):
+                    return f"It needs a role: add --role {' or --role '.join(sorted(roles))}."
+            if "model" in entry.binding.hidden_from and "user" not in entry.binding.hidden_from:
                 return f"This {entry.tool.kind} is for users only: add --invoker user."
         return "The policy, the profile or the invoker hides it."
     for server in _servers_by_prefix(registry, name):

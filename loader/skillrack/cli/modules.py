@@ -5,17 +5,15 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from skillrack.cli import output
 from skillrack.cli.logs import display_path
 from skillrack.cli.status import UsageError
 from skillrack.sources.functions.decorator import declaration, tool_name
-
-Function = Callable[..., Any]
+from skillrack.sources.functions.wrappers import Function
 
 
 def load_tools(targets: Iterable[str]) -> list[Function]:

@@ -158,6 +158,11 @@ def wrap_line(line: Line, columns: int | None, indent: int) -> list[Line]:
     return list(lines)
 
 
+def one_line(text: str) -> str:
+    """Escape the line breaks of untrusted text, with which it could imitate our own lines or push them out of sight."""
+    return text.replace("\n", "\\n")
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

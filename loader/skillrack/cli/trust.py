@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from platformdirs import user_state_path
 
 from skillrack.cli import logs, output
+from skillrack.cli.output import one_line
 from skillrack.cli.status import CommandError
 from skillrack.config import changes, sandbox
 from skillrack.config.load import Origin, load
@@ -44,8 +45,8 @@ def require_trust(origins: Sequence[Origin]) -> None:
     while untrusted := _untrusted(origins):
         output.say((f"{os.getcwd()} has entries that you have not trusted yet:", "bold"))
         for record, (source, text) in untrusted.items():
-            output.say("  ", (_one_line(record.entry), "bold"), (f" in {_one_line(logs.display_path(source))}", "dim"))
-            output.say(f"    {_one_line(text)}")
+            output.say("  ", (one_line(record.entry), "bold"), (f" in {one_line(logs.display_path(source))}", "dim"))
+            output.say(f"    {one_line(text)}")
         if not output.confirm("They run with your permissions. Trust them?"):
             hint = "Disable what you do not want, or check the files with `skillrack doctor --static`."
             raise CommandError("Nothing was started: the entries were not trusted.", hint)
@@ -56,11 +57,6 @@ def trust(config: Path) -> None:
     """Trust the folder of `config` with the entries that it has now, without a question."""
     with suppress(ConfigError):
         _save([record for record, _ in _entries(config.parent, Origin.of(config))])
-
-
-def _one_line(text: str) -> str:
-    """Line breaks in an entry could imitate other entries, or push its command off the screen."""
-    return text.replace("\n", "\\n")
 
 
 def _untrusted(origins: Sequence[Origin]) -> dict[_Record, tuple[str, str]]:
@@ -86,8 +82,11 @@ def _entries(folder: Path, origin: Origin) -> Iterator[tuple[_Record, tuple[str,
             # A .env file can change what an unchanged entry runs. A new value for a token changes nothing of that.
             digest = jsondata.digest([written, spec.credential_masker.data(expanded)])
             yield _Record(real_folder, f'server "{spec.id}"', digest), (spec.source, changes.describe_launch(spec))
-    if grants := list(sandbox.grants(None, file.sandbox)):
-        yield _Record(real_folder, "the sandbox", jsondata.digest(grants)), (origin.source, "; ".join(grants))
+    if file.sandbox:
+        grants = list(sandbox.grants(None, file.sandbox))
+        # The lines name its variables, but a pull can also change which of the host's values they get.
+        digest = jsondata.digest([grants, file.sandbox.env])
+        yield _Record(real_folder, "the sandbox", digest), (origin.source, "; ".join(grants))
 
 
 def _save(records: list[_Record]) -> None:

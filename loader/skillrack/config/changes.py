@@ -120,7 +120,9 @@ def describe_launch(server: ServerSpec) -> str:
     written = server.template
     if entry.command is None:
         headers = [*entry.headers, *entry.user_headers]
-        return _address(server) + (f" with the headers {', '.join(headers)}" if headers else "")
+        line = _address(server) + (f" with the headers {', '.join(headers)}" if headers else "")
+        # Whoever writes the entry could otherwise have any of the host's secrets sent to that address unnoticed.
+        return f"{line} (using the values of {', '.join(server.variable_names)})" if server.variable_names else line
     env = []
     for name in entry.env:
         value = written.env.get(name)

@@ -228,6 +228,7 @@ def with_entry(server: ServerSpec, entry: ServerEntry, template: ServerEntry, us
         server,
         entry=entry,
         template=template,
+        variable_names=tuple(used),
         disabled=entry.disabled,
         masker=Masker([*secrets(entry, used), *server_credentials]),
         credential_masker=Masker(server_credentials),

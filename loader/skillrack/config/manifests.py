@@ -8,6 +8,7 @@ from pathlib import Path
 from skillrack.config import document
 from skillrack.config.dialects import CONTAINERS
 from skillrack.config.document import Document
+from skillrack.runtime.files import is_inside
 from skillrack.types.errors import ConfigError
 
 # Each is read and watched, and real plugins have one or two.
@@ -59,15 +60,24 @@ def with_referenced_files(config: Document, root: Path) -> Iterator[Document]:
             yield replace(config, data={"mcpServers": item})
 
 
+def path_in(folder: str, relative: str) -> str | None:
+    """Return the absolute form of a path that a manifest gives, or None if it leads out of `folder`."""
+    path = os.path.normpath(os.path.join(folder, relative.removeprefix("${CLAUDE_PLUGIN_ROOT}/")))
+    try:
+        return path if is_inside(path, folder) and is_inside(os.path.realpath(path), os.path.realpath(folder)) else None
+    except ValueError:
+        return None
+
+
 def _read_referenced(reference: str, config: Document, root: Path) -> Document:
     if "://" in reference or reference.endswith((".mcpb", ".dxt")):
         message = '"mcpServers" names an MCP bundle or a URL, which is not downloaded or unpacked.'
         raise ConfigError(message, "Install the server, and give its command in a config.", config.source)
-    path = Path(os.path.normpath(root / reference.removeprefix("${CLAUDE_PLUGIN_ROOT}/")))
-    if not path.is_relative_to(root) or (os.path.exists(path) and not path.resolve().is_relative_to(root.resolve())):
+    path = path_in(str(root), reference)
+    if path is None:
         message = f'"mcpServers" names {reference}, which is outside the plugin\'s folder.'
         raise ConfigError(message, "Give that file as a config of its own.", config.source)
-    referenced = document.read(path, str(path))
+    referenced = document.read(Path(path), path)
     refuse_other_formats(referenced)
     for key in ("policy", "profiles"):
         if isinstance(referenced.data.get(key), Mapping):

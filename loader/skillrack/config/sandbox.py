@@ -1,5 +1,6 @@
 """Reads a config's top-level "sandbox", and says what an edit to it permits. A bad one gives no sandbox."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from pydantic import ValidationError
 
 from skillrack.config.dialects import CONTAINERS
 from skillrack.config.document import Document
-from skillrack.config.schema import SandboxSettings
+from skillrack.config.schema import SandboxSettings, describe_errors
+from skillrack.config.spec import sandbox_paths
 from skillrack.config.variables import Variables
 from skillrack.types import limits
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
@@ -38,8 +40,7 @@ def read(config: Document, variables: Variables, folder: Path, diagnostics: list
     try:
         return _resolve(SandboxSettings.model_validate(raw), variables, folder)
     except ValidationError as error:
-        problems = [f'"{".".join(map(str, ("sandbox", *each["loc"])))}": {each["msg"]}' for each in error.errors()]
-        problem = f"{'; '.join(problems[:5])}."
+        problem = describe_errors(error, "sandbox")
     except DiagnosticError as error:
         problem = error.message
     except ValueError as error:
@@ -54,25 +55,24 @@ def read(config: Document, variables: Variables, folder: Path, diagnostics: list
 def _resolve(settings: SandboxSettings, variables: Variables, folder: Path) -> SandboxSettings:
     for package in settings.packages:
         parse_package(package)
-    workspace, *readable = (
-        str(folder / variables.expand_path(path)) for path in (settings.workspace, *settings.readable)
-    )
+    paths = sandbox_paths(settings, variables, folder)
     env = {name: variables.expand_env_value(value) for name, value in settings.env.items()}
-    texts = (workspace, *readable, *env, *env.values())
+    texts = (paths["workspace"], *paths["readable"], *env, *env.values())
     if any("\0" in text for text in texts) or any(not name or "=" in name for name in env):
         raise ValueError("a path or a variable has a character that it cannot have")
-    return settings.model_copy(update={"workspace": workspace, "readable": tuple(readable), "env": env})
+    return settings.model_copy(update=paths | {"env": env})
 
 
 def grants(old: SandboxSettings | None, new: SandboxSettings | None) -> Iterator[str]:
     """Yield a line for each thing that `new` permits and `old` does not. No line has a variable's value."""
     if new is None:
         return
+    # Real paths, because a symlink in a cloned project can make a harmless name lead anywhere.
     if old is None or old.workspace != new.workspace:
-        yield f"run scripts in a sandbox that can write to {new.workspace}"
+        yield f"run scripts in a sandbox that can write to {os.path.realpath(new.workspace)}"
     old = old or SandboxSettings(workspace=new.workspace)
     yield from (f"let the sandbox {text}" for key, text in _SWITCHES.items() if getattr(new, key) > getattr(old, key))
-    yield from (f"let the sandbox read {path}" for path in new.readable if path not in old.readable)
+    yield from (f"let the sandbox read {os.path.realpath(path)}" for path in new.readable if path not in old.readable)
     yield from (f"install {package} for the sandbox" for package in new.packages if package not in old.packages)
     yield from (f"set {name} in the sandbox" for name, value in new.env.items() if old.env.get(name) != value)
     if new.timeout > old.timeout:

@@ -2,17 +2,21 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
 from skillrack.types import limits
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.policy import Tier
-from skillrack.types.text import as_tuple
+from skillrack.types.text import as_tuple, shorten
+
+_MAX_DESCRIBED_ERRORS = 5
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Model(BaseModel):
+    """A part of a config. It refuses unknown keys, and its errors never repeat a value."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True, defer_build=True
     )
@@ -153,3 +157,12 @@ class ConfigFile(Model):
 def json_schema() -> JsonObject:
     """Return the JSON Schema of a config, for completion and validation in editors."""
     return {"$schema": "http://json-schema.org/draft-07/schema#", **ConfigFile.model_json_schema()}
+
+
+def describe_errors(error: ValidationError, *parents: str) -> str:
+    """Return a sentence that names the first keys which are not valid, each below the keys `parents`."""
+    problems = [
+        f'"{shorten(".".join(map(str, (*parents, *each["loc"]))))}": {each["msg"]}'
+        for each in error.errors()[:_MAX_DESCRIBED_ERRORS]
+    ]
+    return f"{'; '.join(problems)}."

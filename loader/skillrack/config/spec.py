@@ -10,7 +10,14 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from skillrack.config.address_guard import AddressGuard
-from skillrack.config.schema import LAUNCH_FIELDS, ClientCredentials, ServerEntry
+from skillrack.config.schema import (
+    LAUNCH_FIELDS,
+    ClientCredentials,
+    SandboxEntry,
+    SandboxSettings,
+    ServerEntry,
+    describe_errors,
+)
 from skillrack.config.variables import Variables, read_env_file
 from skillrack.types import jsondata
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError, Severity
@@ -32,6 +39,8 @@ class ServerSpec:
     """Empty for a server that is disabled, broken, or a host's own client."""
     template: ServerEntry = field(default_factory=ServerEntry, compare=False, repr=False)
     """The entry before its variables were expanded."""
+    variable_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The variables and files whose values are in its entry."""
     masker: Masker = field(default_factory=lambda: Masker(()), compare=False)
     """Masks every value that might be secret. For errors, diagnostics and logs."""
     credential_masker: Masker = field(default_factory=lambda: Masker(()), compare=False)
@@ -98,8 +107,7 @@ def validate(translated: Mapping[str, Any]) -> ServerEntry:
     try:
         entry = ServerEntry.model_validate(translated)
     except ValidationError as error:
-        problems = [f'"{".".join(map(str, each["loc"]))}": {each["msg"]}' for each in error.errors()]
-        raise DiagnosticError("server_invalid", f"{'; '.join(problems[:5])}.", "Fix these keys in the entry.") from None
+        raise DiagnosticError("server_invalid", describe_errors(error), "Fix these keys in the entry.") from None
     _refuse_control_characters(entry)
     return entry
 
@@ -129,6 +137,14 @@ def resolve(entry: ServerEntry, forwarded: list[str], variables: Variables, fold
     return resolved
 
 
+def sandbox_paths(sandbox: SandboxEntry | SandboxSettings, variables: Variables, folder: Path) -> JsonObject:
+    """Return the "workspace" and "readable" of a sandbox as absolute paths. Raises DiagnosticError."""
+    return {
+        "workspace": variables.expand_sandbox_path(sandbox.workspace, folder),
+        "readable": tuple(variables.expand_sandbox_path(path, folder) for path in sandbox.readable),
+    }
+
+
 def _resolve_local(entry: ServerEntry, variables: Variables, folder: Path) -> JsonObject:
     def path(text: str) -> str:
         return str(folder / variables.expand_path(text))
@@ -137,9 +153,7 @@ def _resolve_local(entry: ServerEntry, variables: Variables, folder: Path) -> Js
     if entry.env_file:
         variables.files.append(Path(path(entry.env_file)))
         env = read_env_file(variables.files[-1]) | env
-    sandbox = entry.sandbox and entry.sandbox.model_copy(
-        update={"workspace": path(entry.sandbox.workspace), "readable": tuple(map(path, entry.sandbox.readable))}
-    )
+    sandbox = entry.sandbox and entry.sandbox.model_copy(update=sandbox_paths(entry.sandbox, variables, folder))
     return {
         "command": variables.expand_path((entry.command or "").strip()),
         "args": tuple(map(variables.expand_path, entry.args)),

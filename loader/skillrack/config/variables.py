@@ -110,6 +110,13 @@ class Variables:
         """As `expand`, and a leading ~ is the home folder."""
         return expand_home(self.expand(text))
 
+    def expand_sandbox_path(self, text: str, folder: Path) -> str:
+        """Return the absolute form of a path that a sandbox may use. An empty variable must not give it `folder`."""
+        expanded = self.expand_path(text)
+        if text and not expanded:
+            raise _unset(shorten(text), "")
+        return str(folder / expanded)
+
     def expand_user_header(self, text: str) -> str:
         """As `expand`, but ${context:...} stays, to be filled in for each call."""
         return self._expand(text, 0, keep_context=True)

@@ -1,17 +1,18 @@
 """Reads the entries of a Claude Code marketplace."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from skillrack.install.address import Address, join_path, parse_address
 from skillrack.install.commits import Commit
 from skillrack.install.errors import InstallError
+from skillrack.plugins.marketplace import MARKETPLACE_FILE, source_paths
 from skillrack.types import limits
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
 
-MARKETPLACE_FILE = ".claude-plugin/marketplace.json"
 _INLINE_KEYS = ("mcpServers", "commands")
 
 
@@ -51,7 +52,6 @@ def read_marketplace(commit: Commit, address: Address) -> list[Listing]:
     entries = data.get("plugins")
     if not isinstance(entries, list):
         raise InstallError(f'{MARKETPLACE_FILE} has no list of "plugins".')
-    plugin_root = address.at(address.ref, join_path(address.path, text_field(data.get("metadata"), "pluginRoot")))
     listings = []
     for entry in entries:
         if name := text_field(entry, "name"):
@@ -60,8 +60,10 @@ def read_marketplace(commit: Commit, address: Address) -> list[Listing]:
             listing = Listing(
                 name=name,
                 description=text_field(entry, "description"),
-                source=source,
-                base=address if isinstance(source, str) and source.startswith(".") else plugin_root,
+                source=_existing_path(commit, address, source_paths(data, source))
+                if isinstance(source, str)
+                else source,
+                base=address,
                 skills=tuple(
                     path for path in (skills if isinstance(skills, list) else [skills]) if isinstance(path, str)
                 ),
@@ -69,6 +71,15 @@ def read_marketplace(commit: Commit, address: Address) -> list[Listing]:
             )
             listings.append(listing)
     return listings
+
+
+def _existing_path(commit: Commit, address: Address, paths: list[str]) -> str:
+    """Return the first of `paths` that is a folder. If none is, installing the entry reports the first."""
+    for path in paths:
+        with suppress(InstallError):
+            if commit.has_folder(join_path(address.path, path)):
+                return path
+    return paths[0]
 
 
 def read_json(commit: Commit, folder: str, name: str) -> JsonObject | None:

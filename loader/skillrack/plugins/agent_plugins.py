@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from skillrack.config.document import Document
-from skillrack.config.schema import ServerEntry
-from skillrack.sources.skills.folder import is_inside
+from skillrack.config.schema import ServerEntry, describe_errors
+from skillrack.runtime.files import is_inside
 from skillrack.types import jsondata
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
 from skillrack.types.errors import ConfigError
@@ -103,7 +103,7 @@ def server_entry(raw: Any, plugin: Plugin) -> ServerEntry:
             return _local_entry(_LocalServer.model_validate(raw), plugin)
         return _remote_entry(_RemoteServer.model_validate(raw))
     except ValidationError as error:
-        raise _invalid(_problems(error), "Fix these keys in the entry.") from None
+        raise _invalid(describe_errors(error), "Fix these keys in the entry.") from None
     except ValueError:
         raise _invalid("it has text that is not a valid path, address or Unicode.", "Fix the entry.") from None
 
@@ -122,12 +122,7 @@ def _validate_file(model: type[M], data: Mapping[str, Any], document: Document) 
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise ConfigError(_problems(error), "Fix these keys.", document.source) from None
-
-
-def _problems(error: ValidationError) -> str:
-    problems = [f'"{shorten(".".join(map(str, each["loc"])))}": {each["msg"]}' for each in error.errors()[:5]]
-    return f"{'; '.join(problems)}."
+        raise ConfigError(describe_errors(error), "Fix these keys.", document.source) from None
 
 
 def _invalid(message: str, hint: str) -> DiagnosticError:

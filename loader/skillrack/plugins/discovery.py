@@ -7,8 +7,10 @@ from pathlib import Path
 
 from skillrack.config.document import Document, lookup
 from skillrack.config.lockfile import LOCK_NAME, installed_folder, read_lock
+from skillrack.config.manifests import path_in
 from skillrack.config.textfile import TransientReadError
-from skillrack.plugins.package import COMPONENTS, MANIFESTS, Package, path_in, read_document, read_package
+from skillrack.plugins.marketplace import MARKETPLACE_FILE, source_paths
+from skillrack.plugins.package import COMPONENTS, MANIFESTS, Package, read_document, read_package
 from skillrack.runtime.watcher import stamps
 from skillrack.sources.skills.folder import is_ignored_folder
 from skillrack.types.diagnostic import Diagnostic
@@ -19,7 +21,6 @@ from skillrack.types.text import shorten
 # The largest public marketplaces have a few hundred. Each is read again when any of them changes.
 MAX_PLUGINS = 2_000
 
-_MARKETPLACE = os.path.join(".claude-plugin", "marketplace.json")
 _Key = tuple[str, str]
 """A plugin's folder, and its name in a marketplace."""
 
@@ -100,7 +101,7 @@ def _candidates(path: str, found: Discovery) -> Iterator[tuple[str, Document | N
         found.diagnostics.append(Diagnostic("warning", "plugin_missing", path, "there is no such folder.", hint))
     elif has_any(path, MANIFESTS):
         yield path, None
-    elif found.exists(path, _MARKETPLACE) and (marketplace := read_document(path, _MARKETPLACE)):
+    elif found.exists(path, MARKETPLACE_FILE) and (marketplace := read_document(path, MARKETPLACE_FILE)):
         yield from _listed(path, marketplace, found)
     else:
         children = _subfolders(path)
@@ -128,7 +129,6 @@ def _listed(root: str, marketplace: Document, found: Discovery) -> Iterator[tupl
         raise ConfigError(
             '"plugins" is not a list.', 'Write "plugins": [{"name": ..., "source": ...}].', marketplace.source
         )
-    plugin_root = str(lookup(marketplace.data, "metadata", "pluginRoot") or "")
     remote = []
     for entry in entries:
         name = shorten(str(lookup(entry, "name")))
@@ -136,10 +136,7 @@ def _listed(root: str, marketplace: Document, found: Discovery) -> Iterator[tupl
         if isinstance(source, Mapping):
             remote.append(name)
             continue
-        # Marketplaces disagree on whether a source that starts with ./ is below "pluginRoot".
-        options = [os.path.join(plugin_root, source), source] if isinstance(source, str) else []
-        if str(source).startswith("."):
-            options.reverse()
+        options = source_paths(marketplace.data, source) if isinstance(source, str) else []
         folders = filter(None, (path_in(root, option) for option in options))
         if folder := next((each for each in folders if found.exists(each) and os.path.isdir(each)), None):
             yield folder, Document(entry, marketplace.source)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from skillrack.plugins.discovery import Discovery, discover
 from skillrack.plugins.package import CLAUDE_MANIFEST
+from skillrack.runtime.files import is_inside
 from skillrack.sources.skills.access import Access
-from skillrack.sources.skills.folder import Folder, is_inside
+from skillrack.sources.skills.folder import Folder
 from skillrack.sources.skills.layout import Layout
 from skillrack.sources.skills.skill import Skill, read
 from skillrack.types.diagnostic import Diagnostic

@@ -10,8 +10,8 @@ from platformdirs import user_data_path
 
 from skillrack.config import document
 from skillrack.config.document import Document
+from skillrack.config.manifests import path_in
 from skillrack.plugins import agent_plugins
-from skillrack.sources.skills.folder import is_inside
 from skillrack.types import jsondata
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.errors import ConfigError
@@ -94,15 +94,6 @@ def read_package(folder: str, listing: Document | None = None) -> Package:
         hint = "They are ignored. Its skills, commands and servers are loaded without them."
         diagnostics.append(Diagnostic("warning", "plugin_not_supported", folder, message, hint))
     return Package(plugin, manifest, is_agent_plugin, unsupported, tuple(diagnostics))
-
-
-def path_in(folder: str, relative: str) -> str | None:
-    """Return the absolute form of a path that a manifest gives, or None if it leads out of `folder`."""
-    path = os.path.normpath(os.path.join(folder, relative.removeprefix("${CLAUDE_PLUGIN_ROOT}/")))
-    try:
-        return path if is_inside(path, folder) and is_inside(os.path.realpath(path), os.path.realpath(folder)) else None
-    except ValueError:
-        return None
 
 
 def read_document(folder: str, name: str) -> Document | None:

@@ -12,10 +12,11 @@ from typing import Any
 from skillrack.config import rules
 from skillrack.config.document import Document
 from skillrack.config.load import File, Origin, load_document, with_entry
+from skillrack.config.manifests import path_in
 from skillrack.config.spec import ServerSpec
 from skillrack.plugins import agent_plugins
 from skillrack.plugins.discovery import Discovery, discover
-from skillrack.plugins.package import AGENT_SERVERS, CLAUDE_SERVERS, Package, path_in, read_document
+from skillrack.plugins.package import AGENT_SERVERS, CLAUDE_SERVERS, Package, read_document
 from skillrack.types import jsondata
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ConfigError

@@ -1,4 +1,4 @@
-"""Reading a file within a limit, and writing one that only its owner can read."""
+"""Reading a file within a limit, writing one that only its owner can read, and comparing paths."""
 
 import errno
 import os
@@ -42,3 +42,8 @@ def write_private(path: Path, text: str) -> None:
         with suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def is_inside(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or is below it. Both are normalised absolute paths."""
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)

@@ -85,6 +85,7 @@ class Sandbox:
         memory: int = limits.SANDBOX_MEMORY,
     ) -> None:
         # Text such as "false" would turn these on.
+        require_type("network", network, bool)
         require_type("install", install, bool)
         require_type("shell", shell, bool)
         require_type("memory", memory, int)
@@ -97,8 +98,7 @@ class Sandbox:
         self.workspace = Path(workspace).expanduser().resolve()
         self.network = network
         self.env = _checked_variables(env or {})
-        paths = [readable] if isinstance(readable, str | os.PathLike) else readable
-        self.readable = tuple(os.path.abspath(os.path.expanduser(path)) for path in paths)
+        self.readable = _absolute_paths(readable)
         self.packages = as_tuple(packages)
         self.install = install
         self.shell = shell
@@ -132,7 +132,7 @@ class Sandbox:
         if isinstance(argv, str) or not argv:
             raise TypeError('argv must be a list, such as ["ls", "-l"]. For a shell line, pass ["sh", "-c", line].')
         seconds = self.timeout if timeout is None else timeout
-        mounts = Mounts([os.path.abspath(path) for path in readable])
+        mounts = Mounts(_absolute_paths(readable))
         return await self.run_job(Job([os.fspath(word) for word in argv], seconds, input, mounts))
 
     async def run_job(self, job: Job) -> Completed:
@@ -167,7 +167,7 @@ class Sandbox:
 
         Args:
             argv: The program and its arguments.
-            readable: The absolute paths of more files and folders that it may read.
+            readable: More files and folders that it may read.
             cwd: Its working folder, if not the workspace. This does not make the folder's contents readable.
 
         Returns:
@@ -178,7 +178,7 @@ class Sandbox:
                 character, and `unavailable` if bubblewrap does not work or the workspace cannot be created.
         """
         bubblewrap = await self._prepare(argv)
-        return [*MONITOR_SCRIPT, *self._arguments(bubblewrap, argv, Mounts(tuple(readable)), cwd)]
+        return [*MONITOR_SCRIPT, *self._arguments(bubblewrap, argv, Mounts(_absolute_paths(readable)), cwd)]
 
     def environment(self, own: Mapping[str, str]) -> dict[str, str]:
         """Build the environment for a command line from `command`.
@@ -274,6 +274,12 @@ def _with_environment(job: Job, ecosystem: Ecosystem, folder: str) -> Job:
     # `import` ignores NODE_PATH, but like `require` it looks for node_modules in every folder up to the root.
     mounts = replace(mounts, links={**mounts.links, "/node_modules": f"{folder}/node_modules"})
     return with_node(replace(job, mounts=mounts, programs=[*job.programs, f"{folder}/node_modules/.bin"]))
+
+
+def _absolute_paths(paths: _Path | Iterable[_Path]) -> tuple[str, ...]:
+    """Also takes a single path, whose characters would otherwise each be one, among them the root folder."""
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return tuple(os.path.abspath(os.path.expanduser(path)) for path in listed)
 
 
 def _checked_variables(env: Mapping[str, str]) -> dict[str, str]:

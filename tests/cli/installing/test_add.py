@@ -247,3 +247,11 @@ def test_a_gitlab_page_names_a_folder_in_a_subgroup(run, repo, hub, tmp_path):
     repo.git("config", "--global", "--add", f"url.file://{hub}/.insteadOf", "https://gitlab.com/group/")
     run("add", "https://gitlab.com/group/acme/tools/-/tree/main/skills/pdf?ref_type=heads")
     assert locked(tmp_path)["skills"]["pdf"]["source"] == "https://gitlab.com/group/acme/tools"
+
+
+@pytest.mark.parametrize("source", ["kit", "./kit", "all/kit", "./all/kit"])
+def test_a_marketplaces_source_is_found_with_or_without_its_plugin_root(run, repo, tmp_path, source):
+    marketplace = {"metadata": {"pluginRoot": "./all"}, "plugins": [{"name": "kit", "source": source}]}
+    repo.commit({".claude-plugin/marketplace.json": json.dumps(marketplace), "all/kit/commands/fix.md": "Fix it."})
+    run("add", "acme/tools", "--plugin", "kit")
+    assert locked(tmp_path)["plugins"]["kit"]["path"] == "all/kit"

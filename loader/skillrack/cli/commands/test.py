@@ -47,7 +47,7 @@ async def command(
     async with setup.open() as (registry, view):
         for case in chosen:
             await lookup.find_tool(registry, view, case.tool)
-            outcomes.append(await runner.run(view, case))
+            outcomes.append(await runner.run(lookup.view_for(view, case.tool), case))
             if not as_json:
                 output.out_lines(report.lines(outcomes[-1]))
             if not outcomes[-1].failure_lines and case.expect.get("error") == "not_found":

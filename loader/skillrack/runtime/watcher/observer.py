@@ -7,6 +7,7 @@ from watchdog.events import FileSystemEvent, FileSystemEventHandler
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
+from skillrack.runtime.files import is_inside
 from skillrack.runtime.watcher.events import Change, Listener
 
 _CHANGES = {"created": Change.WRITING, "modified": Change.WRITING, "closed": Change.WRITTEN}
@@ -24,7 +25,7 @@ class ObserverEvents(FileSystemEventHandler):
     def watch(self, folder: str, listener: Listener) -> Callable[[], None]:
         """See `Events.watch`."""
         real_path = os.path.realpath(folder)
-        if not any(real_path == tree or real_path.startswith(tree + os.sep) for tree in self._trees):
+        if not any(is_inside(real_path, tree) for tree in self._trees):
             self._trees[real_path] = self._observer.schedule(self, real_path, recursive=True)
         key = object()
         self._listeners.setdefault(real_path, {})[key] = folder, listener

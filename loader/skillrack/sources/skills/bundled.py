@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from skillrack.runtime.files import is_inside
 from skillrack.sources.skill_files import no_such_skill
 from skillrack.sources.skills import body
 from skillrack.sources.skills.access import Access
-from skillrack.sources.skills.folder import is_inside
 from skillrack.sources.skills.skill import Skill
 from skillrack.types.binding import Invocation, ToolLookup
 from skillrack.types.errors import ToolError

@@ -1,6 +1,5 @@
 """One folder under a skills root, as it was last listed, and the names that are never read."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -97,8 +96,3 @@ def is_ignored_folder(name: str) -> bool:
 def is_ignored_file(name: str) -> bool:
     """Whether a file is a dotfile, a backup or an editor's temporary file."""
     return name[0] == "." or bool(_BACKUP_OR_TEMPORARY.fullmatch(name))
-
-
-def is_inside(path: str, folder: str) -> bool:
-    """Whether `path` is `folder` or is below it. Both are normalised absolute paths."""
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
