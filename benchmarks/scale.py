@@ -19,25 +19,43 @@ STALL = under(20e-3)
 class Figures(dict):
     @asynccontextmanager
     async def timing(self, key):
-        """Records the block's time, and under "<key> stall" the longest that another task had to wait meanwhile."""
+        """Records the block's time, and under "<key> stall" the longest that another task had to wait meanwhile.
+
+        Garbage collections depend on the host's heap and settings, so they are taken out of the stall. The longest one
+        is recorded under "collection".
+        """
         stall = 0
-        last = time.perf_counter()
+        collecting = 0
+        collection_began = None
+
+        def on_collection(phase, info):
+            nonlocal collecting, collection_began
+            if phase == "start":
+                collection_began = time.perf_counter()
+            else:
+                seconds = time.perf_counter() - collection_began
+                collecting += seconds
+                collection_began = None
+                self["collection"] = max(self.get("collection", 0), seconds)
 
         def beat():
             nonlocal stall, last, timer
-            now = time.perf_counter()
+            # After a collection in another thread, this one may run before that thread's callback does.
+            now = (collection_began or time.perf_counter()) - collecting
             stall = max(stall, now - last)
             last = now
             timer = loop.call_later(0.001, beat)
 
         loop = asyncio.get_running_loop()
-        began = last
+        began = last = time.perf_counter()
+        gc.callbacks.append(on_collection)
         timer = loop.call_later(0.001, beat)
         yield
+        beat()
         timer.cancel()
-        ended = time.perf_counter()
-        self[key] = ended - began
-        self[f"{key} stall"] = max(stall, ended - last)
+        gc.callbacks.remove(on_collection)
+        self[key] = time.perf_counter() - began
+        self[f"{key} stall"] = stall
 
     async def call(self, key, view, name, arguments, is_right):
         self[key] = await typical(lambda: view.call(name, arguments), is_right)
@@ -73,6 +91,7 @@ OPENED = [
     *timed("open", "Open", LINEAR),
     Figure("memory", "Memory", (LINEAR,), "bytes"),
     *timed("close", "Close", LINEAR),
+    Figure("collection", "The longest garbage collection"),
 ]
 
 
@@ -157,7 +176,7 @@ async def cached(size, servers):
         registry = await Registry(config={"mcpServers": entries}, lazy=True).open()
     verify(len(registry.tools()) == count and registry.servers()["s0"].state == "idle", registry.servers())
     await registry.aclose()
-    return figures
+    return {key: figures[key] for key in ("lazy", "lazy stall")}
 
 
 def catalog_figures(one_server):

@@ -55,6 +55,11 @@ class Scope:
         snapshot = self.tenant.catalog.snapshot if self.tenant else None
         return snapshot if snapshot and snapshot.entries else None
 
+    @property
+    def cache(self) -> SnapshotCache:
+        """It is dropped when the tools or the policy change."""
+        return self._cache(self.policy, self.tenant_snapshot)
+
     def subscribe(self, callback: Callable[[Event], Any]) -> Callable[[], None]:
         """Receive the registry's CatalogChanged, and the tenant's events. They may name hidden tools."""
         unsubscribe = ExitStack()

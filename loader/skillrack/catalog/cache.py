@@ -1,6 +1,7 @@
 """What views derive from a snapshot under one policy. It is dropped together with the snapshot."""
 
 from collections.abc import Hashable
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from skillrack.catalog.snapshot import Snapshot
@@ -14,11 +15,12 @@ _MAX_SERVER_CHECKS = 50_000
 class SnapshotCache:
     """Each table's key has the roles and settings of the views that share its value."""
 
-    __slots__ = ("listings", "parent", "restricted_tools", "search_masks")
+    __slots__ = ("adapter_listings", "listings", "parent", "restricted_tools", "search_masks")
 
     def __init__(self, parent: Snapshot | None) -> None:
         self.parent = parent and ref(parent)
         self.listings: dict[Hashable, tuple[Tool, ...]] = {}
+        self.adapter_listings: dict[Hashable, Any] = {}
         self.search_masks: dict[Hashable, bytes] = {}
         self.restricted_tools: dict[Hashable, str | None] = {}
 
@@ -33,7 +35,7 @@ class SnapshotCaches:
         if (
             cache is None
             or (cache.parent and cache.parent()) is not parent
-            or len(cache.listings) + len(cache.search_masks) > _MAX_LISTINGS
+            or len(cache.listings) + len(cache.adapter_listings) + len(cache.search_masks) > _MAX_LISTINGS
             or len(cache.restricted_tools) > _MAX_SERVER_CHECKS
         ):
             cache = self._caches[snapshot] = SnapshotCache(parent)

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
+from skillrack.hosts.listing import Definition
 from skillrack.hosts.output import ANTHROPIC_IMAGES, PDF, Media
 from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, has_field, read, require_reply
-from skillrack.hosts.rules import Definition, ProviderRules
+from skillrack.hosts.rules import ProviderRules
 from skillrack.hosts.stop_reasons import UNFINISHED, reason_not_to_run
 
 __all__ = ["run", "run_sync", "tools"]
 
 
-def _declare(definitions: list[Definition]) -> list[Payload]:
-    return [{"name": each.name, "description": each.description, "input_schema": each.schema} for each in definitions]
+def _declare(definition: Definition) -> Payload:
+    return {"name": definition.name, "description": definition.description, "input_schema": definition.schema}
 
 
 def _read_calls(reply: Any) -> Iterator[ToolCall]:

@@ -1,12 +1,13 @@
 """What the adapters for agent frameworks share."""
 
-from collections.abc import Container
+from collections.abc import Set
 from itertools import chain, count, islice
 
 from skillrack.checkpoint.arguments import Arguments
 from skillrack.hosts.calls import result_reader, run_call
+from skillrack.hosts.listing import Listing
 from skillrack.hosts.output import Output
-from skillrack.hosts.rules import ANY_PROVIDER, Definition
+from skillrack.hosts.rules import ANY_PROVIDER
 from skillrack.results.reader import READ_RESULT
 from skillrack.types.call import ApprovalRequest
 from skillrack.view import View
@@ -26,18 +27,18 @@ class FrameworkView:
         self._reader_name: str | None = None
         self._reader_aliases: set[str] = set()
 
-    def definitions(self, agent_tools: Container[str], position: int = 0) -> list[Definition]:
+    def listing(self, agent_tools: Set[str], position: int = 0, *, without: Set[str] = frozenset()) -> Listing:
         """`agent_tools` has the names of the agent's own tools, and `position` counts its adapters before this one."""
         reader = None if self._max_chars is None else result_reader(self.view)
         if reader is None:
-            return ANY_PROVIDER.definitions(self.view, None)
+            return ANY_PROVIDER.listing(self.view, None, without=without)
         aliases = (f"{READ_RESULT.name}_{number}" for number in count(2))
         names = chain([reader.name], (name for name in aliases if self.view.get(name) is None))
         name = next(islice((name for name in names if name not in agent_tools), position, None))
         self._reader_name = name
         if name != reader.name:
             self._reader_aliases.add(name)
-        return ANY_PROVIDER.definitions(self.view, reader, name)
+        return ANY_PROVIDER.listing(self.view, reader, name, without)
 
     def name_in_view(self, name: str) -> str:
         """The name of the tool that is listed as `name`."""

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
+from skillrack.hosts.listing import Definition
 from skillrack.hosts.output import IMAGES, PDF, MediaLimits, Output
 from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, read, require_reply
-from skillrack.hosts.rules import Definition, ProviderRules
+from skillrack.hosts.rules import ProviderRules
 from skillrack.hosts.stop_reasons import UNFINISHED, reason_not_to_run
 from skillrack.types import jsondata
 from skillrack.types.names import MAX_NAME_LENGTH
@@ -31,11 +32,11 @@ def _alias(name: str) -> str:
     return f"_{name[: MAX_NAME_LENGTH - 10]}_{jsondata.digest(name)[:8]}"
 
 
-def _declare(definitions: list[Definition]) -> list[Payload]:
-    declarations = [
-        {"name": each.name, "description": each.description, "parameters_json_schema": each.schema}
-        for each in definitions
-    ]
+def _declare(definition: Definition) -> Payload:
+    return {"name": definition.name, "description": definition.description, "parameters_json_schema": definition.schema}
+
+
+def _group(declarations: list[Payload]) -> list[Payload]:
     return [{"function_declarations": declarations}] if declarations else []
 
 
@@ -75,7 +76,7 @@ def _response(call: ToolCall, output: Output) -> Payload:
 _REPAIRS = (*repairs.COMMON, repairs.array_items, repairs.reference_siblings)
 _MEDIA = MediaLimits({mime_type: size for mime_type, size in (IMAGES | PDF).items() if mime_type != "image/gif"})
 _RULES = ProviderRules("Gemini", _REPAIRS, _MEDIA, max_tools=512, alias=_alias)
-PROVIDER = Provider(_RULES, _declare, _read_calls, _write_messages, _model_accepts_media)
+PROVIDER = Provider(_RULES, _declare, _read_calls, _write_messages, _model_accepts_media, _group)
 tools = PROVIDER.tools
 run = PROVIDER.run
 run_sync = PROVIDER.run_sync

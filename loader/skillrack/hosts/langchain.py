@@ -122,7 +122,7 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
 
     def _with_tools(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         taken = _agent_tool_names(request)
-        added = [declaration(each) for each in self._tools.definitions(taken) if each.name not in taken]
+        added = self._tools.listing(taken, without=taken).dicts(declaration)
         messages = langchain_messages.for_model(request.model, request.messages, taken)
         return request.override(tools=[*request.tools, *added], messages=messages)
 

@@ -10,12 +10,15 @@ import mcp_types
 from agents import RunContextWrapper, ToolApprovalItem, UserError
 from agents.mcp import MCPServer, MCPToolMetaContext
 from agents.tool_context import ToolContext
+from pydantic import ConfigDict
 
 from skillrack.hosts.calls import MAX_CHARS
 from skillrack.hosts.framework import FrameworkView
+from skillrack.hosts.listing import Definition
 from skillrack.hosts.openai_agents_hook import ServerWithApprovalHook
 from skillrack.hosts.output import Media, error_output, image_label
 from skillrack.hosts.provider import read
+from skillrack.hosts.read_only import freeze
 from skillrack.hosts.stop_reasons import reason_not_to_run
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest
@@ -67,10 +70,9 @@ class _Server(ServerWithApprovalHook):
         agent_tools = {tool.name for tool in read(agent, "tools") or ()}
         adapters = [each for each in read(agent, "mcp_servers") or () if isinstance(each, _Server)]
         position = adapters.index(self) if self in adapters else 0
-        return [
-            mcp_types.Tool(name=name, title=tool.title, description=description, input_schema=schema)
-            for tool, name, description, schema in self._tools.definitions(agent_tools, position)
-        ]
+        listing = self._tools.listing(agent_tools, position)
+        # The SDK copies each tool before it uses it.
+        return list(listing.shared(_read_only_tool)) if listing.is_long else listing.copies(_tool)
 
     async def call_tool(
         self, tool_name: str, arguments: JsonObject | None, meta: JsonObject | None = None
@@ -120,6 +122,23 @@ class _Server(ServerWithApprovalHook):
         else:
             is_valid = _is_recorded(run, _call_key(request, run.tool_call_id))
         return {_APPROVED: request.digest if is_valid else _INVALID_DIGEST}
+
+
+class _ReadOnlyTool(mcp_types.Tool):
+    model_config = ConfigDict(frozen=True)
+
+
+def _tool(definition: Definition) -> mcp_types.Tool:
+    tool, name, description, schema = definition
+    return mcp_types.Tool(name=name, title=tool.title, description=description, input_schema=schema)
+
+
+def _read_only_tool(definition: Definition) -> mcp_types.Tool:
+    tool, name, description, schema = definition
+    # Validation would replace the schema's outer dict with a plain one.
+    return _ReadOnlyTool.model_construct(
+        name=name, title=tool.title, description=description, input_schema=freeze(schema)
+    )
 
 
 def _record(run: RunContextWrapper[Any], agent: Any, key: str) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
+from skillrack.hosts.listing import Definition
 from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, read, require_reply
-from skillrack.hosts.rules import Definition, ProviderRules
+from skillrack.hosts.rules import ProviderRules
 from skillrack.hosts.stop_reasons import UNFINISHED, reason_not_to_run
 
 __all__ = ["run", "run_sync", "tools"]
@@ -14,10 +15,6 @@ __all__ = ["run", "run_sync", "tools"]
 def declaration(definition: Definition) -> Payload:
     function = {"name": definition.name, "description": definition.description, "parameters": definition.schema}
     return {"type": "function", "function": function}
-
-
-def _declare(definitions: list[Definition]) -> list[Payload]:
-    return [declaration(each) for each in definitions]
 
 
 def _read_calls(reply: Any) -> Iterator[ToolCall]:
@@ -47,7 +44,8 @@ def _write_messages(answers: Answers) -> list[Payload]:
     ]
 
 
-PROVIDER = Provider(ProviderRules("OpenAI Chat", repairs.OPENAI, max_tools=128), _declare, _read_calls, _write_messages)
+_RULES = ProviderRules("OpenAI Chat", repairs.OPENAI, max_tools=128)
+PROVIDER = Provider(_RULES, declaration, _read_calls, _write_messages)
 tools = PROVIDER.tools
 run = PROVIDER.run
 run_sync = PROVIDER.run_sync

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
+from skillrack.hosts.listing import Definition
 from skillrack.hosts.output import IMAGES, PDF, Media, MediaLimits, Output
 from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, read, require_reply
-from skillrack.hosts.rules import Definition, ProviderRules
+from skillrack.hosts.rules import ProviderRules
 from skillrack.hosts.stop_reasons import reason_not_to_run
 
 __all__ = ["run", "run_sync", "tools"]
 
 
-def _declare(definitions: list[Definition]) -> list[Payload]:
+def _declare(definition: Definition) -> Payload:
+    _, name, description, schema = definition
     # Without `strict`, the API tries strict mode, which makes every optional argument required.
-    return [
-        {"type": "function", "name": name, "description": description, "parameters": schema, "strict": False}
-        for _, name, description, schema in definitions
-    ]
+    return {"type": "function", "name": name, "description": description, "parameters": schema, "strict": False}
 
 
 def _read_calls(reply: Any) -> Iterator[ToolCall]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from skillrack.checkpoint.arguments import Arguments
 from skillrack.hosts.calls import MAX_CHARS, result_reader, run_call
+from skillrack.hosts.listing import Definition
 from skillrack.hosts.output import NO_MEDIA, Output, error_output
-from skillrack.hosts.rules import Definition, ProviderRules
+from skillrack.hosts.rules import ProviderRules
 from skillrack.view import View, run_sync, target_tool
 
 Payload = Any
@@ -31,11 +32,13 @@ class Provider:
     """One provider's adapter: its rules, and the functions that read and write its formats."""
 
     rules: ProviderRules
-    declare: Callable[[list[Definition]], list[Payload]]
+    declare: Callable[[Definition], Payload]
     read_calls: Callable[[Any], Iterable[ToolCall]]
     write_messages: Callable[[Answers], list[Payload]]
     model_accepts_media: Callable[[Any], bool] | None = None
     """Takes a reply. For a provider where this depends on the model."""
+    group: Callable[[list[Payload]], list[Payload]] | None = None
+    """Takes the declarations. For a provider that nests them."""
 
     def tools(self, view: View) -> list[Payload]:
         """List a view's tools in the provider's format. Call it for each request, so that reloads reach the model.
@@ -46,11 +49,13 @@ class Provider:
         Returns:
             A new list for the request's `tools`, which you may change. Schemas that the provider would reject are
             repaired, and a tool that cannot be repaired is left out with a warning. It includes `read_result`.
+            In a list of more than 512 tools, a schema that is reached through its tool's `items()` is read-only.
 
         Raises:
             RuntimeError: The registry was never opened.
         """
-        return self.declare(self.rules.definitions(view, result_reader(view)))
+        declarations = self.rules.listing(view, result_reader(view)).dicts(self.declare)
+        return self.group(declarations) if self.group else declarations
 
     async def run(self, view: View, reply: Any, *, max_chars: int | None = MAX_CHARS) -> list[Payload]:
         """Run the tool calls of a model's reply.

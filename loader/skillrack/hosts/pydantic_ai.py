@@ -17,8 +17,8 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool
 from skillrack.checkpoint.arguments import parse_arguments
 from skillrack.hosts.calls import MAX_CHARS
 from skillrack.hosts.framework import FrameworkView
+from skillrack.hosts.listing import Definition
 from skillrack.hosts.provider import read
-from skillrack.hosts.rules import Definition
 from skillrack.hosts.stop_reasons import reason_not_to_run
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest
@@ -75,11 +75,11 @@ class _Toolset(AbstractToolset[Any]):
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         positions = _toolset_positions(ctx.run_id) if ctx.run_id else {}
         position = positions.setdefault(id(self._tools), len(positions))
+        parser = _ArgumentParser()
+        # Always copies, because an agent's `prepare` functions may change a definition in place.
         return {
-            each.name: ToolsetTool(
-                toolset=self, tool_def=_definition(each), max_retries=ctx.max_retries, args_validator=_ArgumentParser()
-            )
-            for each in self._tools.definitions(_agent_tool_names(ctx), position)
+            each.name: ToolsetTool(toolset=self, tool_def=each, max_retries=ctx.max_retries, args_validator=parser)
+            for each in self._tools.listing(_agent_tool_names(ctx), position).copies(_definition)
         }
 
     async def call_tool(self, name: str, tool_args: JsonObject, ctx: RunContext[Any], tool: ToolsetTool[Any]) -> Any:

@@ -3,7 +3,7 @@
 import logging
 import marshal
 from bisect import insort
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from operator import attrgetter
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from skillrack.hosts import repairs
+from skillrack.hosts.listing import ListedTool, Listing
 from skillrack.hosts.output import ANTHROPIC_IMAGES, NO_MEDIA, MediaLimits
 from skillrack.hosts.repairs import Repair
 from skillrack.results.reader import READ_RESULT
@@ -19,7 +20,7 @@ from skillrack.search import compact
 from skillrack.state import RegistryState
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
-from skillrack.types.text import printable, replace_surrogates, shorten
+from skillrack.types.text import printable, shorten
 from skillrack.types.tool import Tool
 from skillrack.view import View, scope_of
 
@@ -31,15 +32,6 @@ _SPARE_NAMES = 1024
 _MAX_SCHEMAS_PER_NAME = 16
 # The reader is among them because it reads a result of search_tools only in a view that has that tool.
 _COMPACT_NAMES = (compact.SEARCH_TOOLS.name, compact.CALL_TOOL.name, READ_RESULT.name)
-
-
-class Definition(NamedTuple):
-    """A tool as one provider accepts it. `schema` is the caller's own copy."""
-
-    tool: Tool
-    name: str
-    description: str
-    schema: JsonObject
 
 
 class Objection(NamedTuple):
@@ -57,36 +49,49 @@ class Objection(NamedTuple):
 class Translation(NamedTuple):
     name: str
     schema: bytes | None
-    """Marshalled, which is the fastest way to a fresh copy. None for a tool that is left out."""
+    """Marshalled. None for a tool that is left out."""
     objection: Objection | None = None
     log_level: int = logging.DEBUG
+
+
+class _Translated(NamedTuple):
+    tool: Tool
+    translation: Translation
+    listed: ListedTool | None
 
 
 class _TranslationCache:
     """One registry's translations, by a tool's name and schema, which are all that they depend on."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, list[tuple[JsonObject, Translation]]] = {}
+        self._by_name: dict[str, list[_Translated]] = {}
         self._longest_listing = 0
 
-    def get_all(self, tools: Sequence[Tool], translate: Callable[[Tool], Translation]) -> list[Translation]:
+    def get_all(self, tools: Sequence[Tool], translate: Callable[[Tool], Translation]) -> list[ListedTool]:
+        """Without the tools that are left out."""
         self._longest_listing = max(self._longest_listing, len(tools))
         if len(self._by_name) > 2 * self._longest_listing + _SPARE_NAMES:
             self._by_name = {tool.name: self._by_name.get(tool.name, []) for tool in tools}
-        return [self._get(tool, translate) for tool in tools]
+        return [listed for tool in tools if (listed := self._get(tool, translate))]
 
-    def _get(self, tool: Tool, translate: Callable[[Tool], Translation]) -> Translation:
+    def _get(self, tool: Tool, translate: Callable[[Tool], Translation]) -> ListedTool | None:
         entries = self._by_name.get(tool.name, [])
-        wanted = tool.input_schema
-        for schema, translation in entries:
-            # Equal schemas may still differ as JSON: in the order of their keys, or in 1 against true.
-            if schema is wanted or (schema == wanted and repr(schema) == repr(wanted)):
-                return translation
-        translation = translate(tool)
-        self._by_name[tool.name] = [(wanted, translation), *entries][:_MAX_SCHEMAS_PER_NAME]
-        if translation.objection:
+        for entry in entries:
+            if entry.tool is tool:
+                return entry.listed
+        same = next((entry for entry in entries if _is_same_json(entry.tool.input_schema, tool.input_schema)), None)
+        translation = same.translation if same else translate(tool)
+        if same is None and translation.objection:
             log.log(translation.log_level, "%s", translation.objection.message)
-        return translation
+        listed = None if translation.schema is None else ListedTool(tool, translation.name, translation.schema)
+        others = (entry for entry in entries if entry is not same)
+        self._by_name[tool.name] = [_Translated(tool, translation, listed), *others][:_MAX_SCHEMAS_PER_NAME]
+        return listed
+
+
+def _is_same_json(one: JsonObject, other: JsonObject) -> bool:
+    # Equal objects may still differ as JSON: in the order of their keys, or in 1 against true.
+    return one is other or (one == other and repr(one) == repr(other))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,24 +106,29 @@ class ProviderRules:
     """Gives the name to list a tool under, for a provider that rejects some names."""
     _caches: WeakKeyDictionary[RegistryState, _TranslationCache] = field(default_factory=WeakKeyDictionary, init=False)
 
-    def definitions(self, view: View, reader: Tool | None, reader_name: str | None = None) -> list[Definition]:
+    def listing(
+        self, view: View, reader: Tool | None, reader_name: str | None = None, without: Set[str] = frozenset()
+    ) -> Listing:
         """The view's tools and `reader`, its `read_result`, which may be listed under another name."""
-        tools = list(view.tools())
+        tools = view.tools()
         count = len(tools) + (reader is not None)
         if self.max_tools is not None and count > self.max_tools:
             _warn_of_too_many_tools(self.label, self.max_tools, count, tools[0].name)
-            tools = list(view.view(compact=()).tools())
-        # Without other tools there can be no result to read.
-        if reader and tools:
-            insort(tools, replace(reader, name=reader_name or reader.name), key=attrgetter("name"))
-        cache = self._caches.setdefault(scope_of(view).state, _TranslationCache())
-        by_name = {}
-        for tool, translation in zip(tools, cache.get_all(tools, self.translate), strict=True):
-            if translation.schema is not None:
-                description = replace_surrogates(tool.description or tool.title)
-                schema = marshal.loads(translation.schema)
-                by_name[translation.name] = Definition(tool, translation.name, description, schema)
-        return list(by_name.values())
+            tools = view.view(compact=()).tools()
+        scope = scope_of(view)
+        listings = scope.cache.adapter_listings
+        # The cache keeps `tools` alive, so that its id is not reused.
+        key = self, id(tools), reader, reader_name, frozenset(without)
+        if key not in listings:
+            wanted = list(tools)
+            # Without other tools there can be no result to read.
+            if reader and tools:
+                insort(wanted, replace(reader, name=reader_name or reader.name), key=attrgetter("name"))
+            listed = self._caches.setdefault(scope.state, _TranslationCache()).get_all(wanted, self.translate)
+            by_name = {each.name: each for each in listed if each.name not in without}
+            listings[key] = tools, Listing(tuple(by_name.values()))
+        listing: Listing = listings[key][1]
+        return listing
 
     def route(self, view: View, name: str) -> tuple[View, str]:
         """Return the view and the name under which a model's call runs."""

@@ -1,0 +1,68 @@
+"""A view's tools as one provider accepts them, kept from one request to the next."""
+
+import marshal
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from skillrack.hosts.read_only import CopyOnAccessDict, freeze
+from skillrack.types.jsondata import JsonObject
+from skillrack.types.text import replace_surrogates
+from skillrack.types.tool import Tool
+
+T = TypeVar("T")
+
+MAX_COPIED_TOOLS = 512
+"""Copying this many schemas for each request takes a few milliseconds. A longer listing shares them."""
+
+
+class Definition(NamedTuple):
+    """A tool as one provider accepts it. `schema` is the caller's own copy."""
+
+    tool: Tool
+    name: str
+    description: str
+    schema: JsonObject
+
+
+class ListedTool:
+    """One tool of any number of listings. `schema` is marshalled, which is the fastest way to a fresh copy."""
+
+    __slots__ = ("_description", "_schema", "_shared", "name", "tool")
+
+    def __init__(self, tool: Tool, name: str, schema: bytes) -> None:
+        self.tool = tool
+        self.name = name
+        self._description = replace_surrogates(tool.description or tool.title)
+        self._schema = schema
+        self._shared: dict[Callable[[Definition], Any], Any] = {}
+
+    def definition(self) -> Definition:
+        return Definition(self.tool, self.name, self._description, marshal.loads(self._schema))
+
+    def shared(self, convert: Callable[[Definition], Any]) -> Any:
+        if convert not in self._shared:
+            self._shared[convert] = freeze(convert(self.definition()))
+        return self._shared[convert]
+
+
+class Listing:
+    """Nothing that a caller does to what it is given reaches another caller."""
+
+    def __init__(self, tools: Sequence[ListedTool]) -> None:
+        self.tools = tools
+        self.is_long = len(tools) > MAX_COPIED_TOOLS
+        self._shared: dict[Callable[[Definition], Any], tuple[Any, ...]] = {}
+
+    def copies(self, convert: Callable[[Definition], T]) -> list[T]:
+        """Convert a fresh copy of each definition."""
+        return [convert(tool.definition()) for tool in self.tools]
+
+    def shared(self, convert: Callable[[Definition], T]) -> tuple[T, ...]:
+        """Convert each definition once for all callers. `convert` must return JSON data or a read-only object."""
+        if convert not in self._shared:
+            self._shared[convert] = tuple(tool.shared(convert) for tool in self.tools)
+        return self._shared[convert]
+
+    def dicts(self, convert: Callable[[Definition], JsonObject]) -> list[JsonObject]:
+        """Return a dict for each tool, which the caller may change."""
+        return list(map(CopyOnAccessDict, self.shared(convert))) if self.is_long else self.copies(convert)
