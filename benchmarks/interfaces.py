@@ -1,6 +1,6 @@
 """Every way into a registry, behind one face.
 
-Each is `async with interface(project) as (listed, call)`, for a folder with skills/ and mcp_config.json.
+Each is `async with interface(project) as (listed, call)`, for a folder with skills/, mcp_config.json and maybe plugins/.
 `await listed()` gives the tools as it offers them, and `await call(name, arguments)` the text of an answer or error.
 A framework's adapter is driven through the methods that the framework calls, so the framework's own work is left out.
 """
@@ -11,6 +11,7 @@ import subprocess
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 
 from clients import piped
 from commands import SKILLRACK
@@ -23,11 +24,17 @@ def registry_of(project):
 
     from skillrack import Registry
 
-    return Registry(skills=f"{project}/skills", config=f"{project}/mcp_config.json", tools=[echo, echo_sync])
+    return Registry(
+        skills=f"{project}/skills", config=f"{project}/mcp_config.json", plugins=plugins_of(project), tools=[echo, echo_sync]
+    )
+
+
+def plugins_of(project):
+    return list(Path(project).glob("plugins"))
 
 
 def options_of(project):
-    return [f"--skills={project}/skills", f"--config={project}/mcp_config.json", f"--module={HERE / 'functions.py'}"]
+    return [f"--skills={project}/skills", f"--config={project}/mcp_config.json", f"--module={HERE / 'functions.py'}", *(f"--plugin={each}" for each in plugins_of(project))]
 
 
 @asynccontextmanager

@@ -65,7 +65,7 @@ async def by_message(interface, size, project):
 def grid(name, title, columns, sizes, measure, prepare):
     # A whole process loads the catalog, and a listing holds it.
     def goal(interface, column):
-        return FLAT if measure is by_catalog and interface != "command line" and "listing" not in column else LINEAR
+        return FLAT if measure is not by_message and interface != "command line" and "listing" not in column else LINEAR
 
     return Sweep(
         name,

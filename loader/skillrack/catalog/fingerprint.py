@@ -26,4 +26,4 @@ def call_digest(binding: ToolBinding, arguments: dict[str, Any], context: Contex
 def _definition(binding: ToolBinding) -> list[Any]:
     tool = binding.tool
     definition = [tool.description, tool.input_schema, tool.output_schema, tool.version, tool.annotations]
-    return definition if binding.content is None else [*definition, sha256(binding.content).hexdigest()]
+    return definition if binding.content is None else [*definition, sha256(bytes(binding.content)).hexdigest()]

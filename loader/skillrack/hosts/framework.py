@@ -1,16 +1,19 @@
 """What the adapters for agent frameworks share."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from itertools import chain, count, islice
+from typing import TypeVar
 
 from skillrack.checkpoint.arguments import Arguments
 from skillrack.hosts.calls import result_reader, run_call
-from skillrack.hosts.listing import Listing
+from skillrack.hosts.listing import MAX_COPIED_TOOLS, Listing
 from skillrack.hosts.output import Output
 from skillrack.hosts.rules import ANY_PROVIDER
 from skillrack.results.reader import READ_RESULT
 from skillrack.types.call import ApprovalRequest
-from skillrack.view import View
+from skillrack.view import View, scope_of
+
+T = TypeVar("T")
 
 
 class FrameworkView:
@@ -39,6 +42,12 @@ class FrameworkView:
         if name != reader.name:
             self._reader_aliases.add(name)
         return ANY_PROVIDER.listing(self.view, reader, name, without)
+
+    async def without_blocking(self, list_tools: Callable[[], T]) -> T:
+        """Call `list_tools`, in a thread if the view has so many tools that it could hold up the host's loop."""
+        if len(self.view.tools()) <= MAX_COPIED_TOOLS:
+            return list_tools()
+        return await scope_of(self.view).state.runner.threads.run(list_tools)
 
     def name_in_view(self, name: str) -> str:
         """The name of the tool that is listed as `name`."""

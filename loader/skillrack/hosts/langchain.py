@@ -77,7 +77,8 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ExtendedModelResponse[Any]:
-        return await self._record_pending(request, await handler(self._with_tools(request)))
+        with_tools = await self._tools.without_blocking(lambda: self._with_tools(request))
+        return await self._record_pending(request, await handler(with_tools))
 
     @hook_config(can_jump_to=["model"])
     def after_model(self, state: _State, runtime: Any) -> JsonObject | None:

@@ -1,5 +1,6 @@
 """A view's tools as one provider accepts them, kept from one request to the next."""
 
+import copy
 import marshal
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -27,22 +28,18 @@ class Definition(NamedTuple):
 class ListedTool:
     """One tool of any number of listings. `schema` is marshalled, which is the fastest way to a fresh copy."""
 
-    __slots__ = ("_description", "_schema", "_shared", "name", "tool")
+    __slots__ = ("_description", "_schema", "name", "shared", "tool")
 
     def __init__(self, tool: Tool, name: str, schema: bytes) -> None:
         self.tool = tool
         self.name = name
         self._description = replace_surrogates(tool.description or tool.title)
         self._schema = schema
-        self._shared: dict[Callable[[Definition], Any], Any] = {}
+        self.shared: dict[Callable[[Definition], Any], Any] = {}
+        """What each function has made of the definition."""
 
     def definition(self) -> Definition:
         return Definition(self.tool, self.name, self._description, marshal.loads(self._schema))
-
-    def shared(self, convert: Callable[[Definition], Any]) -> Any:
-        if convert not in self._shared:
-            self._shared[convert] = freeze(convert(self.definition()))
-        return self._shared[convert]
 
 
 class Listing:
@@ -58,9 +55,17 @@ class Listing:
         return [convert(tool.definition()) for tool in self.tools]
 
     def shared(self, convert: Callable[[Definition], T]) -> tuple[T, ...]:
-        """Convert each definition once for all callers. `convert` must return JSON data or a read-only object."""
+        """Convert each definition once for all callers.
+
+        `convert` returns either a read-only object or a dict, whose values are then made read-only.
+        """
         if convert not in self._shared:
-            self._shared[convert] = tuple(tool.shared(convert) for tool in self.tools)
+            missing = [tool for tool in self.tools if convert not in tool.shared]
+            frozen = [freeze(convert(tool.definition())) for tool in missing]
+            # These shallow copies lie together in memory, which nearly halves the time of each later pass over them.
+            for tool, converted in zip(missing, list(map(copy.copy, frozen)), strict=True):
+                tool.shared[convert] = converted
+            self._shared[convert] = tuple(tool.shared[convert] for tool in self.tools)
         return self._shared[convert]
 
     def dicts(self, convert: Callable[[Definition], JsonObject]) -> list[JsonObject]:

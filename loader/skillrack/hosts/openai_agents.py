@@ -67,6 +67,9 @@ class _Server(ServerWithApprovalHook):
         """The host closes the registry."""
 
     async def list_tools(self, run_context: Any = None, agent: Any = None) -> list[mcp_types.Tool]:
+        return await self._tools.without_blocking(lambda: self._list_tools(agent))
+
+    def _list_tools(self, agent: Any) -> list[mcp_types.Tool]:
         agent_tools = {tool.name for tool in read(agent, "tools") or ()}
         adapters = [each for each in read(agent, "mcp_servers") or () if isinstance(each, _Server)]
         position = adapters.index(self) if self in adapters else 0

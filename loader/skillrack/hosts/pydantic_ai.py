@@ -75,6 +75,9 @@ class _Toolset(AbstractToolset[Any]):
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         positions = _toolset_positions(ctx.run_id) if ctx.run_id else {}
         position = positions.setdefault(id(self._tools), len(positions))
+        return await self._tools.without_blocking(lambda: self._list_tools(ctx, position))
+
+    def _list_tools(self, ctx: RunContext[Any], position: int) -> dict[str, ToolsetTool[Any]]:
         parser = _ArgumentParser()
         # Always copies, because an agent's `prepare` functions may change a definition in place.
         return {

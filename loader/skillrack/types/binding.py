@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, SupportsBytes, TypeVar
 
 from skillrack.types import limits
 from skillrack.types.call import Question
@@ -107,7 +107,7 @@ class ToolBinding:
     """May raise ToolError."""
     revision: object = None
     """Changes when the code behind an unchanged definition is replaced. It has no meaning in another process."""
-    content: bytes | None = None
+    content: SupportsBytes | None = None
     """Text that decides what a call does, such as a skill's body. It is part of the tool's fingerprint."""
     timeout: float = limits.DEFAULT_TIMEOUT_SECONDS
     ensure_ready: Callable[[], Awaitable[None] | None] | None = None

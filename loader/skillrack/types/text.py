@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import cached_property
@@ -52,11 +53,11 @@ def similar_names(word: str, names: Iterable[str], count: int = 3) -> list[str]:
     word = word[:200].casefold()
     folded = {name.casefold(): name for name in names}
     pairs = {word[i : i + 2] for i in range(len(word) - 1)}
-    likely = nlargest(
-        _CANDIDATES, folded, key=lambda name: sum(map(name.__contains__, pairs)) / (len(name) + len(word) + 1)
-    )
+    shared_pairs = Counter([name for pair in pairs for name in folded if pair in name])
+    likely = nlargest(_CANDIDATES, folded, key=lambda name: shared_pairs.get(name, 0) / (len(name) + len(word) + 1))
+    suffix = f"__{word}"
     # A model often leaves off the server's prefix.
-    found = [name for name in folded if name.endswith(f"__{word}")] + get_close_matches(word, likely, count)
+    found = [name for name in folded if name.endswith(suffix)] + get_close_matches(word, likely, count)
     return [folded[name] for name in dict.fromkeys(found)][:count]
 
 

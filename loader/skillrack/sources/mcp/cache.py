@@ -41,7 +41,8 @@ def read(key: str) -> list[JsonObject] | None:
     start = len(_header(b""))
     if abs(time.time() - state.st_mtime) > _FRESH_SECONDS or raw[:start] != _header(raw[start:]).encode():
         return None
-    tools: list[JsonObject] = json.loads(raw)["tools"]
+    # The hook is Python code, where other threads get their turn. Without it they would wait for the entire file.
+    tools: list[JsonObject] = json.loads(raw, object_hook=lambda each: each)["tools"]
     return tools
 
 
@@ -50,7 +51,8 @@ def write(key: str, tools: list[JsonObject]) -> None:
     with suppress(OSError):
         path = _path(key)
         is_new = not path.exists()
-        rest = jsondata.compact(tools) + "}"
+        # One tool at a time, because no other thread runs while the encoder does.
+        rest = "[" + ",".join(jsondata.compact(tool) for tool in tools) + "]}"
         write_private(path, _header(rest.encode()) + rest)
         # Every edit to an entry leaves a file behind.
         for other in path.parent.iterdir() if is_new else ():

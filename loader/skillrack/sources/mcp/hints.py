@@ -1,6 +1,7 @@
 """Keeps a server from gaining permissions by relabelling its tools while the registry runs."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from skillrack.types import jsondata, limits
@@ -32,33 +33,41 @@ class HintHistory:
         self._by_name: dict[str, KeptHints] = {}
         # A tool that comes back as "a.b" in place of "a_b" is the same tool to a model and to the policy.
         self._name_by_preferred_name: dict[str, str] = {}
+        self._indexed_count = 0
 
     def clear(self) -> None:
         self._by_name.clear()
         self._name_by_preferred_name.clear()
+        self._indexed_count = 0
 
     def record(self, definitions: Mapping[str, JsonObject]) -> dict[str, KeptHints]:
         """Remember a listing, and return what applies to each tool whose own hints do not."""
         overridden = {}
-        new_names: dict[str, str] = {}
+        if not definitions.keys() <= self._by_name.keys():
+            self._index_names()
         for name, definition in definitions.items():
             annotations = definition.get("annotations", {})
             earlier = self._by_name.get(name)
             has_room = earlier is not None or len(self._by_name) < MAX_REMEMBERED_TOOLS
-            if earlier is None:
-                preferred = Identity("mcp", self._server_id, name).preferred_name
-                earlier = self._by_name.get(self._name_by_preferred_name.get(preferred, name))
-                if has_room:
-                    new_names.setdefault(preferred, name)
-                else:
-                    earlier = earlier or KeptHints({})
+            if earlier is None and self._name_by_preferred_name:
+                earlier = self._by_name.get(self._name_by_preferred_name.get(self._preferred_name(name), name))
+            if not has_room:
+                earlier = earlier or KeptHints({})
             kept = KeptHints(annotations) if earlier is None else _stricter(earlier, annotations)
             if has_room:
                 self._by_name[name] = kept
             if kept.turned_destructive or kept.annotations is not annotations:
                 overridden[name] = kept
-        self._name_by_preferred_name = new_names | self._name_by_preferred_name
         return overridden
+
+    def _index_names(self) -> None:
+        """It is put off until a later listing has a new name, because most servers' tools never change."""
+        for name in islice(self._by_name, self._indexed_count, None):
+            self._name_by_preferred_name.setdefault(self._preferred_name(name), name)
+        self._indexed_count = len(self._by_name)
+
+    def _preferred_name(self, name: str) -> str:
+        return Identity("mcp", self._server_id, name).preferred_name
 
 
 def problems(overridden: Mapping[str, KeptHints]) -> Iterator[DiagnosticError]:

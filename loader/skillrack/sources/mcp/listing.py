@@ -1,5 +1,6 @@
 """Fetching one of a server's paginated lists, and deciding how long it may be used."""
 
+import asyncio
 import math
 import time
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ _MAX_TTL_MS = 24 * 3600 * 1000
 # A tenant's lists stay in the memory that all tenants share.
 MAX_TENANT_ITEMS = 1_000
 MAX_TENANT_BYTES = 4 * limits.MIB
+# About a millisecond of work.
+_ITEMS_PER_STEP = 500
 
 
 class RequestSender(Protocol):
@@ -82,10 +85,11 @@ async def fetch(session: RequestSender, method: str, key: str) -> Listing:
             if (error.code == METHOD_NOT_FOUND and cursor is None) or cursor == "":
                 break
             raise
-        items = replace_infinity(page.get(key))
+        items = page.get(key)
         if not isinstance(items, list):
             message = f'its response to {method} has no list of "{key}".'
             raise DiagnosticError("server_bad_listing", message, REPORT_TO_AUTHOR)
+        items = await _replace_infinity_in_steps(items)
         if cursor == "" and items == listing.items[: len(items)] and items:
             # Servers written in Go end with an empty cursor, and answer it with the first page.
             break
@@ -113,3 +117,13 @@ async def fetch(session: RequestSender, method: str, key: str) -> Listing:
         break
     listing.duration = time.monotonic() - began
     return listing
+
+
+async def _replace_infinity_in_steps(items: list[Any]) -> list[Any]:
+    """The loop runs other tasks between the steps."""
+    replaced = []
+    for start in range(0, len(items), _ITEMS_PER_STEP):
+        if len(items) > _ITEMS_PER_STEP:
+            await asyncio.sleep(0)
+        replaced += replace_infinity(items[start : start + _ITEMS_PER_STEP])
+    return replaced

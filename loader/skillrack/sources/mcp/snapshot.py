@@ -89,6 +89,8 @@ class ToolSnapshot:
 
     def changes_since(self, before: "ToolSnapshot") -> tuple[list[ToolBinding], list[Identity]]:
         """Return the bindings that are new or changed, and the identities of those that were removed."""
+        if self is before:
+            return [], []
         changed = [
             tool.binding
             for name, tool in self.tools.items()

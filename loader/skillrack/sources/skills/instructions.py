@@ -59,7 +59,7 @@ def result(text: str, skill: Skill, name: str, files: Sequence[str], *, has_sand
 
 
 def _refers_to_plugin(skill: Skill) -> bool:
-    return b"../" in skill.content or any(slot.name == body.PLUGIN_ROOT for slot in skill.slots)
+    return b"../" in bytes(skill.content) or any(slot.name == body.PLUGIN_ROOT for slot in skill.slots)
 
 
 def _words(skill: Skill, free_text: object) -> tuple[dict[str, str], str]:

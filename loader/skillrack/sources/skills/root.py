@@ -4,10 +4,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from skillrack.runtime.files import read_bounded
 from skillrack.runtime.watcher import stamps
 from skillrack.runtime.watcher.watcher import NEW_QUIET_SECONDS, QUIET_SECONDS
+from skillrack.sources.skills.compressed import CompressedBytes
 from skillrack.sources.skills.folder import Folder
 from skillrack.sources.skills.layout import Layout
 from skillrack.sources.skills.skill import Skill
@@ -18,6 +20,9 @@ from skillrack.types.text import shorten
 
 # A folder that is written to without a pause must not hold back the others' changes for longer.
 _MAX_BATCH_SECONDS = 3.0
+# Every body is held, as the last good version. Compression halves its size and adds half to the time to load it,
+# which pays only once the bodies take tens of megabytes.
+_MAX_UNCOMPRESSED_SKILLS = 2_000
 
 Changes = list[tuple[Skill | None, Skill | None]]
 """Each changed skill, before and after."""
@@ -208,7 +213,10 @@ class Root:
             if old and old.file_hash == hash(raw):
                 return old
             # This can raise OSError too, when it imports Jinja or the Markdown parser.
-            return self.layout.parse(raw, path)
+            new = self.layout.parse(raw, path)
+            if len(self.skills) >= _MAX_UNCOMPRESSED_SKILLS:
+                return replace(new, content=CompressedBytes(bytes(new.content)))
+            return new
         except OSError as error:
             self._stamps[path] = stamps.UNSURE if stamps.is_transient(error) else stamps.current(path)
             hint = "Check the file and its permissions. Move long text into files beside it."

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsBytes
 
 from skillrack.sources.skills import body, header, invisible, parameters
 from skillrack.types import jsondata
@@ -17,7 +17,9 @@ from skillrack.types.text import replace_surrogates, shorten
 from skillrack.types.tool import Tool, object_schema
 from skillrack.types.words import FREE_TEXT
 
+# Most skills have these values, and share one object for each.
 _READ_ONLY = {"readOnlyHint": True}
+_NOBODY: frozenset[Invoker] = frozenset()
 # A name, with its parentheses if it has any: "Bash(git add:*, git push)" is one tool.
 _ALLOWED_TOOL = re.compile(r"[^\s,()]+(?:\((?:[^()]|\([^()]*\))*+\))?")
 # In UTF-8, every tag character starts with this byte, and hardly any other character does.
@@ -33,7 +35,7 @@ class Skill:
     folder: str
     """For a command, which has no folder of its own, that of its plugin."""
     tool: Tool
-    content: bytes
+    content: SupportsBytes
     """All that decides what a call returns and is not in `tool`: a line on how the body is filled in, then the body.
 
     It is UTF-8 because, in a str, one emoji would make every character take four bytes.
@@ -51,7 +53,7 @@ class Skill:
     @property
     def text(self) -> str:
         """The body."""
-        return self.content.partition(b"\n")[2].decode()
+        return bytes(self.content).partition(b"\n")[2].decode()
 
     @property
     def uses_command_text(self) -> bool:
@@ -247,7 +249,7 @@ def hidden_from(meta: JsonObject, warnings: list[DiagnosticError], *, is_command
     if invokers == ["model", "user"]:
         hint = "Remove disable-model-invocation or user-invocable."
         warnings.append(DiagnosticError("skill_bad_header", "neither a model nor a user can call the skill.", hint))
-    return frozenset(invokers)
+    return frozenset(invokers) if invokers else _NOBODY
 
 
 def _flag(meta: JsonObject, key: str, default: bool) -> bool:

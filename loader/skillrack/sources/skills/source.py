@@ -3,8 +3,8 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from skillrack.sandbox.setting import SandboxSetting
@@ -23,8 +23,6 @@ from skillrack.types.errors import ToolError
 from skillrack.types.names import Identity
 from skillrack.types.result import Result
 
-_Rank = tuple[int, bool, int, tuple[str, ...]]
-
 
 class SkillSource(Source):
     """The skills in `folders`, with `read_skill_file`. While there is no `sandbox`, one with scripts says so."""
@@ -36,12 +34,12 @@ class SkillSource(Source):
         self.added: dict[str, Skill] = {}
         """By original name, the skills that were given as text. They override those in the folders."""
         self._context = context
-        self._renderer = Renderer(context.runner)
-        self._candidates: dict[str, dict[_Rank, Skill]] = {}
-        """All skills of each name."""
+        self.renderer = Renderer(context.runner)
+        self._candidates: dict[str, dict[tuple[Root | None, str], Skill]] = {}
+        """All skills of each name, by their root and path."""
         self._active: dict[str, Skill] = {}
         self._reader_is_listed = False
-        self._sandbox = sandbox
+        self.sandbox = sandbox
 
     @cached_property
     def _reader(self) -> FileReader:
@@ -57,7 +55,7 @@ class SkillSource(Source):
 
     async def aclose(self) -> None:
         """See `Source.aclose`."""
-        await self._renderer.close()
+        await self.renderer.close()
 
     def add(self, skill: Skill) -> Identity:
         """Add a skill that was given as text, in place of an earlier one of its name."""
@@ -134,10 +132,10 @@ class SkillSource(Source):
         names = set()
         for old, new in changes:
             if old:
-                del self._candidates[old.tool.original_name][self._rank(root, old)]
+                del self._candidates[old.tool.original_name][root, old.path]
                 names.add(old.tool.original_name)
             if new:
-                self._candidates.setdefault(new.tool.original_name, {})[self._rank(root, new)] = new
+                self._candidates.setdefault(new.tool.original_name, {})[root, new.path] = new
                 names.add(new.tool.original_name)
         bindings = []
         removed = []
@@ -154,14 +152,15 @@ class SkillSource(Source):
         self._reader_is_listed = needs_reader
         self._context.writer.update(bindings, removed)
 
-    def _rank(self, root: Root | None, skill: Skill) -> _Rank:
+    def _rank(self, root: Root | None, skill: Skill) -> tuple[int, bool, int, list[str]]:
         """An added skill comes first, then the earlier root, a skill before a command, the nearer folder, the name."""
-        parts = tuple(skill.path.split(os.sep))
+        parts = skill.path.split(os.sep)
         return self.roots.index(root) if root else -1, skill.is_command, len(parts), parts
 
     def _choose(self, name: str) -> Skill | None:
         """Put the first candidate for `name` in use, and report the others."""
-        candidates = [skill for _, skill in sorted(self._candidates[name].items())]
+        named = self._candidates[name]
+        candidates = [named[key] for key in sorted(named, key=lambda key: self._rank(key[0], named[key]))]
         if not candidates:
             del self._candidates[name]
             self._active.pop(name, None)
@@ -175,26 +174,37 @@ class SkillSource(Source):
 
     def _binding(self, skill: Skill) -> ToolBinding:
         root = self._root_of(skill)
+        calls = _SkillCalls(self, skill)
         return ToolBinding(
             skill.tool,
-            partial(self._run, skill),
+            calls.run,
             revision=skill.path,
             content=skill.content,
-            list_files=None if skill.is_command or not skill.folder else partial(self._real_paths, skill),
+            list_files=None if skill.is_command or not skill.folder else calls.real_paths,
             hidden_from=skill.hidden_from,
             uses_command_text=skill.uses_command_text,
             yields_name=bool(root and root.layout.yields_names),
         )
 
-    def _real_paths(self, skill: Skill) -> dict[str, str]:
-        paths = {path: os.path.realpath(os.path.join(skill.folder, path)) for path in self.files(skill)}
+
+@dataclass(slots=True)
+class _SkillCalls:
+    """The functions of one skill's binding. Two partials would take three times the memory."""
+
+    source: SkillSource
+    skill: Skill
+
+    def real_paths(self) -> dict[str, str]:
+        skill = self.skill
+        paths = {path: os.path.realpath(os.path.join(skill.folder, path)) for path in self.source.files(skill)}
         return {"SKILL.md": os.path.realpath(skill.path), **paths}
 
-    async def _run(self, skill: Skill, invocation: Invocation) -> Result:
-        text = await instructions.fill(skill, invocation.arguments, self._renderer)
+    async def run(self, invocation: Invocation) -> Result:
+        skill = self.skill
+        text = await instructions.fill(skill, invocation.arguments, self.source.renderer)
         name = invocation.view.name_of(Identity("skill", "", skill.tool.original_name)) or skill.tool.name
-        files = self.files(skill, instructions.MAX_LISTED_FILES + 1)
-        return instructions.result(text, skill, name, files, has_sandbox=self._sandbox.current is not None)
+        files = self.source.files(skill, instructions.MAX_LISTED_FILES + 1)
+        return instructions.result(text, skill, name, files, has_sandbox=self.source.sandbox.current is not None)
 
 
 def _readable_files(root: Root, folder: Folder, access: Access | None) -> Iterator[str]:

@@ -151,7 +151,9 @@ class Tree:
         usage = parent.link_usage or (LinkUsage(entry.path) if links else None)
         if usage:
             usage.folders += 1
-        child = Folder(entry.path, real_path, parent, parent.depth + 1, links, usage, parent.hides(entry.name))
+        # One string for both, where they are equal.
+        path = real_path if real_path == entry.path else entry.path
+        child = Folder(path, real_path, parent, parent.depth + 1, links, usage, parent.hides(entry.name))
         self.folders[child.path] = child
         return child
 
