@@ -39,7 +39,9 @@ def write_projects(folder):
 async def by_feature(interface, size, projects, folder):
     async with INTERFACES[interface](projects[str(size)]) as (_, call):
         return {
-            f"{interface} {feature}": await typical(partial(call, name, arguments), lambda text, part=part: part in text)
+            f"{interface} {feature}": await typical(
+                partial(call, name, arguments), lambda text, part=part: part in text
+            )
             for feature, (name, arguments, part) in CALLS.items()
         }
 
@@ -160,7 +162,11 @@ BENCHMARKS = [
             Figure("add skills", "One adds N/10 skills", (LINEAR,)),
             *timed("close", "Close with them", LINEAR),
         ],
-        [each for measure in (plugins_and_prompts, rules_and_results, embeddings, tenants) for each in sized(SIZES, measure)],
+        [
+            each
+            for measure in (plugins_and_prompts, rules_and_results, embeddings, tenants)
+            for each in sized(SIZES, measure)
+        ],
         write_projects,
         title="N",
     ),

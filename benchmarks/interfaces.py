@@ -25,7 +25,10 @@ def registry_of(project):
     from skillrack import Registry
 
     return Registry(
-        skills=f"{project}/skills", config=f"{project}/mcp_config.json", plugins=plugins_of(project), tools=[echo, echo_sync]
+        skills=f"{project}/skills",
+        config=f"{project}/mcp_config.json",
+        plugins=plugins_of(project),
+        tools=[echo, echo_sync],
     )
 
 
@@ -34,7 +37,12 @@ def plugins_of(project):
 
 
 def options_of(project):
-    return [f"--skills={project}/skills", f"--config={project}/mcp_config.json", f"--module={HERE / 'functions.py'}", *(f"--plugin={each}" for each in plugins_of(project))]
+    return [
+        f"--skills={project}/skills",
+        f"--config={project}/mcp_config.json",
+        f"--module={HERE / 'functions.py'}",
+        *(f"--plugin={each}" for each in plugins_of(project)),
+    ]
 
 
 @asynccontextmanager

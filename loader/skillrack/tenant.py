@@ -141,7 +141,7 @@ class Tenant(EditableView):
             self._require_running()
             source = self._skills()
             skills = (source.added | {skill.tool.original_name: skill}).values()
-            if len(skills) > MAX_SKILLS or sum(len(each.content) for each in skills) > MAX_TOTAL_SKILL_BYTES:
+            if len(skills) > MAX_SKILLS or sum(len(bytes(each.content)) for each in skills) > MAX_TOTAL_SKILL_BYTES:
                 limit = f"{MAX_SKILLS:,} skills of {limits.format_size(MAX_TOTAL_SKILL_BYTES)} in all"
                 raise ConfigError(f"a tenant is limited to {limit}.", "Remove one first.", self._source)
             return self._tool_of(source.add(skill))

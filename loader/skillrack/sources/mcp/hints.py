@@ -15,6 +15,8 @@ MAX_REMEMBERED_TOOLS = 5 * limits.SERVER_TOOLS
 """Forgetting a tool would let a server relabel it. So past this, new tools get no permissive hints instead."""
 
 _MAX_NAMED_TOOLS = 20
+# One object, so that `_stricter` sees at once that a tool without hints has not changed.
+_NO_HINTS: JsonObject = {}
 _PERMISSIVE = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "openWorldHint": False}
 _IMPLIED_BY_READ_ONLY = ("idempotentHint", "destructiveHint")
 
@@ -46,7 +48,7 @@ class HintHistory:
         if not definitions.keys() <= self._by_name.keys():
             self._index_names()
         for name, definition in definitions.items():
-            annotations = definition.get("annotations", {})
+            annotations = definition.get("annotations", _NO_HINTS)
             earlier = self._by_name.get(name)
             has_room = earlier is not None or len(self._by_name) < MAX_REMEMBERED_TOOLS
             if earlier is None and self._name_by_preferred_name:
