@@ -1,4 +1,4 @@
-"""Rules, resources, prompts, plugins, large results, programs, embeddings and tenants, at three sizes."""
+"""Rules, resources, prompts, plugins, large results, programs and embeddings, at three sizes."""
 
 import json
 import re
@@ -6,7 +6,7 @@ import zlib
 from functools import partial
 
 import corpus
-from harness import FLAT, HERE, LINEAR, Figure, Sweep, resident, sized, trivial_server, typical, verify
+from harness import FLAT, HERE, LINEAR, Figure, Sweep, sized, trivial_server, typical
 from interfaces import INTERFACES, PROVIDERS, registry_of
 from matrix import grid
 from scale import Figures, timed
@@ -114,33 +114,6 @@ async def embeddings(size, projects, folder):
     return figures
 
 
-async def tenants(size, projects, folder):
-    from skillrack import Registry
-
-    def skill(name):
-        return f"---\nname: {name}\ndescription: Greets.\n---\nHello."
-
-    async def use(tenant):
-        verify(tenant.get("own") in tenant.tools() and (await tenant.call("own")).text == "Hello.", tenant.id)
-
-    figures = Figures()
-    async with Registry(config={"mcpServers": {"big": corpus.server_of(folder, 100)}}) as registry:
-        memory = resident()
-        async with figures.timing("tenants"):
-            for number in range(size):
-                tenant = registry.tenant(f"tenant{number}")
-                tenant.add_skill(skill("own"))
-                await use(tenant)
-        figures["tenant memory"] = resident() - memory
-        await figures.call("tenant call", tenant, "own", {}, lambda result: result.text == "Hello.")
-        async with figures.timing("add skills"):
-            for number in range(size // 10):
-                tenant.add_skill(skill(f"skill{number}"))
-        async with figures.timing("close"):
-            await registry.aclose()
-    return figures
-
-
 BENCHMARKS = [
     Sweep(
         "scale-features",
@@ -156,17 +129,8 @@ BENCHMARKS = [
             Figure("program", "A program that makes N/25 calls", (LINEAR,)),
             *timed("embed", "Index N tools by meaning, without the model's time", LINEAR),
             Figure("search", "A search by meaning", (LINEAR,)),
-            Figure("tenants", "N tenants each add a skill, list their tools and call it", (LINEAR,)),
-            Figure("tenant memory", "Their memory", (LINEAR,), "bytes"),
-            Figure("tenant call", "A call by one of them", (FLAT,)),
-            Figure("add skills", "One adds N/10 skills", (LINEAR,)),
-            *timed("close", "Close with them", LINEAR),
         ],
-        [
-            each
-            for measure in (plugins_and_prompts, rules_and_results, embeddings, tenants)
-            for each in sized(SIZES, measure)
-        ],
+        [each for measure in (plugins_and_prompts, rules_and_results, embeddings) for each in sized(SIZES, measure)],
         write_projects,
         title="N",
     ),

@@ -1,6 +1,7 @@
 """Every way into a registry, behind one face.
 
-Each is `async with interface(project) as (listed, call)`, for a folder with skills/, mcp_config.json and maybe plugins/.
+Each is `async with interface(project) as (listed, call)`, for a folder with skills/ and mcp_config.json.
+It may also have plugins/.
 `await listed()` gives the tools as it offers them, and `await call(name, arguments)` the text of an answer or error.
 A framework's adapter is driven through the methods that the framework calls, so the framework's own work is left out.
 """
