@@ -239,7 +239,18 @@ async def test_the_lists_of_its_servers_are_limited(acme, remote):
     await eventually(lambda: "4 MiB" in acme.diagnostics()[0].message)
 
 
-async def test_a_tenant_with_a_skill_takes_no_thread_and_under_20_kb_over_1000_tools():
+async def test_listings_are_not_kept_for_every_tenant(registry):
+    first = registry.tenant("first")
+    first.add_skill(skill_text("note"))
+    listing = first.tools()
+    for number in range(1000):
+        registry.tenant(str(number)).add_skill(skill_text("note"))
+        registry.tenant(str(number)).tools()
+    assert first.tools() is not listing
+    assert first.tools() == listing
+
+
+async def test_a_tenant_with_a_skill_takes_no_thread_and_under_14_kb_over_1000_tools():
     async with Registry(config={"servers": {"big": echo_entry([{"name": f"t{n}"} for n in range(1000)])}}) as registry:
         registry.tenant("first").add_skill(skill_text("note"))
         threads = threading.active_count()
@@ -247,8 +258,8 @@ async def test_a_tenant_with_a_skill_takes_no_thread_and_under_20_kb_over_1000_t
         for number in range(200):
             tenant = registry.tenant(str(number))
             tenant.add_skill(skill_text("note"))
-            assert len(tenant.tools()) == 1001
+            assert tenant.get("note")
         (used, _) = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert used / 200 < 20_000
+        assert used / 200 < 14_000
         assert threading.active_count() <= threads
