@@ -1,5 +1,6 @@
 import os
 import socket
+import sys
 import uuid
 
 import psutil
@@ -198,3 +199,10 @@ async def test_a_single_readable_path_is_one_path_and_not_its_characters(tmp_pat
 def test_the_text_false_does_not_turn_the_network_on(tmp_path):
     with pytest.raises(TypeError, match="network must be a bool"):
         Sandbox(tmp_path, network="false")
+
+
+@pytest.mark.parametrize("folder", ["/etc", sys.prefix])
+async def test_a_readable_folder_may_contain_the_systems_own_links(tmp_path, folder):
+    system_tool("bwrap")
+    done = await Sandbox(tmp_path, readable=[folder]).run(["ls", "-A", folder])
+    assert sorted(done.stdout.splitlines()) == sorted(os.listdir(folder))

@@ -61,7 +61,7 @@ def is_entry(value: Any) -> bool:
 
 
 def is_client(value: Any) -> bool:
-    """Whether a value is an MCP client. Judged by its methods, because importing the SDK takes a third of a second."""
+    """Whether a value is an MCP client. It goes by its methods, as importing the SDK takes a third of a second."""
     return not isinstance(value, Mapping) and hasattr(value, "call_tool") and hasattr(value, "list_tools")
 
 

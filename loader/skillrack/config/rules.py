@@ -71,7 +71,7 @@ class ServerRule:
             return not by_command
         if entry.url and (self.urls or self.hosts):
             return not by_url
-        # A broken entry has no command or address to judge, and should keep its diagnostic.
+        # A broken entry has no command or address to compare, and should keep its diagnostic.
         return not by_name and not (server.problem and (self.commands or self.urls))
 
 

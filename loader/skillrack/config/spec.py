@@ -188,7 +188,7 @@ def _resolve_remote(entry: ServerEntry, variables: Variables, folder: Path) -> J
 
 
 def _refuse_control_characters(entry: ServerEntry) -> None:
-    r""" "C:\tools\new" is valid JSON, but contains a tab and a newline."""
+    r"""A Windows path such as "C:\tools\new" is valid JSON, but contains a tab and a newline."""
     paths = [("command", entry.command), ("cwd", entry.cwd), ("env_file", entry.env_file)]
     paths += [
         (key, text)

@@ -74,7 +74,7 @@ def _create_links(links: dict[str, bytes], target: Path) -> list[str]:
     for path, link in links.items():
         if 0 < len(link) <= _MAX_LINK_BYTES and b"\0" not in link and not link.startswith(b"/"):
             (target / path).symlink_to(os.fsdecode(link))
-    # They are judged together, because one can lead through another.
+    # They are checked together, because one can lead through another.
     refused = [
         path
         for path in links

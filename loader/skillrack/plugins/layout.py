@@ -15,7 +15,7 @@ from skillrack.types.plugin import Plugin
 
 
 class PluginLayout(Layout):
-    """See `Layout`. Problems with manifests are reported with the servers, by `PluginServers`."""
+    """See `Layout`. Problems with manifests are reported with the servers, in `plugins.servers`."""
 
     reloads_together = True
 

@@ -59,7 +59,7 @@ def mount_options(mounts: Mounts, tmpfs: _Options, *, workspace: str, network: b
     options |= {path: [option, path, path] for path, option in binds.items()}
     # On most systems /bin and /lib are links into /usr, and a link is much faster to create than a mount.
     for path, target in _system_links().items():
-        if path in binds and binds.keys().isdisjoint(_ancestors(os.path.dirname(path))):
+        if path in binds:
             options[path] = ["--symlink", target, path]
     options["/proc"] = ["--proc", "/proc"]
     for path, target in mounts.links.items():
@@ -80,15 +80,18 @@ def mount_options(mounts: Mounts, tmpfs: _Options, *, workspace: str, network: b
 def _binds(workspace: str, network: bool, readable: Sequence[str]) -> dict[str, str]:
     """Each path of the host that the sandbox sees in full, with the option that mounts it."""
     etc = (f"/etc/{name}" for name in (*_ETC, *(_ETC_FOR_NETWORK if network else ())))
-    # A virtual environment in the workspace has the link lib64, and nothing can be mounted on a link.
-    python = (path for path in _python_folders() if not (workspace in _ancestors(path) and os.path.islink(path)))
-    binds = dict.fromkeys((*_SYSTEM_FOLDERS, *etc, *python), "--ro-bind-try")
+    binds = dict.fromkeys((*_SYSTEM_FOLDERS, *etc, *_python_folders()), "--ro-bind-try")
     binds[workspace] = "--bind"
     for path in sorted(readable):
         # A path that is already visible needs no mount. In the workspace, it could be a link that a command made.
         if binds.keys().isdisjoint(_ancestors(path)):
             binds[path] = "--ro-bind-try"
-    return binds
+    # Nothing can be mounted on a link inside another mount, such as /etc/localtime or a venv's lib64.
+    return {
+        path: option
+        for path, option in binds.items()
+        if binds.keys().isdisjoint(_ancestors(os.path.dirname(path))) or not os.path.islink(path)
+    }
 
 
 @cache

@@ -80,7 +80,7 @@ def _warn_if_unknown_tool(case: "Case", view: View) -> None:
     """A case that checks that a tool is hidden also passes if the name is misspelled or its server is down."""
     names = scope_of(view).snapshot.entries
     if case.tool not in names:
-        message = f"no source offers {shorten(case.tool)}, so this case would pass under any policy."
+        message = f"no source has {shorten(case.tool)}, so this case would pass under any policy."
         hint = did_you_mean(case.tool, names) or 'That is expected if "tool_filter" excludes it.'
         logs.show_diagnostic(Diagnostic("warning", "tests_unknown_tool", case.file, message, hint, case.line))
 

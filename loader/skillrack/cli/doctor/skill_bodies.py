@@ -14,6 +14,7 @@ from skillrack.sources.skills import body
 from skillrack.sources.skills.jinja import ENVIRONMENT
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.text import did_you_mean, shorten
+from skillrack.types.words import FREE_TEXT
 
 _JINJA_BUILTINS = frozenset({"loop", "caller", "varargs", "kwargs", "self", *ENVIRONMENT.globals})
 _SPACED = re.compile(r"\{\{ *([a-z][a-z0-9_]*) *\}\}")
@@ -28,7 +29,7 @@ _MARKDOWN = MarkdownIt()
 def check(file: SkillFile) -> Iterator[Diagnostic]:
     skill = file.skill
     declared = list(skill.tool.input_schema["properties"]) if skill.tool.meta.get("arguments") is not None else []
-    used = {slot.name for slot in skill.slots} | ({body.FREE_TEXT} if skill.appends_free_text else set())
+    used = {slot.name for slot in skill.slots} | ({FREE_TEXT} if skill.appends_free_text else set())
     if skill.is_jinja:
         tree = ENVIRONMENT.parse(skill.text)
         used |= {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}

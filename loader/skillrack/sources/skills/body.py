@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skillrack.types import jsondata, limits
 from skillrack.types.errors import ToolError
-from skillrack.types.words import FREE_TEXT as FREE_TEXT
+from skillrack.types.words import FREE_TEXT
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
