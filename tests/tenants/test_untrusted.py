@@ -45,7 +45,7 @@ def files_of_the_host():
         {"url": "file:///etc/passwd"},
         {"url": None},
     ],
-    ids=lambda more: str(more)[:50],
+    ids=lambda more: str(more).partition(" at 0x")[0][:50],
 )
 async def test_an_entry_with_something_that_is_not_allowed_raises(acme, network, more):
     with pytest.raises(ConfigError, match='tenant "acme": server "crm" was not added'):

@@ -13,7 +13,9 @@ def collector_paused() -> Iterator[None]:
     records, and slows an import by several percent.
     """
     was_enabled = gc.isenabled()
-    gc.disable()
+    # A thread that disabled it during another's pause could otherwise leave it disabled for good.
+    if was_enabled:
+        gc.disable()
     try:
         yield
     finally:
