@@ -105,3 +105,18 @@ def test_a_damaged_lock_stops_the_command_and_is_not_overwritten(run, server, co
     server.lock_path.write_text("{")
     assert "the lock file is not JSON" in run(command, status=2).err
     assert server.lock_path.read_text() == "{"
+
+
+@pytest.mark.parametrize("kind", ["prompts", "resources"])
+def test_a_list_that_fails_keeps_its_pins(run, server, kind):
+    lists = {"prompts": [{"name": "hi"}], "resources": [{"uri": "notes://today", "name": "today"}]}
+    server.define(**lists)
+    assert "  added resources" in run("lock").out.splitlines()
+    server.define({"name": "new"}, **lists | {kind: "not a list"})
+    ran = run("lock")
+    assert "removed" not in ran.out
+    assert f'server "s": its {kind} could not be listed' in ran.err
+    pinned = json.loads(server.lock_path.read_text())["servers"]["s"]
+    assert list(pinned["prompts"]) == ["hi"]
+    assert pinned["resources"] is True
+    assert "new" in pinned["tools"]

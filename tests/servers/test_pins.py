@@ -200,3 +200,23 @@ async def test_a_denied_tool_that_a_pin_leaves_out_still_hides_the_servers_skill
     async with locked(server) as registry:
         assert registry.get("s__pdf")
         assert registry.view(policy=Policy(deny="s__read")).get("s__pdf") is None
+
+
+async def test_resources_that_appear_are_left_out_until_they_are_locked(server):
+    server.define(READ, resources=[{"uri": "notes://today", "name": "today"}])
+    for lazy in (False, True):
+        async with locked(server, lazy=lazy) as registry:
+            assert names(registry) == BOTH
+            assert "resources (new)" in registry.diagnostics()[0].message
+    server.lock()
+    async with locked(server) as registry:
+        assert names(registry) == [*BOTH, "s__read_resource"]
+        assert codes(registry) == []
+
+
+async def test_an_entry_that_asks_for_resources_needs_no_pin_for_them(server):
+    server.define(READ, resources=[{"uri": "notes://today", "name": "today"}])
+    server.configure(resources=True)
+    async with locked(server) as registry:
+        assert "s__read_resource" in names(registry)
+        assert codes(registry) == []

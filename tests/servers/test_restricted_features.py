@@ -113,7 +113,7 @@ async def test_no_policy_reveals_through_them_what_it_hides_or_asks_about(server
 
 
 async def test_a_restriction_still_counts_when_a_pin_leaves_its_tool_out(server, tmp_path):
-    lock = write_config(tmp_path, {"version": 1, "servers": {"s": {"tools": {}}}}, "skillrack.lock")
+    lock = write_config(tmp_path, {"version": 1, "servers": {"s": {"tools": {}, "resources": True}}}, "skillrack.lock")
     async with registry_of(server.entry(), lock=lock) as registry:
         assert user_names(registry) == ["s__read_resource"]
         assert user_names(registry.view(policy=Policy(deny="s__write"))) == []

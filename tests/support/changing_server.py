@@ -1,6 +1,7 @@
 """A stdio server that lists what a JSON file says at that moment: "tools", "prompts", "skills", "instructions".
 
-A call with "announce" sends the notification that its tools have changed, and one with "exit" ends the process.
+It also lists "resources". A call with "announce" sends the notification that its tools have changed, and one with
+"exit" ends the process.
 """
 
 import json
@@ -18,7 +19,7 @@ def send(message):
 
 
 def initialize(params):
-    capabilities = {kind: {"listChanged": True} for kind in ("tools", "prompts") if kind in definitions()}
+    capabilities = {kind: {"listChanged": True} for kind in ("tools", "prompts", "resources") if kind in definitions()}
     if "skills" in definitions():
         capabilities |= {"resources": {}, "extensions": {"io.modelcontextprotocol/skills": {}}}
     result = {"protocolVersion": params["protocolVersion"], "capabilities": capabilities}
@@ -46,6 +47,7 @@ METHODS = {
     "tools/call": call,
     "prompts/list": list_prompts,
     "skills/list": lambda _: {"skills": definitions()["skills"]},
+    "resources/list": lambda _: {"resources": definitions().get("resources", [])},
 }
 
 for line in sys.stdin:

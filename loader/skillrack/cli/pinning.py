@@ -57,13 +57,18 @@ async def find_drift(setup: Setup, path: Path) -> tuple[list[Drift], list[str]]:
         with output.spinner("Starting servers"):
             current = await source.current_pins() if source else {}
         configured = registry.servers().keys()
-    drifts = [
-        Drift(id, pinned.get(id), now) for id, now in current.items() if now is not None and now != pinned.get(id)
-    ]
+    drifts = []
+    for id, listed in current.items():
+        if listed is None:
+            continue
+        for kind in listed.failed_lists:
+            output.say(f'server "{id}": its {kind} could not be listed. Their pins stay as they were.')
+        if (now := listed.completed_from(pinned.get(id, {}))) != pinned.get(id):
+            drifts.append(Drift(id, pinned.get(id), now))
     # With sources that are given by name, the other pins may be those of another config.
     if setup.names_no_source:
         drifts += [Drift(id, each, None) for id, each in pinned.items() if id not in configured]
-    return drifts, [id for id, now in current.items() if now is None]
+    return drifts, [id for id, listed in current.items() if listed is None]
 
 
 def save(path: Path, drifts: list[Drift]) -> None:
@@ -78,5 +83,5 @@ def save(path: Path, drifts: list[Drift]) -> None:
 
 def _summarize(server: pins.ServerPins) -> str:
     counts = Counter(item.kind for item in server)
-    parts = [kind if kind == "instructions" else output.plural(count, kind[:-1]) for kind, count in counts.items()]
+    parts = [kind if kind in pins.UNNAMED_KINDS else output.plural(count, kind[:-1]) for kind, count in counts.items()]
     return ", ".join(parts) or "no tools"

@@ -8,18 +8,20 @@ from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
 
-PinKind = Literal["tools", "prompts", "skills", "instructions"]
+PinKind = Literal["tools", "prompts", "skills", "instructions", "resources"]
 _NAMED_KINDS: tuple[PinKind, ...] = ("tools", "prompts", "skills")
+# A server has at most one of each. Of its resources, only the fact that it has some is pinned.
+UNNAMED_KINDS: tuple[PinKind, ...] = ("instructions", "resources")
 
 
 class Item(NamedTuple):
-    """One thing that a server offers. Its instructions have an empty name."""
+    """One thing that a server offers. The name is empty for the `UNNAMED_KINDS`."""
 
     kind: PinKind
     name: str
 
     def __str__(self) -> str:
-        if self.kind == "instructions":
+        if self.kind in UNNAMED_KINDS:
             return self.kind
         return f"{self.kind.removesuffix('s')} {jsondata.readable(shorten(self.name))}"
 
@@ -28,6 +30,18 @@ ServerPins = Mapping[Item, str]
 """Each definition as `canonical` text. Python's own comparison of JSON data would take 1 for true."""
 Pins = Mapping[str, ServerPins]
 """By server id. A server that is not in it is not pinned."""
+
+
+class ListedPins(NamedTuple):
+    """The pins for what a server lists now."""
+
+    pins: ServerPins
+    failed_lists: list[str]
+    """The kinds that it could not list."""
+
+    def completed_from(self, earlier: ServerPins) -> ServerPins:
+        """Return the pins, with the `earlier` ones for each kind that could not be listed."""
+        return {item: text for item, text in earlier.items() if item.kind in self.failed_lists} | dict(self.pins)
 
 
 def canonical(definition: Any) -> str:
@@ -39,7 +53,7 @@ def from_json(server: JsonObject) -> ServerPins:
     """Read a server's entry of the lock file. Raises ValueError, whose text is a clause."""
     if jsondata.too_deep(server, allowance=3):
         raise ValueError(jsondata.TOO_DEEP)
-    pins = {Item("instructions", ""): canonical(server["instructions"])} if "instructions" in server else {}
+    pins = {Item(kind, ""): canonical(server[kind]) for kind in UNNAMED_KINDS if kind in server}
     for kind in _NAMED_KINDS:
         definitions = server.get(kind, {})
         if not isinstance(definitions, dict):
@@ -52,7 +66,7 @@ def to_json(pins: ServerPins) -> JsonObject:
     """Return a server's entry of the lock file."""
     server: JsonObject = {}
     for item, text in pins.items():
-        if item.kind == "instructions":
+        if item.kind in UNNAMED_KINDS:
             server[item.kind] = json.loads(text)
         else:
             server.setdefault(item.kind, {})[item.name] = json.loads(text)
@@ -69,10 +83,10 @@ class Change(NamedTuple):
         return "added" if self.old is None else "removed" if self.new is None else "changed"
 
     def diff(self) -> list[str]:
-        """The lines of the definition that differ, each after "- " or "+ ". A removed item has none."""
+        """The lines of the definition that differ, each after "- " or "+ ". A removed item and resources have none."""
         from difflib import SequenceMatcher
 
-        if self.new is None:
+        if self.new is None or self.item.kind == "resources":
             return []
         old = [] if self.old is None else list(_lines("", json.loads(self.old)))
         new = list(_lines("", json.loads(self.new)))

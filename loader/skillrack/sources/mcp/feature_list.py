@@ -87,6 +87,8 @@ class FeatureList:
         self._launch: str | None = None
         self._listed_at = 0.0
         self._stale: set[str] = set()
+        self._not_received: set[str] = set()
+        """The lists that the latest session declares and has not delivered yet."""
         self._is_current = {name: asyncio.Event() for name in _LISTS}
         self._following: dict[str, asyncio.Task[None]] = {}
         self._unanswered: Counter[str] = Counter()
@@ -114,11 +116,15 @@ class FeatureList:
             return
         self._published = state
         self._requester.use(current)
+        asks_for_resources = all(spec.entry.resources for spec in self._tools.specs)
         current = replace(
             current,
             instructions=self._pin_filter.admit_instructions(current.instructions),
             prompts=dict(self._pin_filter.admit("prompts", current.prompts)),
             skills=dict(self._pin_filter.admit("skills", current.skills)),
+            has_resources=self._pin_filter.admit_resources(
+                has_resources=current.has_resources, exempt=asks_for_resources
+            ),
         )
         changed, removed = self._bindings.rebuild(current, self._tools.specs, snapshot, self._resources_revision)
         self._context.require_skill_file_reader(self, required=self._bindings.has_skill_files)
@@ -163,6 +169,7 @@ class FeatureList:
             completes=info.declares("completions"),
             sends_updates=info.declares("resources", "subscribe"),
         )
+        self._not_received = set(filter(info.declares, _LISTS))
         # A start always renews the cache, which expires with age.
         self._saved = None
         self._invalidate(_LISTS)
@@ -175,9 +182,11 @@ class FeatureList:
         if self._opening:
             await asyncio.wait([self._opening])
 
-    async def wait_listed(self) -> None:
-        """Return when the prompts and skills have arrived or have failed to, however slow the server is."""
-        await self._wait_for(["prompts", "skills"], LISTING_SECONDS)
+    async def wait_listed(self) -> list[str]:
+        """Wait until each list has arrived or failed, however slow the server is. Return the names of the failed."""
+        if self._following:
+            await asyncio.wait(self._following.values(), timeout=LISTING_SECONDS)
+        return [name for name in _LISTS if name in self._not_received]
 
     async def refresh(self) -> None:
         """List everything again, also what has gone unanswered too often."""
@@ -237,9 +246,9 @@ class FeatureList:
                 self._problems[name] = [_not_listed(name, f"no response in {_WAIT_SECONDS:g} s so far")]
                 self._on_change()
 
-    async def _wait_for(self, names: Iterable[str], seconds: float = _WAIT_SECONDS) -> None:
+    async def _wait_for(self, names: Iterable[str]) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(_WAIT_SECONDS):
                 for name in names:
                     await self._is_current[name].wait()
 
@@ -271,6 +280,7 @@ class FeatureList:
             async with asyncio.timeout(seconds):
                 found, problems = await self._fetch(name, supervisor, session)
             self._unanswered[name] = 0
+            self._not_received.discard(name)
         except (RpcError, ToolError, DiagnosticError, TimeoutError, ConnectionLostError) as error:
             if isinstance(error, ConnectionLostError) and supervisor.is_retired:
                 return

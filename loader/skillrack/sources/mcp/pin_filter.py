@@ -41,6 +41,13 @@ class PinFilter:
         """Return the server's instructions, or None if they may not be used."""
         return self.admit("instructions", {"": text} if text else {}).get("")
 
+    def admit_resources(self, *, has_resources: bool, exempt: bool) -> bool:
+        """Return whether the server may have a resource reader. An `exempt` server needs no pin for it."""
+        admitted = bool(self.admit("resources", {"": True} if has_resources else {}))
+        if exempt:
+            self._left_out["resources"] = []
+        return has_resources if exempt else admitted
+
     def current(self) -> ServerPins:
         """Return the pins for all that the server lists now."""
         listed = ((Item(kind, name), each) for kind, named in self._listed.items() for name, each in named.items())
@@ -57,7 +64,10 @@ class PinFilter:
         if len(items) > len(named):
             named.append(f"{len(items) - len(named):,} more")
         message = f"left out, as the lock file pins something else: {', '.join(named)}."
-        return [DiagnosticError("tool_changed", message, "Run `skillrack lock` to see the difference and accept it.")]
+        hint = "Run `skillrack lock` to see the difference and accept it."
+        if self._left_out.get("resources"):
+            hint += ' If the server lists no resources and only links to them, give its entry "resources": true.'
+        return [DiagnosticError("tool_changed", message, hint)]
 
     def _is_pinned(self, item: Item, definition: Any) -> bool:
         # Unmasked too, as a value that counts as a secret here may not have been one where the lock was made.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from skillrack.config.pins import Pins, ServerPins
+from skillrack.config.pins import ListedPins, Pins
 from skillrack.config.schema import ServerEntry
 from skillrack.config.spec import ServerSpec
 from skillrack.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
@@ -125,13 +125,13 @@ class Server:
             self._pin_filter.pins = own
             self._tools.republish()
 
-    async def current_pins(self) -> ServerPins | None:
+    async def current_pins(self) -> ListedPins | None:
         """Return the pins for all that the server lists live, or None if it does not start."""
         await self.start()
         if self.status().state != "ready":
             return None
-        await self._features.wait_listed()
-        return self._pin_filter.current()
+        failed_lists = await self._features.wait_listed()
+        return ListedPins(self._pin_filter.current(), failed_lists)
 
     async def open(self, *, lazy: bool) -> None:
         """Return when the tools are listed, from the cache or live, or the first attempt has failed."""

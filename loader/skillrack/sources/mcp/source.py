@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
-from skillrack.config.pins import Pins, ServerPins
+from skillrack.config.pins import ListedPins, Pins
 from skillrack.config.spec import ServerSpec
 from skillrack.sources.base import Source, SourceContext
 from skillrack.sources.mcp.context import ServerContext
@@ -31,7 +31,7 @@ class ServerSource(Source):
     def statuses(self) -> dict[str, ServerStatus]:
         return {id: server.status() for id, server in self._servers.items()}
 
-    async def current_pins(self) -> dict[str, ServerPins | None]:
+    async def current_pins(self) -> dict[str, ListedPins | None]:
         """Start each server that is not disabled, and return the pins for what it lists, or None if it fails."""
         enabled = {id: server for id, server in self._servers.items() if not server.spec.disabled}
         found = await asyncio.gather(*(server.current_pins() for server in enabled.values()))
