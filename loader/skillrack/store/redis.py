@@ -30,14 +30,22 @@ _MAX_CONNECTIONS = 64
 # A slot whose replica has died is free again after this long. A living replica renews its slots.
 _LEASE_SECONDS = 30
 
+# KEYS: the value; a list of "size key" for the values of its lifetime, oldest first; their total size.
+# ARGV: the value, its lifetime, the limit on the total.
 _PUT = """
+local previous = redis.call('STRLEN', KEYS[1])
+if previous > 0 and redis.call('LREM', KEYS[2], -1, previous .. ' ' .. KEYS[1]) > 0 then
+  redis.call('DECRBY', KEYS[3], previous)
+end
 redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
 redis.call('RPUSH', KEYS[2], #ARGV[1] .. ' ' .. KEYS[1])
 local total = redis.call('INCRBY', KEYS[3], #ARGV[1])
-while total > tonumber(ARGV[3]) do
-  local oldest = redis.call('LPOP', KEYS[2])
+while true do
+  local oldest = redis.call('LINDEX', KEYS[2], 0)
   if not oldest then redis.call('DEL', KEYS[3]) break end
   local size, key = string.match(oldest, '(%d+) (.*)')
+  if total <= tonumber(ARGV[3]) and redis.call('EXISTS', key) == 1 then break end
+  redis.call('LPOP', KEYS[2])
   redis.call('DEL', key)
   total = redis.call('DECRBY', KEYS[3], size)
 end
@@ -75,7 +83,8 @@ class RedisStore(Store):
         self._is_down = False
 
     async def put(self, key: str, value: bytes, seconds: int) -> None:
-        keys = [f"{_PREFIX}:value:{key}", f"{_PREFIX}:values", f"{_PREFIX}:size"]
+        # Each lifetime has its own total, so that large results cannot push out small records that must last longer.
+        keys = [f"{_PREFIX}:value:{key}", f"{_PREFIX}:values:{seconds}", f"{_PREFIX}:size:{seconds}"]
         await self._run(partial(self._put, keys, [value, seconds, MAX_STORED_BYTES]))
 
     async def get(self, key: str) -> bytes | None:
