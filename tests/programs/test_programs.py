@@ -289,14 +289,6 @@ def test_programs_run_from_sync_code_and_from_other_loops(tools):
         assert view.call_sync("run_code", {"code": "await echo(value=2)"}).text == "2"
 
 
-async def test_a_programs_large_result_is_readable_only_with_the_tools_that_it_called(view):
-    call = {"type": "tool_use", "id": "1", "name": "run_code", "input": {"code": "await echo(value='ab') * 20_000"}}
-    [message] = await hosts.anthropic.run(view, {"content": [call]})
-    arguments = {"id": re.search(r'id="(\w+)"', message["content"][0]["content"])[1]}
-    assert (await view.call("read_result", arguments)).text.startswith("abab")
-    assert (await view.view(policy=Policy(deny="echo")).call("read_result", arguments)).error.code == "not_found"
-
-
 async def test_a_program_calls_a_skill_and_gets_structured_data_before_text(tmp_path):
     write_skill(tmp_path, "say-hi", "Hi, {{name}}.")
     both = tool(lambda: Result("Found 1.", {"ids": [4]}), name="both", read_only=True)
@@ -311,3 +303,38 @@ def test_without_the_extra_only_a_code_view_fails():
     process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert process.stdout == "2\n"
     assert 'pip install ".[code]"' in process.stderr
+
+
+async def stored_result(view, name, **arguments):
+    """The arguments of `read_result` for what a call returns."""
+    call = {"type": "tool_use", "id": "1", "name": name, "input": arguments}
+    [message] = await hosts.anthropic.run(view, {"content": [call]})
+    return {"id": re.search(r'id="(\w+)"', message["content"][0]["content"])[1]}
+
+
+async def assert_readable_only_with_echo(view, arguments):
+    assert (await view.call("read_result", arguments)).text.startswith("abab")
+    assert (await view.view(policy=Policy(deny="echo")).call("read_result", arguments)).error.code == "not_found"
+
+
+async def test_a_programs_large_result_is_readable_only_with_the_tools_that_it_called(view):
+    arguments = await stored_result(view, "run_code", code="await echo(value='ab') * 20_000")
+    await assert_readable_only_with_echo(view, arguments)
+    assert not (await view.view(policy=Policy(deny="write")).call("read_result", arguments)).is_error
+
+
+async def test_a_stored_result_stays_guarded_when_a_program_copies_it(view):
+    first = await stored_result(view, "echo", value="ab" * 20_000)
+    copy = await stored_result(view, "run_code", code=f"await read_result(id={first['id']!r}) * 2")
+    await assert_readable_only_with_echo(view, copy)
+
+
+async def test_a_programs_large_result_stays_guarded_when_middleware_rebuilds_it(tools):
+    async def redact(call, proceed):
+        result = await proceed(call)
+        return result if result.is_error else Result(result.text.replace("secret", "***"))
+
+    async with Registry(tools=tools, middleware=[redact]) as registry:
+        view = registry.view(code=True)
+        arguments = await stored_result(view, "run_code", code="await echo(value='ab') * 20_000")
+        await assert_readable_only_with_echo(view, arguments)

@@ -59,5 +59,10 @@ async def run_call(
 
 def _source_tools(scope: Scope, tool: Identity, result: Result) -> list[Identity]:
     """The tools whose data the result may hold."""
-    inner_names = (result.meta or {}).get(INNER_TOOLS_KEY, ()) if tool == RUN_CODE else ()
+    if tool != RUN_CODE:
+        return [tool]
+    inner_names = (result.meta or {}).get(INNER_TOOLS_KEY)
+    # If middleware has dropped the names, or the program has read a stored result, the data may be any tool's.
+    if inner_names is None or scope.name_of(READ_RESULT) in inner_names:
+        inner_names = [each.name for each in scope.callable_tools()]
     return [tool, *(found.entry.identity for found in map(scope.find, inner_names) if found)]
