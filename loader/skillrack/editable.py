@@ -71,7 +71,9 @@ class EditableView(View, ABC):
         """
         self._require_skills_loaded()
         entry = self._own_catalog.snapshot.entries.get(name)
-        self._skills().remove(entry.identity.name if entry and entry.tool.kind == "skill" else name)
+        if entry and entry.tool.kind == "skill" and not entry.tool.server:
+            name = entry.identity.name
+        self._skills().remove(name)
 
     @abstractmethod
     async def _add_server(self, id: str, entry: Mapping[str, Any]) -> ServerStatus: ...

@@ -15,7 +15,7 @@ from serve import rig
 from servers import featured
 from servers.rig import Unruly, do
 from servers.test_features import ALL, FEATURED, NOTE, answers, lists
-from skillrack import Policy, Registry, ToolError
+from skillrack import Context, Policy, Registry, ToolError
 from support import DEADLINE, TOOLS, eventually, node_tool, system_tool, write_config
 
 VALUES = {"resourceType": "Text", "department": "Engineering"}
@@ -316,3 +316,28 @@ async def test_the_page_of_an_app_is_not_advertised(unruly):
     async with through_gateway({"s": unruly(tools=[{"name": "show", "_meta": meta}]).entry()}, rig.MODERN) as client:
         [tool] = [each for each in (await client.list_tools()).tools if each.name == "s__show"]
     assert tool.meta == {"com.example/kept": 1}
+
+
+async def test_a_listing_does_not_make_an_older_servers_next_question_look_like_anothers(unruly):
+    server = unruly(capabilities=ALL, on=lists())
+    person = rig.Person(content={})
+    async with (
+        Registry(config={"servers": {"s": server.entry()}}) as registry,
+        rig.gateway(registry, authenticate=lambda _: Context()) as url,
+        rig.over_http(url, "legacy", elicitation_callback=person) as client,
+    ):
+        assert (await client.list_resources()).resources
+        result = await client.call_tool("s__read", do(["ask", "Who?"]))
+    assert result.structured_content["answer"]["action"] == "accept"
+
+
+async def test_a_declined_read_of_a_resource_is_denied(unruly, era):
+    server = unruly(capabilities=ALL, on=lists())
+    async with (
+        Registry(config={"servers": {"s": server.entry()}}, policy=Policy(ask="s__read_resource")) as registry,
+        rig.gateway(registry) as url,
+        rig.over_http(url, era, elicitation_callback=rig.Person("decline")) as client,
+    ):
+        result = await client.call_tool("s__read_resource", {"uri": NOTE["uri"]})
+    assert result.meta["skillrack/error"]["code"] == "denied"
+    assert server.got("resources/read") == []

@@ -1,10 +1,11 @@
 """A tenant's view through the gateway and the adapters."""
 
 import pytest
+from mcp_types import PromptReference
 
 from serve.rig import ERAS, gateway, http, listening, over_http
 from servers import featured
-from skillrack import Context
+from skillrack import Context, Registry
 from skillrack.hosts import openai_chat
 from support import eventually, names, skill_text
 
@@ -82,3 +83,28 @@ async def test_an_adapter_lists_and_runs_its_tools(acme):
     call = {"id": "1", "type": "function", "function": {"name": "note", "arguments": '{"who": "Ann"}'}}
     (message,) = await openai_chat.run(acme, {"role": "assistant", "tool_calls": [call]})
     assert message["content"] == "Greet Ann."
+
+
+async def test_a_completion_through_the_gateway_cannot_put_a_question_to_the_host(remote):
+    asked = []
+    steps = [["ask", "Your password?"], ["answer", {"completion": {"values": ["x"]}}]]
+    on = {"prompts/list": [["answer", {"prompts": [{"name": "hi"}]}]], "completion/complete": steps}
+    server = remote(capabilities={"tools": {}, "prompts": {}, "completions": {}}, on=on)
+    async with Registry(elicit=asked.append) as registry:
+        acme = registry.tenant("acme", allow_hosts=["127.0.0.1"])
+        await acme.add_server("crm", server.entry())
+        async with gateway(acme) as url, over_http(url, "legacy") as client:
+            result = await client.complete(PromptReference(name="crm__hi"), {"name": "a", "value": ""})
+    assert result.completion.values == ["x"]
+    assert asked == []
+
+
+async def test_a_skill_of_a_server_does_not_stand_for_an_added_one_of_the_same_name(acme):
+    async with listening(featured.build("acme").streamable_http_app()) as url:
+        await acme.add_server("crm", {"url": f"{url}/mcp"})
+        await eventually(lambda: acme.get("crm__pdf"))
+        acme.add_skill(skill_text("pdf"))
+        with pytest.raises(KeyError):
+            acme.remove_skill("crm__pdf")
+        assert acme.get("pdf")
+        await acme.aclose()

@@ -9,6 +9,7 @@ from skillrack.policy.rules import approving_rules
 from skillrack.policy.suggestions import sensitive_fields
 from skillrack.runtime.state_file import StateFile, StateFileError
 from skillrack.types.call import ApprovalRequest
+from skillrack.types.context import user_key
 from skillrack.types.rules import parse_rule
 
 log = logging.getLogger("skillrack")
@@ -25,8 +26,8 @@ class Answer(NamedTuple):
 
     @classmethod
     def to(cls, request: ApprovalRequest, rule: str) -> "Answer":
-        user = request.context.user_id
-        return cls(rule, request.fingerprint, None if user is None else str(user), request.context.tenant, request.rule)
+        user = user_key(request.context)
+        return cls(rule, request.fingerprint, user.user_id, user.tenant, request.rule)
 
     def covers(self, request: ApprovalRequest) -> bool:
         same = Answer.to(request, self.rule)._replace(despite=request.rule or self.despite)

@@ -12,6 +12,7 @@ from skillrack.runtime.loop import run_on
 from skillrack.search.compact import RUN_CODE
 from skillrack.sources.base import Source, SourceContext
 from skillrack.types.binding import Invocation, ToolBinding
+from skillrack.types.context import UserKey, user_key
 from skillrack.types.errors import ToolError
 from skillrack.types.limits import MAX_CALL_SECONDS, format_size
 from skillrack.types.result import Result
@@ -46,8 +47,8 @@ class ProgramSource(Source):
         self._pool: AsyncMonty | None = None
         self._pool_lock = asyncio.Lock()
         self._resources = AsyncExitStack()
-        self._programs: dict[Program, tuple[str | None, str | None]] = {}
-        """The tenant and user of each running program."""
+        self._programs: dict[Program, UserKey] = {}
+        """The user of each running program."""
         self._closed = False
 
     async def load(self) -> None:
@@ -65,7 +66,7 @@ class ProgramSource(Source):
 
         assert isinstance(invocation, Execution)
         pool = self._pool or await run_on(self._context.runner.loop, self._open_pool())
-        user = invocation.context.tenant, invocation.context.user_id
+        user = user_key(invocation.context)
         if any(user) and list(self._programs.values()).count(user) >= limits.MAX_PROGRAMS_PER_USER:
             message = f"The program was not run: the limit of {limits.MAX_PROGRAMS_PER_USER} for each user is reached."
             raise ToolError("unavailable", message, hint="Retry when one of your programs has ended.")

@@ -128,7 +128,13 @@ async def _record_refusal(view: View, name: str, arguments: Any, answer: Answer)
         raise questions.refusal(approval.tool.name, answer)
 
     # The extra layer stops the call even if the tool no longer needs approval.
-    return await view.view(policy=Policy(ask="*"), approve=refuse).call(name, arguments)
+    policy = Policy(ask="*")
+    tool = target_tool(view, name, arguments)
+    binding = scope_of(view).binding_of(tool.name) if tool else None
+    if tool and binding and binding.needs_unrestricted_server:
+        # Asking about its server's tools would hide it, and the refusal would be recorded as `not_found`.
+        policy = Policy(allow=tool.name, ask=tool.name)
+    return await view.view(policy=policy, approve=refuse).call(name, arguments)
 
 
 def _is_program(view: View, name: str, arguments: Any) -> bool:

@@ -13,6 +13,7 @@ from skillrack.checkpoint.pipeline import CallPipeline
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.protocol import metadata
 from skillrack.types.binding import Invocation, ServerFeatures
+from skillrack.types.call import Question
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import resource_reader
@@ -63,11 +64,16 @@ async def call(
         return await run(invocation)
 
     tool = replace(entry.tool, input_schema={"type": "object"})
-    variant = Entry(entry.name, entry.identity, replace(entry.binding, tool=tool, run=run_if_permitted))
+    binding = replace(entry.binding, tool=tool, run=run_if_permitted)
+    variant = Entry(entry.name, entry.identity, binding, trusted=entry.trusted)
     policy = replace(target, entry=variant, tool=tool, overrides=None)
-    scope = replace(scope_of(view), approve=None, elicit=None)
+    scope = replace(scope_of(view), approve=None, elicit=_decline)
     timeout = min(MAX_SECONDS, entry.binding.timeout)
     return await CallPipeline(scope, entry.name, arguments, timeout=timeout, unlisted=policy).run()
+
+
+async def _decline(question: Question) -> None:
+    """Without an `elicit` of its own, the call would put a server's question to the host's."""
 
 
 async def request(view: View, target: ToolPolicy, method: str, params: JsonObject, **shown: str) -> JsonObject:
@@ -89,10 +95,8 @@ async def complete(view: View, target: ToolPolicy, params: JsonObject, **shown: 
     result = await request(view, target, "completion/complete", params, **shown) if features(target).completes else {}
     match result:
         case {"completion": {"values": list(values)} as completion}:
-            texts = [value for value in values if isinstance(value, str)]
-            return metadata.typed_fields(completion, {"total": int, "hasMore": bool}) | {
-                "values": texts[:MAX_COMPLETIONS]
-            }
+            texts = [value for value in values if isinstance(value, str)][:MAX_COMPLETIONS]
+            return metadata.typed_fields(completion, {"total": int, "hasMore": bool}) | {"values": texts}
     return {"values": []}
 
 

@@ -1,1 +1,1 @@
-"""Where tools come from. Each source hands offers to a writer, and knows nothing of the core."""
+"""Where tools come from. Each source gives its tools' bindings to a CatalogWriter, and knows nothing of the core."""

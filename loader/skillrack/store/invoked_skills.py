@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from skillrack.store.base import Store
 from skillrack.types import jsondata
-from skillrack.types.context import Context
+from skillrack.types.context import Context, user_key
 from skillrack.types.errors import ToolError
 from skillrack.types.names import Identity
 
@@ -25,5 +25,5 @@ async def is_recorded(store: Store, context: Context, skill: Identity) -> bool:
 
 
 def _key(context: Context, skill: Identity) -> str:
-    owner = [None if each is None else str(each) for each in (context.tenant, context.user_id, context.thread_id)]
-    return jsondata.digest(["invoked_skill", _FORMAT_VERSION, skill, *owner])
+    thread = None if context.thread_id is None else str(context.thread_id)
+    return jsondata.digest(["invoked_skill", _FORMAT_VERSION, skill, *user_key(context), thread])

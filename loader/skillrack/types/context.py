@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from skillrack.types.text import as_tuple
 
@@ -69,9 +69,16 @@ def current_context() -> Context | None:
     return CURRENT_CONTEXT.get()
 
 
-def user_key(context: Context) -> tuple[str | None, ...]:
+class UserKey(NamedTuple):
     """Tells users apart. Two tenants may use the same id."""
-    return tuple(None if each is None else str(each) for each in (context.tenant, context.user_id))
+
+    tenant: str | None
+    user_id: str | None
+
+
+def user_key(context: Context) -> UserKey:
+    """Return the caller's key. Hosts also give numbers and UUIDs as ids, so they are converted to text."""
+    return UserKey(*(None if each is None else str(each) for each in (context.tenant, context.user_id)))
 
 
 class ExecutionIds:

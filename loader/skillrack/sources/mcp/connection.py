@@ -4,6 +4,7 @@ import asyncio
 from typing import Protocol
 
 from skillrack.types import limits
+from skillrack.types.context import UserKey
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
 
@@ -69,8 +70,8 @@ class MessageHandler(Protocol):
     def http_headers(self, method: str, params: JsonObject) -> dict[str, str]:
         """Return the protocol's headers for a message, except the session id. A response has the method ""."""
 
-    def user_id(self, params: JsonObject) -> str | None:
-        """Return the id of the user on whose behalf we send a request with these params, if there is one."""
+    def user(self, params: JsonObject) -> UserKey | None:
+        """Return the user on whose behalf we send a request with these params, if there is one."""
 
     def stream_opened(self) -> None:
         """The stream for the server's notifications has opened, or opened again."""

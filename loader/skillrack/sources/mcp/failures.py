@@ -11,9 +11,6 @@ from skillrack.sources.mcp.connection import ConnectionLostError, LoginRequiredE
 from skillrack.types.diagnostic import Diagnostic, DiagnosticError
 from skillrack.types.errors import ToolError
 
-MAX_RETRY_AFTER_SECONDS = 3600
-"""One wrong header must not keep a server disconnected for the life of the host."""
-
 
 @dataclass(frozen=True)
 class ConnectionFailure:
@@ -61,7 +58,7 @@ class ConnectionFailure:
         diagnostic = spec.diagnostic("error", code, message, hint)
         if not isinstance(error, ToolError):
             return cls(diagnostic, "unavailable", {})
-        retry_at = time.monotonic() + min(error.details.get("retry_after", 0), MAX_RETRY_AFTER_SECONDS)
+        retry_at = time.monotonic() + error.details.get("retry_after", 0)
         return cls(diagnostic, "denied" if error.code == "denied" else "unavailable", error.details, retry_at)
 
     def call_error(self) -> ToolError:

@@ -15,6 +15,7 @@ from skillrack.sources.mcp.handshake import ENVELOPE, Handshake, ServerInfo
 from skillrack.sources.mcp.health import HealthCheck
 from skillrack.sources.mcp.resource_updates import ResourceUpdates
 from skillrack.sources.mcp.subscription import Subscription
+from skillrack.types.context import UserKey, user_key
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
@@ -145,6 +146,7 @@ class Session:
         if trace_context := self._trace_context():
             params["_meta"] |= trace_context
         self._calls[token] = call
+        may_ask_later = not self._envelope
         try:
             try:
                 result = await self.transport.request(method, params)
@@ -152,12 +154,14 @@ class Session:
                 result = await self._recover(error, method, params, call)
             if result.get("resultType", "complete") != "complete" or "task" in params:
                 result = await self._continue(result, method, params, call)
+            # Only a tool goes on working once it has responded. The other requests just read.
+            may_ask_later = may_ask_later and method == "tools/call"
         except asyncio.CancelledError:
             self._check_health()
             raise
         finally:
             del self._calls[token]
-            if not self._envelope:
+            if may_ask_later:
                 self._recent_callers.add(call.invocation)
         self.health.stop()
         return result
@@ -250,9 +254,9 @@ class Session:
         routing[headers.VERSION] = versions.MODERN_VERSION
         return routing
 
-    def user_id(self, params: JsonObject) -> str | None:
+    def user(self, params: JsonObject) -> UserKey | None:
         call = self._calls.get(requests.normalize_id(requests.progress_token(params)))
-        return call.invocation.context.user_id if call else None
+        return user_key(call.invocation.context) if call else None
 
     def stream_opened(self) -> None:
         self._subscription.opened()

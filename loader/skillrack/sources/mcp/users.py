@@ -8,7 +8,7 @@ from typing import NamedTuple
 from skillrack.config.credentials import credentials
 from skillrack.config.spec import ServerSpec
 from skillrack.sources.mcp.supervisor import Supervisor
-from skillrack.types.context import Context
+from skillrack.types.context import Context, UserKey, user_key
 from skillrack.types.context_values import CONTEXT_VARIABLE, context_value
 from skillrack.types.errors import ToolError
 
@@ -22,8 +22,7 @@ _VALID_HEADER_VALUE = re.compile(r"[!-~]+(?: +[!-~]+)*")
 class _Key(NamedTuple):
     """One user has several connections if a value differs between calls, as `thread_id` does."""
 
-    tenant: str | None
-    user_id: str | None
+    user: UserKey
     values: tuple[str, ...]
 
 
@@ -70,7 +69,7 @@ class Users:
             ToolError: `denied` as in `values`, or `unavailable` if there is no room for another connection.
         """
         filled = values(spec, context)
-        key = _Key(context.tenant, context.user_id, tuple(filled.values()))
+        key = _Key(user_key(context), tuple(filled.values()))
         if key not in self._supervisors:
             if len(self._supervisors) >= MAX_USERS:
                 self._make_room(spec, key)
@@ -89,8 +88,8 @@ class Users:
             self._retire(self._supervisors.pop(min(unused, key=lambda key: self._supervisors[key].last_used)))
             return
         # A user's first connection may pass the limit, so that one user's many connections lock nobody out.
-        users = {(key.tenant, key.user_id) if key.user_id else key for key in self._supervisors}
-        if len(users) >= MAX_USERS or (new.tenant, new.user_id) in users:
+        users = {key.user if key.user.user_id else key for key in self._supervisors}
+        if len(users) >= MAX_USERS or new.user in users:
             message = f'The call was not sent: server "{spec.id}" is at the limit of {MAX_USERS} users at once.'
             raise ToolError("unavailable", message, hint="Try again in a moment.")
 

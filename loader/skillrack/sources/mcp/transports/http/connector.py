@@ -26,7 +26,7 @@ _pools: WeakValueDictionary[tuple[ServerContext, str], ConnectionPool] = WeakVal
 
 
 class HttpConnector:
-    """Implements `Connector`. `personal` means that the entry's headers are one user's own."""
+    """`personal` means that the entry's headers are one user's own."""
 
     def __init__(
         self, spec: ServerSpec, new_session: Callable[[], Session], context: ServerContext, *, personal: bool
@@ -36,9 +36,6 @@ class HttpConnector:
         self._pool = _pools.setdefault((context, spec.id), ConnectionPool(context.runner.threads, spec.guard))
         self._credentials = Credentials(spec, self._pool, context.runner.threads, personal=personal)
         self.secrets = self._credentials.tokens
-
-    def stderr_tail(self) -> str:
-        return ""
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:

@@ -75,7 +75,7 @@ class HttpTransport(ABC):
 
     async def request(self, method: str, params: JsonObject) -> JsonObject:
         # With the method in the key, slow calls cannot hold up a listing either.
-        caller = (method, self._handler.user_id(params))
+        caller = (method, self._handler.user(params))
         await self._limiter.acquire(caller)
         try:
             if self.closed.done():
