@@ -16,6 +16,8 @@ TOKEN_VARIABLE = "SKILLRACK_TOKEN"
 
 @dataclass(frozen=True)
 class IdentityOptions:
+    """The options of `serve --http` that name an OIDC issuer."""
+
     oidc_issuer: Annotated[
         str | None, typer.Option("--oidc-issuer", metavar="URL", help="Accept this issuer's JWTs, and no other token.")
     ] = None

@@ -18,6 +18,7 @@ def create_embedder(model: str) -> LocalEmbedder:
 
 
 async def wait_for_index(registry: Registry, embedder: LocalEmbedder) -> None:
+    """Wait until the model is downloaded and the tools are embedded."""
     indexed = asyncio.create_task(registry.indexed())
     # On a terminal the hub's client draws a progress bar, which a spinner would overwrite.
     while embedder.needs_download() and not indexed.done():

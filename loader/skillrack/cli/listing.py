@@ -39,6 +39,7 @@ def tool_json(view: View, tool: Tool) -> JsonObject:
 
 
 def tool_table(view: View, tools: Iterable[Tool], width: int | None) -> list[Line]:
+    """Return the table of `list` and `search`, in at most `width` columns."""
     rows: list[list[Span]] = [
         [
             (tool.name, "bold"),
@@ -52,6 +53,7 @@ def tool_table(view: View, tools: Iterable[Tool], width: int | None) -> list[Lin
 
 
 def server_table(servers: Iterable[ServerStatus], width: int | None) -> list[Line]:
+    """Return the table of the servers' states, in at most `width` columns."""
     rows: list[list[Span]] = [
         [
             (server.id, "bold"),

@@ -44,6 +44,7 @@ def prepare() -> None:
 
 
 def on_terminal() -> bool:
+    """Whether stdout is a terminal."""
     return _stdout.isatty()
 
 
@@ -78,10 +79,12 @@ def reserve_stdout() -> None:
 
 
 def data_stream() -> TextIO:
+    """Return the real stdout, also after `reserve_stdout`."""
     return _stdout
 
 
 def supports_ansi(stream: TextIO | None = None) -> bool:
+    """Whether `stream`, by default stdout, is a terminal that takes escape sequences."""
     return (stream or _stdout).isatty() and os.environ.get("TERM") != "dumb"
 
 
@@ -102,6 +105,7 @@ def out(*spans: Span) -> None:
 
 
 def out_lines(lines: Iterable[Line]) -> None:
+    """Print lines of data on stdout."""
     _write(_stdout, lines)
 
 
@@ -125,10 +129,12 @@ def say(*spans: Span) -> None:
 
 
 def say_lines(lines: Iterable[Line]) -> None:
+    """Print lines for the user on stderr."""
     _write(sys.stderr, lines)
 
 
 def say_error(message: str, hint: str | None = None) -> None:
+    """Print an error and its hint on stderr."""
     first, *rest = message.split("\n")
     lines: list[Line] = [[("error: ", "red"), first], *([f"  {line}"] for line in rest)]
     lines += ([(f"  {line}", "cyan")] for line in (hint or "").splitlines())
@@ -164,6 +170,7 @@ def one_line(text: str) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 tool" or "2 tools"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -184,6 +191,7 @@ def spinner(text: str) -> Iterator[None]:
 
 
 def text_and_style(span: Span) -> tuple[str, Style]:
+    """Return both parts of a span. Plain text has the empty style."""
     return (span, "") if isinstance(span, str) else span
 
 
@@ -201,6 +209,7 @@ def _style_template(style: Style) -> str:
 
 
 def uses_colour(stream: TextIO | None = None) -> bool:
+    """Whether to style what is written to `stream`, by default stdout."""
     return supports_ansi(stream) and not os.environ.get("NO_COLOR")
 
 

@@ -10,6 +10,8 @@ RULE_LABELS = {"deny": "Denied if", "ask": "Asks if", "auto_approve": "Runs if"}
 
 
 class Approval(NamedTuple):
+    """When the calls of one tool need approval."""
+
     reason: str | None
     """Why a call that matches no rule needs approval, or None if it does not."""
     rules: dict[str, list[str]]

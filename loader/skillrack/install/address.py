@@ -38,6 +38,7 @@ class Address:
 
     @property
     def is_local(self) -> bool:
+        """Whether the repository is on this computer."""
         return bool(_LOCAL.fullmatch(self.url))
 
     @property

@@ -34,6 +34,7 @@ class Entry(NamedTuple):
 
     @property
     def is_file(self) -> bool:
+        """Whether it is a regular file."""
         return self.mode not in (FOLDER, SYMLINK, SUBMODULE)
 
 

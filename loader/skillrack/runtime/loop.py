@@ -60,10 +60,12 @@ class LoopRunner:
 
     @property
     def forked(self) -> bool:
+        """Whether this process is a fork of the one that has the loop."""
         return os.getpid() != self._pid
 
     @property
     def on_loop_thread(self) -> bool:
+        """Whether the caller runs on the loop's thread."""
         return threading.get_ident() == self._thread_id
 
     def run_sync(self, coroutine: Coroutine[Any, Any, T], async_alternative: str) -> T:
@@ -111,6 +113,7 @@ class LoopRunner:
             log.error("A background task failed.", exc_info=task.exception())
 
     async def cancel_tasks(self) -> None:
+        """Cancel the tasks from `spawn`, and wait a limited time for them to end."""
         tasks = self._tasks - {asyncio.current_task()}
         for task in tasks:
             task.cancel()

@@ -13,6 +13,8 @@ log = logging.getLogger("skillrack")
 
 
 class Subscribers:
+    """The subscribers of one registry. A callback may be sync or async."""
+
     def __init__(self) -> None:
         self.callbacks: dict[object, Callable[[Event], Any]] = {}
         self._tasks: set[asyncio.Task[None]] = set()

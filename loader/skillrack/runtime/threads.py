@@ -83,6 +83,7 @@ class ThreadPool:
         return await value if inspect.isawaitable(value) else value
 
     def close(self) -> None:
+        """End the idle threads now. A busy one ends after its job."""
         with self._lock:
             self._closed = True
             idle, self._idle = self._idle, {}
@@ -137,11 +138,13 @@ class GilYielder:
         self._due = 0.0
 
     def step(self) -> None:
+        """Call this often. It sleeps briefly every few milliseconds."""
         if time.monotonic() > self._due:
             time.sleep(_YIELD_SECONDS)
             self._due = time.monotonic() + _YIELD_INTERVAL_SECONDS
 
 
 def resolve_future(future: "asyncio.Future[T]", value: T) -> None:
+    """Set the result of `future`, unless it is done or cancelled."""
     if not future.done():
         future.set_result(value)

@@ -20,12 +20,14 @@ class BatchedTimer:
         self._scheduled = False
 
     def add(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called once, when the timer next fires."""
         self._callbacks.add(callback)
         if not self._scheduled:
             self._scheduled = True
             self._loop.call_later(self.INTERVAL, self._fire, context=contextvars.Context())
 
     def discard(self, callback: Callable[[], None]) -> None:
+        """Do not call `callback`, if it has not been called yet."""
         self._callbacks.discard(callback)
 
     def _fire(self) -> None:

@@ -64,6 +64,7 @@ class CompiledSchema:
 
     @cached_property
     def references(self) -> References:
+        """The index of the root's references."""
         return References(self.root)
 
     def keywords(self, schema: JsonObject) -> JsonObject:

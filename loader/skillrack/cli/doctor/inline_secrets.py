@@ -23,6 +23,7 @@ _RANDOM_LENGTH = 20
 
 
 def check(spec: ServerSpec) -> Iterator[Diagnostic]:
+    """Yield a warning for each field of a server's entry that seems to contain a secret."""
     for field in dict.fromkeys(_secret_fields(spec.raw_entry, ())):
         hint = "Write ${NAME} there, and put NAME=... in .env beside the config. Rotate it if the file was shared."
         yield spec.diagnostic("warning", "server_secret_in_file", f': "{field}" seems to contain a secret.', hint)

@@ -40,6 +40,7 @@ class KnownTools:
                 self._by_alias.setdefault(alias, []).append(entry)
 
     def matches(self, pattern: str, *, restricts: bool) -> Iterator[Entry]:
+        """Yield the tools that match. A rule that `restricts` goes by any of a tool's names, as it does in a call."""
         candidates = self._by_alias.get(pattern, ()) if is_exact(pattern) else self._entries
         rule = matcher((pattern,))
         return filter(rule.matches_any_name if restricts else rule.matches_final_name, candidates)
@@ -56,6 +57,7 @@ class KnownTools:
         return any(start.startswith(prefix) or (has_wildcard and prefix.startswith(start)) for prefix in self._prefixes)
 
     def suggest(self, pattern: str) -> str | None:
+        """Return a hint with a similar name, if there is one. Only the first few patterns get one, as it is slow."""
         if next(self._suggestions) >= _MAX_SUGGESTIONS:
             return None
         if pattern.startswith("server:"):
@@ -64,6 +66,7 @@ class KnownTools:
 
 
 def check(path: str, file: File, known: KnownTools) -> Iterator[Diagnostic]:
+    """Yield a warning for each rule that matches nothing, in the policy and profiles of the config at `path`."""
     layers = [("policy", "the policy", file.policy)]
     layers += [(name, f'the profile "{name}"', each) for name, each in file.profiles.items()]
     lines = cache(partial(_lines_of_strings, path))

@@ -23,6 +23,8 @@ from skillrack.view import scope_of
 
 @dataclass(frozen=True)
 class Report:
+    """All that `skillrack doctor` has found."""
+
     diagnostics: list[Diagnostic]
     """The most severe first."""
     servers: list[ServerStatus]

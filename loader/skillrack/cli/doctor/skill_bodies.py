@@ -27,6 +27,7 @@ _MARKDOWN = MarkdownIt()
 
 
 def check(file: SkillFile) -> Iterator[Diagnostic]:
+    """Yield the problems with a skill's placeholders, template and links."""
     skill = file.skill
     declared = list(skill.tool.input_schema["properties"]) if skill.tool.meta.get("arguments") is not None else []
     used = {slot.name for slot in skill.slots} | ({FREE_TEXT} if skill.appends_free_text else set())

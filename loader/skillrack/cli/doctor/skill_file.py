@@ -14,6 +14,8 @@ from skillrack.types.invisible import remove_tag_characters
 
 @dataclass(frozen=True)
 class SkillFile:
+    """A loaded skill, and the text of its file."""
+
     skill: Skill
     text: str
     """With its byte order mark, if it has one, and like `skill.text` without tag characters."""
@@ -33,11 +35,14 @@ class SkillFile:
         return self.text[: self.text.rfind(self.skill.text)] if self.skill.text else self.text
 
     def line_of_key(self, key: str) -> int | None:
+        """Return the line of a top-level key of the frontmatter, or None if it is not there."""
         found = re.search(rf"""^["']?{re.escape(key)}["']?\s*:""", self.head, re.MULTILINE)
         return self.head.count("\n", 0, found.start()) + 1 if found else None
 
     def line_in_body(self, offset: int = 0) -> int:
+        """Return the file's line for an offset in the body."""
         return self.head.count("\n") + self.skill.text.count("\n", 0, max(offset, 0)) + 1
 
     def diagnostic(self, severity: Severity, code: str, message: str, hint: str, line: int | None) -> Diagnostic:
+        """Return a diagnostic about this file."""
         return Diagnostic(severity, code, self.skill.path, message, hint, line)

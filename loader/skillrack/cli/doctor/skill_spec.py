@@ -31,6 +31,7 @@ _BOUNDARY = re.compile(r"^-{3,}[ \t]*$", re.MULTILINE)
 
 
 def check(file: SkillFile) -> Iterator[Diagnostic]:
+    """Yield each way in which the skill differs from the specification."""
     yield from _check_format(file)
     yield from _check_name(file)
     yield from _check_lengths(file)

@@ -27,6 +27,8 @@ _WRITE_WORDS = frozenset({"and", "or", "create", "update", "set", "write", "repl
 
 
 class Origin(NamedTuple):
+    """A server, plugin or folder of tools, and where it is declared."""
+
     label: str
     file: str
     line: int | None = None
@@ -41,6 +43,7 @@ class Origins:
         self._roots = {skill.path: root for root, skills in lookup.skills_by_root(registry).items() for skill in skills}
 
     def of(self, tool: Tool) -> Origin:
+        """Return where `tool` comes from."""
         if tool.server:
             spec = self._servers[tool.server]
             return Origin(f'server "{spec.id}"', spec.source, spec.line)
@@ -52,18 +55,22 @@ class Origins:
         return Origin("functions", "--module") if tool.kind == "python" else Origin("built-ins", "skillrack")
 
     def diagnostic(self, tool: Tool, severity: Severity, code: str, message: str, hint: str) -> Diagnostic:
+        """Return a diagnostic at the place where `tool` is declared."""
         skill = lookup.find_skill(self._registry, tool)
         origin = self.of(tool)
         return Diagnostic(severity, code, skill.path if skill else origin.file, message, hint, origin.line)
 
 
 class PromptShare(NamedTuple):
+    """The size of one origin's tool definitions in a prompt."""
+
     origin: Origin
     tools: int
     tokens: int
     fraction: float
 
     def diagnostic(self) -> Diagnostic:
+        """Return it as a note, for `--json`."""
         size = f"{plural(self.tools, 'tool')}, about {self.tokens:,} tokens, {self.fraction:.0%} of the prompt's tools"
         hint = 'To use fewer tokens, use "tool_filter", a profile or a compact view.'
         origin = self.origin
@@ -88,6 +95,7 @@ def prompt_shares(permitted: Sequence[Entry], view: View, origins: Origins) -> l
 
 
 def check(entries: Sequence[Entry], origins: Origins) -> Iterator[Diagnostic]:
+    """Yield the problems with the tools' names, descriptions, schemas and annotations."""
     by_origin: dict[Origin, list[Tool]] = {}
     for entry in entries:
         if entry.tool.kind == "builtin":

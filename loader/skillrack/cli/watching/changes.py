@@ -27,6 +27,7 @@ class Change:
     time: float = field(default_factory=time.time)
 
     def line(self) -> Line:
+        """Return it as a line of text, which starts with the time."""
         clock = time.strftime("%H:%M:%S", time.localtime(self.time))
         return [
             (f"{clock} ", "dim"),
@@ -35,10 +36,13 @@ class Change:
         ]
 
     def as_json(self) -> dict[str, Any]:
+        """Return it as an object, for `--json`."""
         return {"time": self.time, "event": self.event, **self.data}
 
 
 class ChangeTracker:
+    """Collects what changes in a registry between one poll and the next."""
+
     def __init__(self, registry: Registry, view: View, *, ignored_folder: str | None, how_to_apply: str) -> None:
         """`ignored_folder` is watched in case it is created, so its absence is not a problem."""
         self.problems: list[Diagnostic] = []

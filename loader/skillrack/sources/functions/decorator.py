@@ -39,6 +39,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Declaration:
+    """What `@tool` records on a function."""
+
     options: Options = field(default_factory=Options)
     namespace: Mapping[str, Any] = field(default_factory=dict)
     """The local names that hints written as strings may refer to."""
@@ -122,11 +124,13 @@ def _wrap(function: Function) -> Function:
 
 
 def name_of(function: object) -> str:
+    """Return the Python name of a function, of the one inside a partial, or of a callable object's class."""
     if isinstance(function, functools.partial):
         return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
 
 
 def tool_name(function: object) -> str:
+    """Return the name that `@tool` was given, or else the function's own."""
     declared = declaration(function)
     return (declared and declared.options.get("name")) or name_of(function)

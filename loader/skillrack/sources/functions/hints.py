@@ -13,6 +13,8 @@ from skillrack.types.jsondata import JsonObject
 
 
 class SchemaGenerator(GenerateJsonSchema):
+    """pydantic's JSON Schema, adjusted so that it describes what a model can really send."""
+
     ignored_warning_kinds = GenerateJsonSchema.ignored_warning_kinds | {"non-serializable-default"}
 
     def field_title_should_be_set(self, schema: Any) -> bool:

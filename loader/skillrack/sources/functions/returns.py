@@ -16,6 +16,8 @@ from skillrack.types.text import replace_surrogates
 
 
 class ReturnType:
+    """A function's return hint, which gives its output schema and decides how its results are serialized."""
+
     def __init__(self, hint: Any) -> None:
         self._adapter: pydantic.TypeAdapter[Any] | None = None
         self.schema: JsonObject | None = None

@@ -135,6 +135,7 @@ class Signature:
         return {name: value for name, value in given.items() if name in names}
 
     def bind(self, function: Callable[..., Any], values: dict[str, Any]) -> Callable[[], Any]:
+        """Return `function` with `values` applied, each by position or by keyword as it needs."""
         positional = [values.pop(each.name, each.default) for each in self._positional]
         if self._varargs:
             positional += values.pop(self._varargs)

@@ -16,6 +16,8 @@ from skillrack.types.text import did_you_mean
 
 
 class FunctionSource(Source):
+    """The source of Python tools. Raises ValueError if two of `functions` have the same name."""
+
     def __init__(self, functions: Iterable[Function], sandbox: SandboxSetting) -> None:
         self._sandbox = sandbox
         self._context: SourceContext | None = None
@@ -34,20 +36,24 @@ class FunctionSource(Source):
         return self
 
     async def load(self) -> None:
+        """See `Source.load`."""
         if self._context and not self._published:
             self._published = True
             await self._context.runner.threads.run(self._publish_all)
 
     async def aclose(self) -> None:
+        """See `Source.aclose`."""
         self._context = None
 
     def add(self, function: Function) -> None:
+        """Add a function, in place of an earlier one of its name. Raises TypeError if it cannot be a tool."""
         name = _name(function)
         with self._lock:
             self._publish([function])
             self._functions[name] = function
 
     def remove(self, name: str) -> None:
+        """Remove the function of this name. Raises KeyError if there is none."""
         with self._lock:
             if name not in self._functions:
                 raise KeyError(f"There is no Python tool {name!r}. {did_you_mean(name, self._functions) or ''}".strip())
