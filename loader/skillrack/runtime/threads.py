@@ -86,7 +86,8 @@ class ThreadPool:
         """End the idle threads now. A busy one ends after its job."""
         with self._lock:
             self._closed = True
-            idle, self._idle = self._idle, {}
+            idle = self._idle
+            self._idle = {}
         for inbox in idle.values():
             inbox.put(None)
         for thread in idle:

@@ -98,9 +98,11 @@ class Evaluation:
     def member_schemas(self, keywords: JsonObject, key: str | int) -> list[Any]:
         """Return the schemas that `keywords` has for the property or the item `key`."""
         if isinstance(key, int):
-            prefix, rest = keywords.get("prefixItems", ()), keywords.get("items")
+            prefix = keywords.get("prefixItems", ())
+            rest = keywords.get("items")
             if isinstance(rest, list):
-                prefix, rest = rest, keywords.get("additionalItems")
+                prefix = rest
+                rest = keywords.get("additionalItems")
             found = [prefix[key]] if key < len(prefix) else []
         else:
             rest = keywords.get("additionalProperties")

@@ -58,7 +58,8 @@ class ChangeTracker:
 
     def poll(self) -> list[Change]:
         """The changes since the last poll. It also updates `problems`."""
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         found = [change for event in events for change in self._changes_from(event)]
         # Diagnostics have no events, so they are compared with those of the last poll.
         before = self.problems
