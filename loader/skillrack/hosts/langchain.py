@@ -8,29 +8,32 @@ pause would count as approved.
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, NotRequired
 
-from langchain.agents.middleware.types import (
-    AgentMiddleware,
-    AgentState,
-    ExtendedModelResponse,
-    ModelRequest,
-    ModelResponse,
-    PrivateStateAttr,
-    ToolCallRequest,
-    hook_config,
-)
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langchain_core.tools import BaseTool
-from langgraph.types import Command, interrupt
-
-from skillrack.hosts import langchain_messages
 from skillrack.hosts.calls import MAX_CHARS
 from skillrack.hosts.framework import FrameworkView
-from skillrack.hosts.langgraph_errors import is_unknown_tool_error
 from skillrack.hosts.openai_chat import declaration
 from skillrack.hosts.output import Output, error_output
 from skillrack.policy.approval import DO_NOT_RETRY
+from skillrack.runtime.extras import requires_framework
 from skillrack.types.jsondata import JsonObject
 from skillrack.view import View, run_sync
+
+with requires_framework("langchain"):
+    from langchain.agents.middleware.types import (
+        AgentMiddleware,
+        AgentState,
+        ExtendedModelResponse,
+        ModelRequest,
+        ModelResponse,
+        PrivateStateAttr,
+        ToolCallRequest,
+        hook_config,
+    )
+    from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+    from langchain_core.tools import BaseTool
+    from langgraph.types import Command, interrupt
+
+    from skillrack.hosts import langchain_messages
+    from skillrack.hosts.langgraph_errors import is_unknown_tool_error
 
 __all__ = ["middleware"]
 

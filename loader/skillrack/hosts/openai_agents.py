@@ -7,23 +7,27 @@ approvals, under made-up names, because they are the only part of a saved RunSta
 from typing import Any
 
 import mcp_types
-from agents import RunContextWrapper, ToolApprovalItem, UserError
-from agents.mcp import MCPServer, MCPToolMetaContext
-from agents.tool_context import ToolContext
 from pydantic import ConfigDict
 
 from skillrack.hosts.calls import MAX_CHARS
 from skillrack.hosts.framework import FrameworkView
 from skillrack.hosts.listing import Definition
-from skillrack.hosts.openai_agents_hook import ServerWithApprovalHook
 from skillrack.hosts.output import Media, error_output, image_label
 from skillrack.hosts.provider import read
 from skillrack.hosts.read_only import freeze
 from skillrack.hosts.stop_reasons import reason_not_to_run
+from skillrack.runtime.extras import requires_framework
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest
 from skillrack.types.jsondata import JsonObject
 from skillrack.view import View
+
+with requires_framework("openai-agents"):
+    from agents import RunContextWrapper, ToolApprovalItem, UserError
+    from agents.mcp import MCPServer, MCPToolMetaContext
+    from agents.tool_context import ToolContext
+
+    from skillrack.hosts.openai_agents_hook import ServerWithApprovalHook
 
 __all__ = ["server"]
 

@@ -7,7 +7,7 @@ from skillrack.types.errors import ConfigError
 
 
 def install_hint(extra: str) -> str:
-    return f'Install it with `pip install ".[{extra}]"` in a clone of skillrack, or "skillrack[{extra}] @ git+URL".'
+    return f'Run `pip install ".[{extra}]"` in a clone of skillrack, or `pip install "skillrack[{extra}] @ git+URL"`.'
 
 
 @contextmanager
@@ -18,3 +18,13 @@ def requires_extra(extra: str, feature: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         message = f'{feature} needs the extra "{extra}": {error.name} is not installed.'
         raise ConfigError(message, install_hint(extra)) from error
+
+
+@contextmanager
+def requires_framework(extra: str) -> Iterator[None]:
+    """Add the install command to a failed import in an adapter. It stays an ImportError, which importers catch."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f'This adapter needs the extra "{extra}": {error.name} is not installed. {install_hint(extra)}'
+        raise ModuleNotFoundError(message, name=error.name) from error
