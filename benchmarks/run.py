@@ -29,7 +29,7 @@ GROUPS = {
         "commands",
         "scripts",
     ],
-    "wide": ["scale", "tenants", "matrix"],
+    "wide": ["scale", "tenants", "matrix", "features"],
 }
 # The slowest round takes under a minute on a quiet machine.
 HUNG_SECONDS = 600
