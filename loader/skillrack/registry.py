@@ -1,36 +1,25 @@
-"""Creates the sources of tools, and owns their lifetime. A kind of source that is not used is never imported."""
+"""The registry: its arguments, its public methods, and opening and closing it from any thread or loop."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 from skillrack.editable import EditableView
 from skillrack.policy.compiled import PolicyStack
-from skillrack.programs.source import ProgramSource
-from skillrack.results import reader
-from skillrack.runtime.extras import requires_extra
 from skillrack.runtime.loop import LoopRunner, run_on
-from skillrack.runtime.watcher.watcher import Watcher
 from skillrack.sandbox.setting import SandboxSetting
 from skillrack.scope import Scope
-from skillrack.search import compact
 from skillrack.search.ranker import Embedder
-from skillrack.sources.base import Source, SourceContext
+from skillrack.source_manager import SourceManager, SourceOptions
 from skillrack.sources.functions.source import FunctionSource
 from skillrack.sources.functions.wrappers import Function
-from skillrack.sources.scripts.source import ScriptSource
 from skillrack.state import RegistryState
-from skillrack.store.factory import connect_store
 from skillrack.tenant import Tenant, Tenants
 from skillrack.types.call import Approver, Elicit, Middleware
-from skillrack.types.collector import collector_paused
 from skillrack.types.context import Context
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.errors import require_type
@@ -40,10 +29,8 @@ from skillrack.types.policy import Policy
 from skillrack.types.tool import Tool
 
 if TYPE_CHECKING:
-    from skillrack.live_config import LiveConfig
     from skillrack.sandbox.sandbox import Sandbox
     from skillrack.sources.mcp.source import ServerSource
-    from skillrack.sources.skills.layout import Layout
     from skillrack.sources.skills.source import SkillSource
 
 Location = str | os.PathLike[str]
@@ -103,23 +90,25 @@ class Registry(EditableView):
             require_type("sandbox", sandbox, Sandbox)
         if embedder is not None and (not callable(embedder) or inspect.iscoroutinefunction(embedder)):
             raise TypeError("embedder must be a function that is not async, such as LocalEmbedder().")
-        self._policy = policy or Policy()
+        policy = policy or Policy()
         self._state = RegistryState(tuple(_as_list(middleware)))
         self._state.elicit = elicit
-        super().__init__(Scope(self._state, PolicyStack((self._policy,)), Context(), approve, elicit))
-        self._skill_roots = absolute_folders(_as_list(skills))
-        self._plugin_folders = absolute_folders(_as_list(plugins))
-        self._configs = _as_list(config)
-        self._sandbox = self._state.sandbox = SandboxSetting(sandbox)
-        self._lock_path = lock
-        self._watch = watch
-        self._lazy = lazy
-        self._store_url = store
-        self._embedder = embedder
-        self._functions = FunctionSource(_as_list(tools), self._sandbox)
-        self._servers: ServerSource | None = None
+        super().__init__(Scope(self._state, PolicyStack((policy,)), Context(), approve, elicit))
+        self._state.sandbox = SandboxSetting(sandbox)
+        self._functions = FunctionSource(_as_list(tools), self._state.sandbox)
         self._tenants = Tenants(self._scope)
-        self._skills_lock = threading.Lock()
+        options = SourceOptions(
+            skill_roots=absolute_folders(_as_list(skills)),
+            plugin_folders=absolute_folders(_as_list(plugins)),
+            configs=_as_list(config),
+            lock_path=lock,
+            watch=watch,
+            lazy=lazy,
+            trusts_edits=policy.tier == "full",
+            store_url=store,
+            embedder=embedder,
+        )
+        self._sources = SourceManager(self._scope, options, self._functions, self._tenants)
         self._closing: asyncio.Task[None] | None = None
 
     # Lifetime
@@ -217,7 +206,7 @@ class Registry(EditableView):
 
     def servers(self) -> dict[str, ServerStatus]:
         """Return the status of each server, by id."""
-        return self._servers.statuses() if self._servers else {}
+        return self._sources.servers.statuses() if self._sources.servers else {}
 
     def diagnostics(self) -> list[Diagnostic]:
         """Return the current problems, the most severe first. A problem that has been fixed is not among them."""
@@ -229,7 +218,7 @@ class Registry(EditableView):
 
         This accepts a pending edit to the config or the lock file, and the hints that servers declare now.
         """
-        await self._on_loop(self._reload)
+        await self._on_loop(self._sources.reload)
 
     async def indexed(self) -> None:
         """Wait until search by meaning covers the current tools, or the embedder has failed: see `diagnostics`.
@@ -257,31 +246,17 @@ class Registry(EditableView):
         return await self._on_loop(lambda: self._require_servers(id).stop(id))
 
     def _require_servers(self, id: str) -> ServerSource:
-        if self._servers is None:
+        if self._sources.servers is None:
             raise ValueError(f'There is no server "{id}": the registry has no config.')
-        return self._servers
+        return self._sources.servers
 
     # Servers and skills that are added while it runs
 
     async def _add_server(self, id: str, entry: Mapping[str, Any]) -> ServerStatus:
-        return await (await self._live_config()).add_server(id, entry)
+        return await (await self._sources.live_config()).add_server(id, entry)
 
     async def _remove_server(self, id: str) -> None:
-        await (await self._live_config()).remove_server(id)
-
-    async def _live_config(self) -> LiveConfig:
-        """A registry without a config gets an empty one at first use."""
-        await asyncio.shield(asyncio.wrap_future(self._state.opening))
-        if self._servers is None:
-            await self._state.runner.threads.run(import_module, "skillrack.live_config")
-        from skillrack.live_config import LiveConfig
-
-        for source in self._server_sources(self._context, always=True) if self._servers is None else ():
-            await self._add_source(source)
-        self._require_running()
-        config = self._state.source(LiveConfig)
-        assert config
-        return config
+        await (await self._sources.live_config()).remove_server(id)
 
     def _add_skill(self, text: str) -> Tool:
         from skillrack.sources.skills import from_text
@@ -289,105 +264,21 @@ class Registry(EditableView):
         return self._tool_of(self._skills().add(from_text.read(text, "add_skill()")))
 
     def _skills(self) -> SkillSource:
-        from skillrack.sources.skills.source import SkillSource
+        return self._sources.skills()
 
-        with self._skills_lock:
-            if (skills := self._state.source(SkillSource)) is None:
-                skills = SkillSource((), self._context, self._sandbox)
-                self._state.sources.append(skills)
-            return skills
-
-    # Sources
+    # Opening and closing
 
     async def _open(self, runner: LoopRunner) -> None:
-        state = self._state
-        state.open(runner)
-        self._servers = None
+        self._state.open(runner)
         self._closing = None
-        self._watcher = Watcher(state.catalog)
-        context = self._context = SourceContext(
-            state.catalog, runner, self._watcher.add if self._watch else lambda _: None
-        )
         try:
-            if self._store_url is not None:
-                state.store = await runner.threads.run(connect_store, self._store_url, runner.threads)
-            state.catalog.update([*compact.bindings(), reader.binding(state.store)])
-            # The servers come first, so that they start while the rest loads.
-            for create_sources in (self._server_sources, self._local_sources):
-                # In a thread, because importing a source would stall the host's loop.
-                for source in await runner.threads.run(create_sources, context):
-                    await self._add_source(source)
-            for source in state.sources:
-                await source.wait_ready()
-            if self._embedder is not None:
-                await self._add_source(await runner.threads.run(self._indexer, self._embedder))
+            await self._sources.open()
         except BaseException:
             await self._close()
             runner.threads.close()
             raise
         finally:
-            state.opening.set_result(None)
-
-    async def _add_source(self, source: Source) -> None:
-        if not self._state.closed:
-            self._state.sources.append(source)
-            await source.load()
-
-    def _server_sources(self, context: SourceContext, *, always: bool = False) -> list[Source]:
-        if not always and not self._configs and not self._plugin_folders and self._lock_path is None:
-            return []
-        with collector_paused():
-            from skillrack.live_config import LiveConfig
-            from skillrack.sources.mcp.source import ServerSource
-
-        elicit = self._scope.elicit
-        ask = partial(context.runner.threads.call, elicit) if elicit else None
-        self._servers = ServerSource(context, ask, lazy=self._lazy)
-        trusted = self._policy.tier == "full"
-        configs = list(self._configs)
-        if self._plugin_folders:
-            from skillrack.plugins.servers import plugin_origin
-
-            # After the configs, whose servers win when two have the same id.
-            configs += map(plugin_origin, self._plugin_folders)
-        if self._lock_path is not None:
-            from skillrack.config.lock_origin import lock_origin
-
-            configs.append(lock_origin(self._lock_path))
-        config = LiveConfig(configs, context, self._state, self._servers, self._scope.approve, trusted=trusted)
-        return [config, self._servers]
-
-    def _local_sources(self, context: SourceContext) -> list[Source]:
-        sources: list[Source] = [self._functions.attach(context), ProgramSource(context), self._tenants]
-        folders: list[str | Layout] = list(self._skill_roots)
-        if self._plugin_folders:
-            from skillrack.plugins.layout import PluginLayout
-
-            folders += map(PluginLayout, self._plugin_folders)
-        skills = None
-        if folders or self._sandbox.current:
-            from skillrack.sources.skills.source import SkillSource
-
-            skills = SkillSource(folders, context, self._sandbox)
-            sources.append(skills)
-        return [*sources, ScriptSource(self._sandbox, skills, context)]
-
-    def _indexer(self, embedder: Embedder) -> Source:
-        with requires_extra("semantic", "Search by meaning"):
-            from skillrack.search.semantic.indexer import Indexer
-
-        state = self._state
-        indexer = Indexer(embedder, state.catalog, state.runner, state.subscribers)
-        state.set_indexer(indexer)
-        return indexer
-
-    async def _reload(self) -> None:
-        for source in self._state.sources:
-            await source.load()
-        for source in self._state.sources:
-            await source.wait_ready()
-
-    # Closing
+            self._state.opening.set_result(None)
 
     def _require_closed(self) -> None:
         if self._runner_to_close():
@@ -402,7 +293,7 @@ class Registry(EditableView):
             return state.runner
         # The servers ended with the loop's tasks, and only threads are left.
         state.closed = True
-        self._watcher.close()
+        self._sources.stop_watching()
         state.runner.close()
         return None
 
@@ -410,14 +301,8 @@ class Registry(EditableView):
         # One task does the work, so that a second caller waits for it and a cancelled caller does not interrupt it.
         if self._closing is None:
             self._state.closed = True
-            self._closing = asyncio.create_task(self._close_sources())
+            self._closing = asyncio.create_task(self._sources.aclose())
         await asyncio.shield(self._closing)
-
-    async def _close_sources(self) -> None:
-        runner = self._state.runner
-        await asyncio.gather(runner.threads.run(self._watcher.close), *(each.aclose() for each in self._state.sources))
-        await self._state.store.aclose()
-        await runner.cancel_tasks()
 
 
 def _as_list(given: Any) -> list[Any]:
