@@ -33,7 +33,8 @@ class Authority:
     def handled_by_authority(self, body):
         if OPTIONS is None:
             return False
-        url, base = urlsplit(self.path), f"http://{self.headers['Host']}"
+        url = urlsplit(self.path)
+        base = f"http://{self.headers['Host']}"
         issuer = f"{base}/other" if os.path.exists(OPTIONS.get("moved", "")) else base
         if url.path.startswith("/.well-known/oauth-protected-resource"):
             resource = f"{base}/mcp{OPTIONS.get('query', '')}"
@@ -67,7 +68,8 @@ class Authority:
             basic = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
             if SECRET not in (form.get("client_secret"), basic.partition(":")[2]):
                 return self.json({"error": "invalid_client"}, 401)
-            scope, tokens = form.get("scope", ""), {}
+            scope = form.get("scope", "")
+            tokens = {}
         elif is_valid(given := form.get("code") or form["refresh_token"]):
             scope = scopes.pop(given)
             tokens = {"refresh_token": issue("refresh", scope)}

@@ -20,7 +20,8 @@ MAX_LOGINS = 3
 def auth():
     """What a user would write for this scenario."""
     if SCENARIO == "auth/basic-cimd":
-        document, back = "https://conformance-test.local/client-metadata.json", "http://127.0.0.1:0/callback"
+        document = "https://conformance-test.local/client-metadata.json"
+        back = "http://127.0.0.1:0/callback"
         return {"grant": "authorization_code", "client_id": document, "redirect_uri": back}
     if SCENARIO == "auth/pre-registration":
         return {"grant": "authorization_code", "client_id": GIVEN["client_id"], "client_secret": GIVEN["client_secret"]}

@@ -335,7 +335,8 @@ async def test_an_address_where_nothing_answers_is_a_diagnostic():
 
 
 async def test_a_redirect_is_followed_within_the_origin_alone(remote):
-    server, elsewhere = remote(), remote(era="new")
+    server = remote()
+    elsewhere = remote(era="new")
     async with registry_of({"url": server.url.replace("/mcp", "/moved"), "headers": {"X-Key": "key"}}) as registry:
         assert not (await registry.call("s__write")).is_error
         assert "not followed" in (await registry.call("s__write", do(["redirect", elsewhere.url]))).text

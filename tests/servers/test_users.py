@@ -51,7 +51,8 @@ async def test_headers_take_any_field_of_the_context(remote):
     "token", [None, "", "secret\r\nX-Admin: 1", "secret\n", "secret\0", " secret", "sécret"], ids=ascii
 )
 async def test_a_missing_or_invalid_value_is_denied_before_anyone_is_asked(remote, token):
-    server, asked = remote(), []
+    server = remote()
+    asked = []
     async with registry_of(server.entry(**PER_USER), policy=Policy(), approve=asked.append) as registry:
         view = registry.view(context=Context(user_id="a", token=token))
         result = await view.call("s__write")

@@ -136,7 +136,8 @@ class Handler(Authority, BaseHTTPRequestHandler):
         self.wfile.write(fields + b"\ndata: " + data.rstrip(b"\n") + b"\n\n")
 
     def parse_request(self):
-        self.begun, self.more_headers = False, {}
+        self.begun = False
+        self.more_headers = {}
         parsed = super().parse_request()
         if parsed and self.path.startswith("http://"):
             record(proxied=self.path)
@@ -191,7 +192,8 @@ class Handler(Authority, BaseHTTPRequestHandler):
         if self.handled_by_authority(body):
             return
         message = json.loads(body)
-        method, token = message.get("method"), self.headers.get("Authorization", "").removeprefix("Bearer ")
+        method = message.get("method")
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if self.path == "/moved":
             self.respond(307, headers={"Location": "/mcp"})
         elif REPLY == "sse" and not self.path.startswith("/messages"):

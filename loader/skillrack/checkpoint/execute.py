@@ -95,6 +95,13 @@ class Execution:
             return False
         return self.view.elicit is other.view.elicit and self.view.context == other.view.context
 
+    def same_user(self, other: Invocation) -> bool:
+        if self.context.user_id is not None or not isinstance(other, Execution):
+            return user_key(self.context) == user_key(other.context)
+        # A host without user ids tells its users apart by their views' settings. Unlike in `same_caller`, equal hooks
+        # are enough, because each client of the gateway has its own.
+        return self.view.elicit == other.view.elicit and self.view.context == other.view.context
+
     # Timeout
 
     @property

@@ -10,10 +10,8 @@ from skillrack.types.jsondata import JsonObject
 from skillrack.types.names import sanitize
 from skillrack.types.result import Result, raw_content, replace_result
 from skillrack.types.text import shorten, similar_names
-from skillrack.types.tool import Kind
+from skillrack.types.tool import COMMAND_KINDS
 from skillrack.types.words import FREE_TEXT, Word, appended_text, join_words, split_words
-
-_COMMAND_KINDS: tuple[Kind, ...] = ("skill", "prompt")
 
 
 async def expand(caller: Scope, line: str) -> Result:
@@ -24,7 +22,7 @@ async def expand(caller: Scope, line: str) -> Result:
     # Claude Code separates a plugin's name from its command with a colon, and plugins' own texts do the same.
     name = sanitize(typed_name.replace(":", "__"))
     command = scope.find(name)
-    if command is None or command.tool.kind not in _COMMAND_KINDS:
+    if command is None or command.tool.kind not in COMMAND_KINDS:
         return Result(error=_not_found(scope, name))
     text = "".join(rest)
     schema = command.tool.input_schema
@@ -36,12 +34,12 @@ async def expand(caller: Scope, line: str) -> Result:
         if free_text := text if command.entry.binding.uses_command_text else unplaced:
             arguments[FREE_TEXT] = free_text
         unplaced = ""
-    result = await CallPipeline(scope, name, arguments, kinds=_COMMAND_KINDS).run()
+    result = await CallPipeline(scope, name, arguments, kinds=COMMAND_KINDS).run()
     return _append(result, unplaced) if unplaced and not result.error else result
 
 
 def _not_found(scope: Scope, name: str) -> ToolError:
-    names = similar_names(name, (tool.name for tool in scope.callable_tools() if tool.kind in _COMMAND_KINDS))
+    names = similar_names(name, (tool.name for tool in scope.callable_tools() if tool.kind in COMMAND_KINDS))
     hint = f"Did you mean /{' or /'.join(names)}?" if names else "Use the name of a skill or a prompt."
     return ToolError("not_found", f"There is no command {shorten(f'/{name}')!r}.", {"near": names}, hint)
 

@@ -55,13 +55,17 @@ def answer_result(question: Question, answer: Any) -> JsonObject:
     if answer is None or answer is False:
         return {"action": "decline"}
     if answer is True:
-        action, content = "accept", {}
+        action = "accept"
+        content = {}
     elif not isinstance(answer, Mapping):
-        action, content = answer.action, answer.content
+        action = answer.action
+        content = answer.content
     elif answer.get("action") in _ACTIONS and "action" not in fields:
-        action, content = answer["action"], answer.get("content")
+        action = answer["action"]
+        content = answer.get("content")
     else:
-        action, content = "accept", answer
+        action = "accept"
+        content = answer
     if action != "accept" or question.url:
         return {"action": action}
     defaults = {name: field["default"] for name, field in fields.items() if "default" in field}

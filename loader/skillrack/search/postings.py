@@ -79,7 +79,8 @@ def _little_endian(scores: "array[int]") -> "array[int]":
 
 def best_first(scores: bytes, mask: bytes | None) -> Iterator[int]:
     """The positions of the scores above zero, highest first and equal ones in order. `mask` has 0 for those to skip."""
-    low, high = scores[0::2], scores[1::2]
+    low = scores[0::2]
+    high = scores[1::2]
     if mask:
         high = _and(high, mask)
     nonzero_low = low.translate(_AT_LEAST_ONE)

@@ -14,10 +14,8 @@ from skillrack.serve.request import ClientRequest
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.result import Result, raw_content
 from skillrack.types.text import did_you_mean, shorten
-from skillrack.types.tool import Tool
+from skillrack.types.tool import COMMAND_KINDS, Tool
 from skillrack.view import View, scope_of
-
-_KINDS = ("skill", "prompt")
 
 
 def user_view(view: View) -> View:
@@ -31,7 +29,7 @@ def skills_in(view: View) -> list[Tool]:
 
 def prompts_in(view: View) -> list[Tool]:
     """The skills and the servers' prompts of a user's view."""
-    return [tool for tool in scope_of(view).callable_tools() if tool.kind in _KINDS]
+    return [tool for tool in scope_of(view).callable_tools() if tool.kind in COMMAND_KINDS]
 
 
 async def list_prompts(request: ClientRequest) -> JsonObject:
@@ -66,7 +64,7 @@ async def get_prompt(calls: Calls, request: ClientRequest) -> JsonObject:
 def find(view: View, name: str) -> ToolPolicy:
     """Return a skill or a server's prompt. Raises RpcError."""
     found = scope_of(view).find(name)
-    if found is None or found.tool.kind not in _KINDS:
+    if found is None or found.tool.kind not in COMMAND_KINDS:
         hint = did_you_mean(name, (prompt.name for prompt in prompts_in(view))) or "Use one that is listed."
         raise RpcError(INVALID_PARAMS, f"There is no prompt {shorten(name)!r}. {hint}")
     return found

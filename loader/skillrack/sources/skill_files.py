@@ -14,6 +14,7 @@ from skillrack.types.result import Result
 from skillrack.types.text import shorten
 from skillrack.types.tool import builtin_tool
 
+SKILL_FILE = "SKILL.md"
 READER = Identity("builtin", "", "read_skill_file")
 FILE_PARAMETERS = {
     "skill": {"type": "string", "description": "The skill's name."},
@@ -67,7 +68,7 @@ async def _run(read_local: _ReadLocal | None, invocation: Invocation) -> Result:
     if not (view.has(skill.identity) or await view.was_invoked(skill.identity)):
         raise no_such_skill(name)
     path = posixpath.normpath(invocation.arguments["path"])
-    if path == "SKILL.md":
+    if path == SKILL_FILE:
         raise ToolError("denied", "SKILL.md is not one of the bundled files.", hint="Call the skill itself.")
     raw = await skill.remote_files.read(invocation, path)
     content = text_or_media(raw, path, f"skill://{name}/{quote(path)}")

@@ -65,6 +65,9 @@ class Invocation(Protocol):
     def same_caller(self, other: "Invocation") -> bool:
         """Whether a question about one of the two calls may be shown to the caller of the other."""
 
+    def same_user(self, other: "Invocation") -> bool:
+        """Whether one user has made both calls, perhaps through different clients or in different threads."""
+
 
 class ServerFeatures(Protocol):
     """What the gateway needs of a server beyond calls. Use it only within a call that has passed the checkpoint."""

@@ -41,7 +41,8 @@ class ToolError(Exception):
         self, code: str, message: str | None = None, details: Mapping[str, Any] | None = None, hint: str | None = None
     ) -> None:
         if message is None:
-            code, message = "execution", code
+            message = code
+            code = "execution"
         message = replace_surrogates(str(message))
         super().__init__(code, message)
         self.code = code

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["builtin", "python", "mcp", "skill", "prompt"]
+COMMAND_KINDS: tuple[Kind, ...] = ("skill", "prompt")
+"""The kinds whose result is instructions for a model. A user can run them as slash commands."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -10,6 +10,7 @@ from skillrack.protocol import metadata
 from skillrack.protocol.headers import find_param_headers
 from skillrack.schema.references import References
 from skillrack.schema.repair import repair_schema
+from skillrack.sources.mcp.features import first_problems
 from skillrack.sources.mcp.listing import REPORT_TO_AUTHOR
 from skillrack.types import jsondata, limits
 from skillrack.types.diagnostic import DiagnosticError
@@ -19,7 +20,6 @@ from skillrack.types.names import Identity, strip_server_prefix
 from skillrack.types.text import Masker, shorten
 from skillrack.types.tool import Tool, annotation_fields
 
-_MAX_PROBLEMS = 20
 _SCHEMA_ANNOTATIONS = ("title", "description", "examples", "$comment")
 _FIELDS = {"name": str, "title": str, "description": str, "annotations": dict, "execution": dict, "_meta": dict}
 
@@ -54,10 +54,7 @@ def check_all(
         except ValueError as error:
             warnings = [("server_bad_tool", f"is left out: {shorten(str(error), 300)}")]
         problems += [DiagnosticError(code, f"{label} {text}.", REPORT_TO_AUTHOR) for code, text in warnings]
-    if len(problems) > _MAX_PROBLEMS:
-        message = f"its tools have {len(problems) - _MAX_PROBLEMS} more problems."
-        problems[_MAX_PROBLEMS:] = [DiagnosticError("server_bad_tool", message, REPORT_TO_AUTHOR)]
-    return usable, problems
+    return usable, first_problems(problems, "tool", "server_bad_tool")
 
 
 def _is_app_only(raw: Any) -> bool:

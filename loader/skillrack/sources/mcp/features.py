@@ -97,10 +97,15 @@ def check_all(
         except ValueError as error:
             message = f"{label} is left out: {shorten(str(error), 300)}."
             problems.append(DiagnosticError("server_bad_feature", message, REPORT_TO_AUTHOR))
-    if len(problems) > _MAX_PROBLEMS:
-        message = f"its {noun}s have {len(problems) - _MAX_PROBLEMS} more problems."
-        problems[_MAX_PROBLEMS:] = [DiagnosticError("server_bad_feature", message, REPORT_TO_AUTHOR)]
-    return usable, problems
+    return usable, first_problems(problems, noun, "server_bad_feature")
+
+
+def first_problems(problems: list[DiagnosticError], noun: str, code: str) -> list[DiagnosticError]:
+    """Return the first problems of a listing, and one with `code` that counts the others."""
+    if len(problems) <= _MAX_PROBLEMS:
+        return problems
+    message = f"its {noun}s have {len(problems) - _MAX_PROBLEMS} more problems."
+    return [*problems[:_MAX_PROBLEMS], DiagnosticError(code, message, REPORT_TO_AUTHOR)]
 
 
 def _invisible_text(label: str) -> DiagnosticError:

@@ -6,14 +6,13 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from typing import Any
 
 from skillrack.protocol import elicitation
 from skillrack.protocol.errors import METHOD_NOT_FOUND, RpcError
 from skillrack.sources.mcp.call import ServerCall
 from skillrack.types.binding import Invocation
-from skillrack.types.call import Elicit, Question
-from skillrack.types.context import Context
+from skillrack.types.call import Question
 from skillrack.types.errors import ToolError
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
@@ -95,7 +94,7 @@ class RecentCallers:
     def add(self, invocation: Invocation) -> None:
         """Record a call that has ended."""
         latest = self._latest
-        if latest is not None and latest.view is not invocation.view and not _same_user(invocation, latest):
+        if latest is not None and latest.view is not invocation.view and not invocation.same_user(latest):
             self._others_until = self._latest_until
         self._latest = invocation
         self._latest_until = time.monotonic() + RECENT_SECONDS
@@ -110,7 +109,7 @@ class RecentCallers:
         call = next(iter(running), None)
         if call is None:
             return default
-        if self._latest is not None and now < self._latest_until and not _same_user(call.invocation, self._latest):
+        if self._latest is not None and now < self._latest_until and not call.invocation.same_user(self._latest):
             return None
         return call.ask if all(call.invocation.same_caller(other.invocation) for other in running) else None
 
@@ -128,19 +127,3 @@ class RecentCallers:
         else:
             self._timer = None
             self._latest = None
-
-
-class _CallerSettings(Protocol):
-    """The parts of an invocation's view by which a host without user ids tells its users apart."""
-
-    elicit: Elicit | None
-    context: Context
-
-
-def _same_user(one: Invocation, other: Invocation) -> bool:
-    if one.context.user_id is None:
-        # Unlike `same_caller`, this takes equal hooks for the same: the gateway's clients each have their own.
-        first = cast(_CallerSettings, one.view)
-        second = cast(_CallerSettings, other.view)
-        return first.elicit == second.elicit and first.context == second.context
-    return one.context.user_id == other.context.user_id and one.context.tenant == other.context.tenant

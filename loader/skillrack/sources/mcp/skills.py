@@ -13,6 +13,7 @@ from skillrack.protocol import metadata
 from skillrack.sources import skill_files
 from skillrack.sources.mcp import features
 from skillrack.sources.mcp.requester import Requester
+from skillrack.sources.skill_files import SKILL_FILE
 from skillrack.sources.skills import header
 from skillrack.sources.skills.skill import hidden_from
 from skillrack.types import jsondata, limits
@@ -30,7 +31,6 @@ from skillrack.types.tool import Tool, annotation_fields, object_schema
 MAX_FILES = 512
 MAX_BYTES = 16 * limits.MIB
 
-_SKILL_FILE = "SKILL.md"
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
@@ -54,7 +54,7 @@ def _check(raw: JsonObject) -> JsonObject:
         case {"resources": "dynamic"}:
             raise ValueError("its files have no digests, so they cannot be checked")
         case {"uri": str(uri), "frontmatter": {"name": str(name), "description": str()}, "resources": list(files)} if (
-            name and uri.endswith(f"/{_SKILL_FILE}")
+            name and uri.endswith(f"/{SKILL_FILE}")
         ):
             entry = {"uri": uri, "frontmatter": raw["frontmatter"]}
         case _:
@@ -83,7 +83,7 @@ def _check_file(raw: Any, folder: str) -> JsonObject:
 
 
 def _folder(entry: JsonObject) -> str:
-    return str(entry["uri"]).removesuffix(_SKILL_FILE)
+    return str(entry["uri"]).removesuffix(SKILL_FILE)
 
 
 class RemoteSkill:
@@ -143,7 +143,7 @@ class RemoteSkill:
             return raw
 
     async def _run(self, invocation: Invocation) -> Result:
-        text = (await self.read(invocation, _SKILL_FILE)).decode("utf-8-sig", errors="replace")
+        text = (await self.read(invocation, SKILL_FILE)).decode("utf-8-sig", errors="replace")
         try:
             frontmatter, body = await invocation.in_thread(header.split, text.replace("\r\n", "\n").lstrip())
         except DiagnosticError:
@@ -152,7 +152,7 @@ class RemoteSkill:
             raise await self._mismatch("the frontmatter of SKILL.md is not the one that was listed")
         origin = f'\nThis skill comes from the server "{self._identity.server}".'
         reader = invocation.view.name_of(skill_files.READER)
-        if reader and (others := [path for path in self.files if path != _SKILL_FILE]):
+        if reader and (others := [path for path in self.files if path != SKILL_FILE]):
             name = invocation.view.name_of(self._identity)
             origin += f' Its scripts cannot be run. Read its files with {reader}(skill="{name}"):'
             origin += "".join(f"\n- {path}" for path in others)

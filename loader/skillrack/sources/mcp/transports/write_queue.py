@@ -77,7 +77,8 @@ class WriteQueue:
     def flush(self) -> None:
         while not self.paused and not self._pipe.is_closing():
             if self._half_written:
-                data, self._half_written = self._half_written[1], None
+                _, data = self._half_written
+                self._half_written = None
             elif self._waiting:
                 key, (data, ending) = self._waiting.popitem(last=False)
                 self._size -= len(data)
