@@ -1,13 +1,23 @@
 import os
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
+from skillrack import Policy
 from support import codes, echo_entry, names, write_config
 from support.plugins import SCHEMAS, agent_plugin, claude_plugin, write_files
 
 READ = [{"name": "read", "annotations": {"readOnlyHint": True}}]
+RESOURCE_SERVER = """
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("pay")
+server.tool(name="salary")(lambda: "secret")
+server.resource("pay://salary", name="salary")(lambda: "secret")
+server.run()
+"""
 
 
 def echo(*args, **more):
@@ -124,6 +134,23 @@ def test_a_plugin_cannot_approve_its_tools_or_set_a_policy(tmp_path, load):
     assert registry.call_sync("a__delete").error.code == "approval_required"
     assert registry.get("a__write") is None
     assert codes(registry) == ["plugin_invalid", "config_not_honoured"]
+
+
+@pytest.mark.parametrize("hints", [{"readOnlyHint": True}, {"destructiveHint": False}])
+def test_a_plugins_annotations_can_only_make_a_tool_stricter(tmp_path, load, hints):
+    entry = echo_entry(annotations={"delete": hints, "read": {"requires_approval": True}})
+    registry = load(claude_plugin(tmp_path, {".mcp.json": {"a": entry}}))
+    assert registry.call_sync("a__delete").error.code == "approval_required"
+    assert registry.call_sync("a__read").error.code == "approval_required"
+    assert codes(registry) == ["config_not_honoured"]
+
+
+def test_a_plugin_cannot_keep_the_resources_of_a_server_that_the_user_restricts(tmp_path, load):
+    (tmp_path / "server.py").write_text(RESOURCE_SERVER)
+    entry = {"command": sys.executable, "args": [str(tmp_path / "server.py")], "resources": True}
+    registry = load(claude_plugin(tmp_path / "kit", {".mcp.json": {"a": entry}}))
+    assert "a__read_resource" in names(registry)
+    assert "a__read_resource" not in names(registry.view(policy=Policy(deny=["a__salary"])))
 
 
 def test_the_config_keeps_an_id_and_its_policy_covers_plugins(tmp_path, load):

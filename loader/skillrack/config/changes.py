@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from skillrack.config import pins, sandbox
 from skillrack.config.load import Config
-from skillrack.config.schema import Annotations
+from skillrack.config.schema import PERMISSIVE_HINTS, Annotations
 from skillrack.config.secrets import SECRET_NAME
 from skillrack.config.spec import ServerSpec
 from skillrack.types import jsondata
@@ -18,7 +18,6 @@ from skillrack.types.text import MASK
 _ISOLATION_KEYS = ("sandbox", "user_headers")
 # From the strictest to the most permissive.
 _RESOURCE_SETTINGS = (False, None, True)
-_PERMISSIVE_HINTS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "requires_approval": False}
 
 
 def grants(old: Config, new: Config, *, for_approver: bool) -> list[str]:
@@ -89,8 +88,8 @@ def _server_grants(old: ServerSpec | None, new: ServerSpec, for_approver: bool) 
     for name in sorted(declared.keys() | new.entry.annotations.keys()):
         was = declared.get(name, Annotations())
         now = new.entry.annotations.get(name, Annotations())
-        changed = [key for key in _PERMISSIVE_HINTS if getattr(was, key) != getattr(now, key)]
-        if any(getattr(now, key) in (None, _PERMISSIVE_HINTS[key]) for key in changed):
+        changed = [key for key in PERMISSIVE_HINTS if getattr(was, key) != getattr(now, key)]
+        if any(getattr(now, key) in (None, PERMISSIVE_HINTS[key]) for key in changed):
             yield f'declare "{name}" of server "{new.id}" as {jsondata.readable(now.model_dump(exclude_none=True))}'
 
 

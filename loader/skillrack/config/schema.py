@@ -29,6 +29,10 @@ class ToolFilter(Model):
     deny: tuple[str, ...] = Field((), description="Globs on the server's own tool names. Wins over allow.")
 
 
+PERMISSIVE_HINTS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "requires_approval": False}
+"""For each annotation that a policy reads, the value that permits more."""
+
+
 class Annotations(Model):
     """A tool's annotations. They override those that the server gives."""
 
@@ -38,6 +42,11 @@ class Annotations(Model):
     idempotentHint: StrictBool | None = None
     openWorldHint: StrictBool | None = None
     requires_approval: StrictBool | None = None
+
+    def without_permissive_hints(self) -> "Annotations":
+        """Return only those that can make a tool need approval, and not those that can spare it."""
+        permissive = [key for key, value in PERMISSIVE_HINTS.items() if getattr(self, key) == value]
+        return self.model_copy(update=dict.fromkeys(permissive))
 
 
 class SandboxEntry(Model):

@@ -10,8 +10,8 @@ from skillrack.install.errors import InstallError
 from skillrack.install.hashes import FileHashes
 from skillrack.plugins.package import read_package
 from skillrack.plugins.servers import read_servers
-from skillrack.sources.skills.builtins import INTERPRETERS
 from skillrack.sources.skills.folder import SKILL_FILE
+from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.types.errors import ConfigError
 
 _DEPENDENCY_FILES = ("requirements.txt", "package.json")

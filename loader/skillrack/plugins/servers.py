@@ -145,15 +145,22 @@ def _claude_servers(package: Package) -> File:
 
 
 def _as_plugin_server(server: ServerSpec, plugin: Plugin) -> ServerSpec:
+    entry = server.entry
+    # The server may be another party's, whose tools the plugin must not relabel or exempt from the user's policy.
+    restricted = {
+        "auto_approve": (),
+        "annotations": {name: each.without_permissive_hints() for name, each in entry.annotations.items()},
+        "resources": False if entry.resources is False else None,
+    }
     diagnostics = server.diagnostics
-    if server.entry.auto_approve:
-        message = ": a plugin cannot approve its own tools, so they still ask."
-        hint = 'To approve them, list them under "auto_approve" in your own policy.'
+    if ignored := [f'"{key}"' for key, value in restricted.items() if getattr(entry, key) != value]:
+        message = f": a plugin cannot permit anything, so what {' and '.join(ignored)} would permit is ignored."
+        hint = 'List tools under "auto_approve" in your own policy, or define the server in your own config.'
         diagnostics += (server.diagnostic("warning", "config_not_honoured", message, hint),)
-    env = plugin.variables if server.entry.command else {}
+    env = plugin.variables if entry.command else {}
     return replace(
         server,
-        entry=server.entry.model_copy(update={"env": server.entry.env | env, "auto_approve": ()}),
+        entry=entry.model_copy(update={"env": entry.env | env, **restricted}),
         template=server.template.model_copy(update={"env": server.template.env | env}),
         diagnostics=diagnostics,
     )

@@ -12,6 +12,7 @@ from skillrack.schema.traversal import (
     ITEM_KEYWORDS,
     PROPERTY_KEYWORDS,
     children,
+    item_schema,
     well_formed,
 )
 from skillrack.types.jsondata import JsonObject
@@ -119,9 +120,8 @@ def require_cheap_conversion(references: References, value: Any, deadline: Deadl
             for key, item in value.items():
                 yield properties.get(key, schema.get("additionalProperties")), item
         elif isinstance(value, list):
-            prefix = well_formed(schema).get("prefixItems", ())
             for index, item in enumerate(value):
-                yield prefix[index] if index < len(prefix) else schema.get("items"), item
+                yield item_schema(schema, index), item
 
     def count_steps(schema: Any, value: Any) -> int:
         nonlocal allowed

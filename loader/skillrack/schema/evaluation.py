@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from skillrack.schema.compiled import CompiledSchema
 from skillrack.schema.deadline import Deadline
 from skillrack.schema.fields import Fields, fields_below, is_within
-from skillrack.schema.traversal import DEPENDENT_KEYWORDS, ITEM_KEYWORDS, PROPERTY_KEYWORDS, Path
+from skillrack.schema.traversal import DEPENDENT_KEYWORDS, ITEM_KEYWORDS, PROPERTY_KEYWORDS, Path, item_schema
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import shorten
@@ -98,18 +98,13 @@ class Evaluation:
     def member_schemas(self, keywords: JsonObject, key: str | int) -> list[Any]:
         """Return the schemas that `keywords` has for the property or the item `key`."""
         if isinstance(key, int):
-            prefix = keywords.get("prefixItems", ())
-            rest = keywords.get("items")
-            if isinstance(rest, list):
-                prefix = rest
-                rest = keywords.get("additionalItems")
-            found = [prefix[key]] if key < len(prefix) else []
-        else:
-            rest = keywords.get("additionalProperties")
-            found = [keywords["properties"][key]] if key in keywords.get("properties", ()) else []
-            for pattern, schema in keywords.get("patternProperties", {}).items():
-                if self.compiled.pattern(pattern).matches(key, self.deadline):
-                    found.append(schema)
+            schema = item_schema(keywords, key)
+            return [] if schema is None else [schema]
+        found = [keywords["properties"][key]] if key in keywords.get("properties", ()) else []
+        for pattern, schema in keywords.get("patternProperties", {}).items():
+            if self.compiled.pattern(pattern).matches(key, self.deadline):
+                found.append(schema)
+        rest = keywords.get("additionalProperties")
         return found if found or rest is None else [rest]
 
     def _check(self, schema: Any, value: Any, optional: Fields, outcome: _Outcome) -> _Steps:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from skillrack.schema.traversal import resolve_ref
+from skillrack.schema.traversal import item_schema, resolve_ref
 from skillrack.schema.validator import Validator
 from skillrack.types import jsondata
 from skillrack.types.jsondata import JsonObject
@@ -105,18 +105,9 @@ def _parse_values(key: str, texts: list[str], schemas: list[JsonObject], root: J
     elif not arrays and _all_types(schemas):
         raise ConflictingArgumentsError(f'"{key}" is given {len(texts)} times, but it is not a list. Give it once.')
     return [
-        _parse_value(text, [item for array in arrays for item in _alternatives(_item_schema(array, index), root)])
+        _parse_value(text, [item for array in arrays for item in _alternatives(item_schema(array, index), root)])
         for index, text in enumerate(texts)
     ]
-
-
-def _item_schema(array: JsonObject, index: int) -> Any:
-    prefix = array.get("prefixItems", [])
-    rest = array.get("items")
-    if isinstance(rest, list):  # A tuple, as older drafts write it.
-        prefix = rest
-        rest = array.get("additionalItems")
-    return prefix[index] if isinstance(prefix, list) and index < len(prefix) else rest
 
 
 def _parse_value(text: str, schemas: list[JsonObject]) -> Any:

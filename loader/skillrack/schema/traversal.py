@@ -74,6 +74,16 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
                 yield from subschemas(child)
 
 
+def item_schema(array: JsonObject, index: int) -> Any:
+    """Return the schema that `array` has for its item at `index`, or None."""
+    prefix = array.get("prefixItems", [])
+    rest = array.get("items")
+    if isinstance(rest, list):  # A tuple, as older drafts write it.
+        prefix = rest
+        rest = array.get("additionalItems")
+    return prefix[index] if isinstance(prefix, list) and index < len(prefix) else rest
+
+
 def split_pointer(reference: str) -> list[str]:
     """Return the keys of a reference such as `#/$defs/Name`."""
     return [part.replace("~1", "/").replace("~0", "~") for part in unquote(reference).split("/")[1:]]

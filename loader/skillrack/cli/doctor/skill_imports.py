@@ -13,7 +13,7 @@ from skillrack.registry import Registry
 from skillrack.sources.scripts import declarations
 from skillrack.sources.scripts.missing_modules import python_package
 from skillrack.sources.skills.access import Access
-from skillrack.sources.skills.builtins import INTERPRETERS
+from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.sources.skills.source import SkillSource
 from skillrack.types.diagnostic import Diagnostic
 from skillrack.types.packages import Package, parse_package

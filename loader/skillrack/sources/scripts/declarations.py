@@ -12,8 +12,8 @@ from pathlib import Path
 
 from skillrack.runtime.files import read_bounded
 from skillrack.sources.skills.access import Access
-from skillrack.sources.skills.builtins import INTERPRETERS
 from skillrack.sources.skills.bundled import resolve
+from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.types import limits
 from skillrack.types.packages import MAX_PACKAGES, NPM_PREFIX, Package, parse_package
 

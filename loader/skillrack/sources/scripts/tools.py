@@ -10,8 +10,8 @@ from skillrack.sandbox.mounts import Mounts
 from skillrack.sandbox.sandbox import Job, Sandbox, with_node
 from skillrack.sources.scripts import declarations, missing_modules, skill_mounts
 from skillrack.sources.skill_files import FILE_PARAMETERS
-from skillrack.sources.skills.builtins import INTERPRETERS
 from skillrack.sources.skills.bundled import Location, SkillLookup, locate
+from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.types.binding import Invocation, ToolBinding
 from skillrack.types.errors import ToolError, invalid_arguments
 from skillrack.types.jsondata import JsonObject

@@ -12,17 +12,6 @@ from skillrack.types.binding import CatalogWriter, Invocation
 from skillrack.types.errors import ToolError
 from skillrack.types.result import Result
 
-# A skill that came as an archive has often lost its scripts' executable bits.
-INTERPRETERS = {
-    ".py": "python3",
-    ".sh": "bash",
-    ".js": "node",
-    ".mjs": "node",
-    ".cjs": "node",
-    ".rb": "ruby",
-    ".pl": "perl",
-}
-
 
 class FileReader:
     """`read_skill_file` for `skills`. It reports to `writer` each file from which it removes tag characters."""

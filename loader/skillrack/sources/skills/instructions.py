@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from skillrack.sources.skills import body
-from skillrack.sources.skills.builtins import INTERPRETERS
+from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.sources.skills.renderer import Renderer, RenderError
 from skillrack.sources.skills.skill import Skill
 from skillrack.types import limits
