@@ -78,7 +78,7 @@ class Scope:
 
     def find(self, name: str) -> ToolPolicy | None:
         entry = self._entry(name)
-        policy = self.policy
+        policy = self.stack.compile(self.state.config_policies)
         return policy.for_tool(entry) if entry and self._is_for_caller(policy, entry) else None
 
     def get(self, name: str) -> Tool | None:
@@ -161,7 +161,8 @@ class Scope:
         return known[key]
 
     def _entry(self, name: str) -> Entry | None:
-        entry = self.snapshot.entries.get(name)
+        self.state.require_opened()
+        entry = self.state.catalog.snapshot.entries.get(name)
         if entry is None and self.tenant and not self.is_reserved(name):
             return self.tenant.catalog.snapshot.entries.get(name)
         return entry

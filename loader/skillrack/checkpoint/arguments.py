@@ -54,7 +54,17 @@ def _not_json(error: jsondata.NotJsonError) -> ToolError:
     return invalid_arguments([(format_path(tuple(error.path)), f"it {error.reason}")])
 
 
-async def finalize_arguments(
+def finalize_if_valid(policy: ToolPolicy, arguments: JsonObject, fixed_values: list[Any]) -> bool:
+    """Drop the hidden arguments and set the fixed ones, in place. Return True if that is all that they need."""
+    if overrides := policy.overrides:
+        # Setting a nested field replaces a parent that was sent as text, so then the repairs have to come first.
+        if overrides.fixes_nested_field:
+            return False
+        overrides.apply(arguments, fixed_values)
+    return policy.entry.input_validator.is_plainly_valid(arguments)
+
+
+async def finalize_with_repairs(
     policy: ToolPolicy, arguments: JsonObject, fixed_values: list[Any], threads: ThreadPool
 ) -> JsonObject:
     """Repair `arguments`, drop the hidden ones, set the fixed ones, and validate. `arguments` may be changed.
@@ -65,14 +75,6 @@ async def finalize_arguments(
     Raises:
         ToolError: `invalid_arguments`, or `denied` if it is a hidden or fixed field that does not fit.
     """
-    validator = policy.entry.input_validator
-    overrides = policy.overrides
-    # Setting a nested field replaces a parent that was sent as text, so then the repairs have to come first.
-    if not (overrides and overrides.fixes_nested_field):
-        if overrides:
-            overrides.apply(arguments, fixed_values)
-        if validator.is_plainly_valid(arguments):
-            return arguments
     try:
         return await run_with_deadline(partial(_repair_and_validate, policy, arguments, fixed_values), threads.run)
     except jsondata.NotJsonError as error:

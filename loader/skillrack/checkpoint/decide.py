@@ -31,7 +31,7 @@ async def decide(call: PreparedCall) -> Decision:
         raise ApprovalRequiredError(approval)
     await ask_approver(scope.approve, approval, scope.state.runner.threads)
     # A person may take minutes to answer, and the tool or the policy may have changed meanwhile.
-    current = None if scope.state.closed else request.find(name)
+    current = request.find(name)
     if current is None or not current.runs_same_call_as(call.policy):
         raise ToolError("denied", f"{name} was not run: the tool or the policy changed while approval was pending.")
     _refuse_if_denied(current, call.arguments)

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
-from skillrack.checkpoint.arguments import finalize_arguments, hide_field_errors
+from skillrack.checkpoint.arguments import finalize_if_valid, finalize_with_repairs, hide_field_errors
 from skillrack.checkpoint.request import CallRequest, PreparedCall
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.types.context import CURRENT_CONTEXT, Context
@@ -14,12 +14,12 @@ from skillrack.types.text import Masker, shorten, similar_names
 
 async def prepare(request: CallRequest, name: str, arguments: dict[str, Any]) -> PreparedCall:
     """Return the call with its final arguments. `arguments` may be changed. Raises ToolError."""
-    policy = _look_up(request, name)
+    policy = request.find(name) or _raise_not_found(request, name)
     ensure_ready = policy.entry.binding.ensure_ready
     if ensure_ready and not request.dry_run and not request.parse_error and (becoming_ready := ensure_ready()):
         await _wait_until_ready(becoming_ready, name, request.timeout)
         # The call is decided on the live definition, which may differ from the cached one.
-        policy = _look_up(request, name)
+        policy = request.find(name) or _raise_not_found(request, name)
     binding = policy.entry.binding
     if binding.authorize:
         binding.authorize(request.context)
@@ -27,7 +27,8 @@ async def prepare(request: CallRequest, name: str, arguments: dict[str, Any]) ->
         raise request.parse_error
     fixed_values = policy.overrides.fixed_values(request.context) if policy.overrides else []
     try:
-        arguments = await finalize_arguments(policy, arguments, fixed_values, request.scope.state.runner.threads)
+        if not finalize_if_valid(policy, arguments, fixed_values):
+            arguments = await finalize_with_repairs(policy, arguments, fixed_values, request.scope.state.runner.threads)
         converted = await _convert(policy, arguments, request.context) if binding.convert_arguments else arguments
     except ToolError as error:
         if fixed_values:
@@ -49,11 +50,9 @@ def _scalars(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _look_up(request: CallRequest, name: str) -> ToolPolicy:
+def _raise_not_found(request: CallRequest, name: str) -> NoReturn:
     if request.scope.state.closed:
         raise ToolError("unavailable", "The registry is closed.")
-    if policy := request.find(name):
-        return policy
     names = similar_names(name, (tool.name for tool in request.scope.callable_tools()))
     hint = f"Did you mean {' or '.join(names)}?" if names else "Use one of the tools that are listed."
     raise ToolError("not_found", f"There is no tool {shorten(name)!r}.", {"near": names}, hint)

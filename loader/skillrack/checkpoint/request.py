@@ -31,6 +31,9 @@ class CallRequest:
     """Why the arguments could not be parsed. It is raised only once the tool is known to exist for this caller."""
 
     def find(self, name: str) -> ToolPolicy | None:
+        """None if this call has no such tool, or the registry is closed."""
+        if self.scope.state.closed:
+            return None
         found = self.unlisted if self.unlisted and self.unlisted.entry.name == name else self.scope.find(name)
         return None if found and self.kinds and found.tool.kind not in self.kinds else found
 

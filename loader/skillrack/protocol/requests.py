@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterator
+from itertools import chain, count
 from typing import Any
 
 from skillrack.protocol import jsonrpc
@@ -25,11 +26,10 @@ Progress = tuple[float, float | None, str | None]
 
 
 def random_ids(bits: int = SERVER_ID_BITS) -> Iterator[int]:
-    """Yield positive integers that cannot be predicted from earlier ones."""
-    while True:
-        # Read in blocks, because a system call for each request would be measurable.
-        for number in memoryview(os.urandom(256)).cast("Q"):
-            yield number >> (64 - bits) or 1
+    """Return an endless iterator of positive integers that cannot be predicted from earlier ones."""
+    # Made in blocks, because a system call or a Python call for each request would be measurable.
+    blocks = ([number >> (64 - bits) or 1 for number in memoryview(os.urandom(512)).cast("Q")] for _ in count())
+    return chain.from_iterable(blocks)
 
 
 def normalize_id(id: Any) -> int | None:
@@ -76,9 +76,6 @@ class PendingRequests:
 
     def __contains__(self, id: RequestId) -> bool:
         return id in self._futures
-
-    def __len__(self) -> int:
-        return len(self._futures)
 
     def ids(self) -> list[int]:
         return list(self._futures)

@@ -42,6 +42,7 @@ class StdioTransport(ChildProcess):
         self._framer = Framer(self._dispatcher.receive, self._reject_response)
         self._stderr = b""
         self._ending = False
+        self._waiting = 0
         self.drained.add_done_callback(lambda _: self._close())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -54,7 +55,7 @@ class StdioTransport(ChildProcess):
         id, future = self._pending.add()
         try:
             body = b'{"jsonrpc":"2.0","params":' + to_json(params)
-            self._queue.put(id, body, b',"id":%d,"method":"%b"}\n' % (id, method.encode()), len(self._pending) > 1)
+            self._queue.put(id, body, b',"id":%d,"method":"%b"}\n' % (id, method.encode()), self._waiting > 0)
         except BaseException:
             self._pending.discard(id)
             raise
@@ -62,12 +63,15 @@ class StdioTransport(ChildProcess):
         if self.stdin.is_closing():
             self._pending.discard(id)
             raise NotSentError(await asyncio.shield(self.closed))
+        self._waiting += 1
         try:
             outcome: JsonObject | Exception = await future
         except asyncio.CancelledError:
             if self._pending.discard(id) and not self._queue.withdraw(id) and method not in NOT_CANCELLABLE:
                 self._send_message(cancellation(id))
             raise
+        finally:
+            self._waiting -= 1
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
