@@ -1,5 +1,6 @@
 """Finds the subcommands, runs one, and turns whatever stops it into a message and an exit status."""
 
+import ast
 import asyncio
 import gc
 import importlib
@@ -8,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -67,9 +69,19 @@ def _app() -> typer.Typer:
     if sys.argv[1:] and sys.argv[1] in found:
         found = [sys.argv[1]]
     for name in sorted(found, key=lambda name: (*_ORDER, name).index(name)):
-        if command := getattr(importlib.import_module(f"{commands.__name__}.{name}"), "command", None):
+        if sys.argv[1:] in (["--help"], ["-h"]):
+            # The list of commands needs only their docstrings, and importing them would be a third of its time.
+            app.command(name, help=_read_docstring(name))(lambda: None)
+        elif command := getattr(importlib.import_module(f"{commands.__name__}.{name}"), "command", None):
             app.command(name, **_help(command))(_typer_command(command))
     return app
+
+
+def _read_docstring(name: str) -> str | None:
+    """The docstring of a command, from its source."""
+    module = ast.parse(Path(commands.__path__[0], f"{name}.py").read_bytes())
+    functions = (node for node in module.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
+    return next((ast.get_docstring(each) for each in functions if each.name == "command"), None)
 
 
 def _print_version(wanted: bool) -> None:

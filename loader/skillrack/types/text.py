@@ -1,6 +1,5 @@
 """Untrusted text in messages: escaping, shortening, suggestions and masking."""
 
-import html
 import json
 import re
 from collections import Counter
@@ -115,6 +114,8 @@ def _forms(secret: str) -> tuple[str, ...]:
     """The ways in which a server or a library may repeat a value: as it is, in a URL, JSON, HTML or a repr."""
     if secret.isascii() and secret.replace("-", "").replace("_", "").isalnum():
         return (secret,)
+    import html  # Only here, because its table of entities would delay every start.
+
     in_url = (encode(secret, safe, errors="replace") for encode in (quote, quote_plus) for safe in ("", "/"))
     in_json = [json.dumps(secret, ensure_ascii=escaped)[1:-1] for escaped in (True, False)]
     in_json += [text.translate(escapes) for text in in_json for escapes in _OPTIONAL_JSON_ESCAPES]
