@@ -139,3 +139,14 @@ async def test_without_pausing_the_views_approver_decides(framework, endpoint, d
         assert await host.start() == []
     assert read in host.read[0]
     assert len(runs) == bool(answer)
+
+
+@pytest.mark.parametrize(("tenant", "count"), [("acme", 2), ("other", 0)])
+async def test_an_always_holds_for_one_tenants_user(endpoint, delete, runs, tenant, count):
+    async with Registry(tools=[delete]) as registry:
+        host = OpenAIAgents(registry.view(context=Context(user_id="ann", tenant="acme")), endpoint)
+        host.script += [DELETE, [("delete", {"path": "b"})], "Done."]
+        await host.start()
+        host.view = registry.view(context=Context(user_id="ann", tenant=tenant))
+        await host.resume(True, always=True)
+    assert len(runs) == count

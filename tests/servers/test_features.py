@@ -308,3 +308,11 @@ async def test_a_huge_or_malformed_icon_does_not_cost_a_tool(unruly):
     listing = [["raw", f'{{"jsonrpc":"2.0","id":ID,"result":{{"tools":{tools}}}}}']]
     async with registry_of(unruly(on={"tools/list": listing}).entry()) as registry:
         assert registry.get("s__t").icons == ({"src": "https://a/b.png"},)
+
+
+async def test_a_tenants_user_gets_all_templates_of_the_hosts_server(unruly):
+    templates = [{"uriTemplate": f"n:{number}/{{x}}"} for number in range(1001)]
+    server = unruly(capabilities=ALL, on=lists(**answers(resources_templates_list={"resourceTemplates": templates})))
+    async with registry_of(server.entry()) as registry:
+        listed = await registry.tenant("acme").call("s__read_resource")
+    assert len(listed.structured["resourceTemplates"]) == len(templates)

@@ -19,6 +19,7 @@ from skillrack.hosts.stop_reasons import reason_not_to_run
 from skillrack.runtime.extras import requires_framework
 from skillrack.types import jsondata
 from skillrack.types.call import ApprovalRequest
+from skillrack.types.context import user_key
 from skillrack.types.jsondata import JsonObject
 from skillrack.view import View
 
@@ -162,15 +163,15 @@ def _call_key(request: ApprovalRequest, call_id: str) -> str:
 
 
 def _tool_key(request: ApprovalRequest) -> str:
-    return f"skillrack:{jsondata.digest([request.fingerprint, str(request.context.user_id)])}"
+    return f"skillrack:{jsondata.digest([request.fingerprint, *user_key(request.context)])}"
 
 
 def _is_recorded_by_0_1(run: RunContextWrapper[Any], request: ApprovalRequest) -> bool:
-    """Version 0.1 recorded an "always" under another key. That key lacks a skill's body, so it is not used for one."""
+    """Version 0.1 recorded an "always" under another key. That key covers neither a skill's body nor a tenant."""
     tool = request.tool
     definition = [tool.server, tool.name, tool.description, tool.input_schema, tool.version, tool.annotations]
     key = f"skillrack:{jsondata.digest([definition, str(request.context.user_id)])}"
-    return tool.kind in ("python", "mcp") and _is_recorded(run, key)
+    return tool.kind in ("python", "mcp") and request.context.tenant is None and _is_recorded(run, key)
 
 
 def _block(part: str | Media) -> mcp_types.ContentBlock:

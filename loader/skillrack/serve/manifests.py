@@ -4,6 +4,7 @@ import logging
 
 from skillrack.runtime.watcher import stamps
 from skillrack.serve import skill_files
+from skillrack.sources.skill_files import SKILL_FILE
 from skillrack.types import limits
 from skillrack.types.jsondata import JsonObject
 from skillrack.view import View
@@ -56,5 +57,5 @@ def _build(name: str, files: dict[str, str]) -> JsonObject:
         size += len(raw)
         if size > MAX_TOTAL_SIZE:
             raise ValueError(f"it exceeds the limit of {limits.format_size(MAX_TOTAL_SIZE)}")
-    skill = SkillCatalog(contents).skills[skill_files.file_uri(name, skill_files.SKILL_FILE)]
+    skill = SkillCatalog(contents).skills[skill_files.file_uri(name, SKILL_FILE)]
     return skill.model_dump(mode="json", exclude={"meta"})

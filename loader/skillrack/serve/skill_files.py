@@ -11,6 +11,7 @@ from skillrack.catalog.snapshot import Entry
 from skillrack.checkpoint.pipeline import CallPipeline
 from skillrack.policy.tool_policy import ToolPolicy
 from skillrack.runtime.files import read_bounded
+from skillrack.sources.skill_files import READER, SKILL_FILE
 from skillrack.types import limits
 from skillrack.types.binding import Invocation, RemoteFiles, ToolBinding
 from skillrack.types.errors import ToolError
@@ -20,11 +21,10 @@ from skillrack.types.text import shorten
 from skillrack.types.tool import builtin_tool
 from skillrack.view import View, scope_of
 
-SKILL_FILE = "SKILL.md"
 _SCHEME = "skill://"
 
 _READER = builtin_tool(
-    "read_skill_file",
+    READER.name,
     "Read a file of a skill for a client of the Skills extension.",
     {"skill": {"type": "string"}, "path": {"type": "string"}},
     ["skill", "path"],

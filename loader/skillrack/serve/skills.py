@@ -9,7 +9,6 @@ from skillrack.serve import prompts
 from skillrack.serve.manifests import ManifestCache
 from skillrack.serve.request import ClientRequest
 from skillrack.serve.skill_files import (
-    SKILL_FILE,
     SkillFileReader,
     file_uri,
     folder,
@@ -18,6 +17,7 @@ from skillrack.serve.skill_files import (
     served_remote_files,
     split_uri,
 )
+from skillrack.sources.skill_files import SKILL_FILE
 from skillrack.types.jsondata import JsonObject
 from skillrack.types.result import Result, raw_content
 from skillrack.types.text import shorten

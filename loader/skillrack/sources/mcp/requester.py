@@ -40,6 +40,7 @@ class Requester:
 
     Args:
         server_id: The server's id.
+        trusted: False for a tenant's server.
         runner: The registry's loop.
         supervisor_for: Returns the supervisor of a caller's connection. Raises ToolError.
         on_link: Called on the registry's loop when a result has a link to a resource.
@@ -48,10 +49,12 @@ class Requester:
     def __init__(
         self,
         server_id: str,
+        trusted: bool,
         runner: LoopRunner,
         supervisor_for: Callable[[Context], Supervisor],
         on_link: Callable[[], None],
     ) -> None:
+        self.trusted = trusted
         self.completes = False
         self.sends_updates = False
         self._skill_folders: tuple[str, ...] = ()

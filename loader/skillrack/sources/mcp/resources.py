@@ -71,7 +71,7 @@ class _CallerSession:
     """Sends a listing's requests on the caller's own connection."""
 
     def __init__(self, requester: Requester, invocation: Invocation) -> None:
-        self.trusted = invocation.context.tenant is None
+        self.trusted = requester.trusted
         self._requester = requester
         self._invocation = invocation
 

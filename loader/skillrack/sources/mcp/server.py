@@ -54,7 +54,9 @@ class Server:
         self._tools = ToolList(
             context, self._pin_filter, history, self._bind, lambda: self._supervisor, self._tools_changed
         )
-        self._requester = Requester(spec.id, self._runner, self._supervisor_for, lambda: self._features.link_returned())
+        self._requester = Requester(
+            spec.id, spec.trusted, self._runner, self._supervisor_for, lambda: self._features.link_returned()
+        )
         self._features = FeatureList(
             spec.id, context, self._tools, self._pin_filter, self._requester, self._complete, self._report
         )
