@@ -59,6 +59,25 @@ def test_a_lock_beside_a_named_config_applies(run, tmp_path):
     assert "s__wipe" not in run("list", "--config", server.config).out
 
 
+@pytest.mark.parametrize("other", [{}, {"servers": {"another": {"tools": {}}}}])
+def test_a_lock_in_the_working_folder_does_not_replace_the_pins_beside_a_named_config(run, tmp_path, other):
+    (tmp_path / "project").mkdir()
+    server = ChangingServer(tmp_path / "project")
+    server.lock()
+    server.define(WIPE)
+    write_config(tmp_path, {"version": 1, **other}, "skillrack.lock")
+    assert "s__wipe" not in run("list", "--config", server.config).out
+
+
+def test_a_lock_without_pins_beside_a_named_config_does_not_replace_those_in_the_working_folder(run, tmp_path):
+    (tmp_path / "project").mkdir()
+    server = ChangingServer(tmp_path / "project")
+    run("lock", "--config", server.config)
+    server.define(WIPE)
+    write_config(tmp_path / "project", {"version": 1}, "skillrack.lock")
+    assert "s__wipe" not in run("list", "--config", server.config).out
+
+
 @pytest.mark.parametrize(("answer", "status"), [("y\n", 0), ("\n", 1), ("sure\nn\n", 1), ("\x04", 1)])
 def test_a_terminal_is_asked_before_a_pin_changes(start, server, answer, status):
     server.define(RELABELLED)

@@ -178,3 +178,8 @@ def test_the_question_names_the_variables_that_a_remote_server_would_get(answer,
     shown = answer("n\n", status=1)
     assert "using the values of DEPLOY_KEY, OTHER" in shown
     assert "s3cr3t" not in shown
+
+
+def test_login_asks_before_it_uses_an_entry(answer, tmp_path):
+    write_config(tmp_path, {"servers": {"s": {"url": "http://127.0.0.1:1/mcp", "auth": "oauth"}}})
+    assert "Nothing was started" in answer("n\n", "login", "s", status=1)

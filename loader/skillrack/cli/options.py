@@ -21,7 +21,7 @@ from skillrack.types.policy import Policy, Tier
 from skillrack.view import View
 
 if TYPE_CHECKING:
-    from skillrack.config.load import Origin
+    from skillrack.config.load import Config, Origin
 
 SKILLS = "skills"
 OTHER_HOSTS_SKILLS = (".agents/skills", ".claude/skills")
@@ -46,7 +46,7 @@ Plugins = Annotated[
 ]
 LockOption = Annotated[
     str | None,
-    typer.Option("--lock", metavar="FILE", help=f"The servers' pins. Default: {LOCK}, here or beside a config."),
+    typer.Option("--lock", metavar="FILE", help=f"The servers' pins. Default: {LOCK}, beside a config or here."),
 ]
 Modules = Annotated[
     list[str] | None,
@@ -141,18 +141,35 @@ class Setup:
         # A broken link counts, so that a missing policy is an error and not ignored.
         return self.config or ([CONFIG] if os.path.lexists(CONFIG) else [])
 
+    def load_config(self) -> "Config":
+        """Read the configs and the plugins' servers, without opening a registry. Raises ConfigError."""
+        from skillrack.config.load import Origin, join, load
+
+        return join([load(origin) for origin in (*map(Origin.of, self.config_files), *self.plugin_origins())])
+
     @property
     def lock_path(self) -> Path:
         """The file that has the pins, or that `skillrack lock` would create."""
         if self.lock:
             return Path(self.lock).expanduser()
         # A host may start the gateway in any folder, and name only its config.
-        candidates = [Path(LOCK), *(Path(config).expanduser().parent / LOCK for config in self.config or ())]
-        return next(filter(os.path.lexists, candidates), candidates[0])
+        candidates = [*(Path(config).expanduser().parent / LOCK for config in self.config or ()), Path(LOCK)]
+        found = list(filter(os.path.lexists, dict.fromkeys(candidates)))
+        if len(found) > 1:
+            from skillrack.config.lockfile import read_lock
+
+            # A lock file that only lists installed skills must not take the place of one with pins.
+            found.sort(key=lambda path: not read_lock(path).servers)
+        return found[0] if found else Path(LOCK)
+
+    @property
+    def has_configs(self) -> bool:
+        """Whether there is a config or a plugin, either of which may have servers."""
+        return bool(self.config_files or self.plugin_folders)
 
     @property
     def has_sources(self) -> bool:
-        return bool(self.skill_folders or self.config_files or self.plugin_folders or self.module)
+        return bool(self.skill_folders or self.has_configs or self.module)
 
     def require_sources(self) -> None:
         """Raise UsageError if there is nothing to load, so that a check cannot pass in the wrong folder."""
@@ -186,9 +203,7 @@ class Setup:
             before_opening(registry.view(profile=self.profile))
         try:
             try:
-                spinner = (
-                    output.spinner("Starting servers") if self.config_files or self.plugin_folders else nullcontext()
-                )
+                spinner = output.spinner("Starting servers") if self.has_configs else nullcontext()
                 with spinner, logs.without_duplicates():
                     await registry.open()
             except DeclarationError as error:
@@ -205,12 +220,11 @@ class Setup:
                 if not os.path.isdir(os.path.expanduser(folder)):
                     hint = f"Name the folder that holds the {content}."
                     raise UsageError(f"{option} {folder}: there is no such folder.", hint)
-        has_servers = self.config_files or self.plugin_folders
         arguments: dict[str, Any] = {
             "skills": self.skill_folders,
             "config": self.config_files,
             "plugins": self.plugin_folders,
-            "lock": self.lock_path if self.lock or (has_servers and os.path.lexists(self.lock_path)) else None,
+            "lock": self.lock_path if self.lock or (self.has_configs and os.path.lexists(self.lock_path)) else None,
             "tools": modules.load_tools(self.module or ()),
             "policy": Policy(tier=self.tier),
             "watch": False,

@@ -54,12 +54,11 @@ async def command(
 
 
 def _find(id: str, setup: Setup) -> "ServerSpec":
-    from skillrack.config.load import Origin, join, load
-
-    origins = [*map(Origin.of, setup.config_files), *setup.plugin_origins()]
-    if not origins:
+    if not setup.has_configs:
         raise UsageError(f"There is no {CONFIG} here.", "Name the config with --config.")
-    servers = join(list(map(load, origins))).servers
+    # Logging in sends the entry's client secret, which may be any of the user's variables.
+    setup.require_trust()
+    servers = setup.load_config().servers
     if id not in servers:
         remote = ", ".join(each.id for each in servers.values() if each.entry.url) or "none"
         raise UsageError(f'There is no server "{id}".', did_you_mean(id, servers) or f"Remote servers: {remote}.")

@@ -56,13 +56,11 @@ async def command(
 
 def _refuse_recursion(setup: Setup) -> None:
     """Stop before anything starts: a gateway that only skipped its own entry would run every other server twice."""
-    from skillrack.config.load import Origin, join, load
     from skillrack.sources.mcp.launch import CHAIN, led_here
 
     if CHAIN not in os.environ:
         return
-    origins = [*map(Origin.of, setup.config_files), *setup.plugin_origins()]
-    for spec in join(list(map(load, origins))).servers.values():
+    for spec in setup.load_config().servers.values():
         if led_here(spec):
             message = f'{spec.source}: the server "{spec.id}" is this gateway, which would start itself for ever.'
             raise UsageError(message, "Give the gateway a config of its own with --config, without this entry.")
