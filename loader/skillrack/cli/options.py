@@ -74,6 +74,8 @@ ForceFlag = Annotated[bool, typer.Option("--force", help="Discard local edits.")
 
 
 class Opened(NamedTuple):
+    """An open registry, and the view that the options describe."""
+
     registry: Registry
     view: View
     """The registry under `--profile`. Calls go through this."""
@@ -116,11 +118,13 @@ class Setup:
 
     @property
     def skill_folders(self) -> list[str]:
+        """Those that are named, or else the default ones that exist."""
         others = OTHER_HOSTS_SKILLS if self.names_no_source else ()
         return self.skills or list(filter(os.path.isdir, [SKILLS, *map(SecondarySkillFolder, others)]))
 
     @property
     def plugin_folders(self) -> list[str]:
+        """Those that are named, or else the installed ones. Raises ConfigError for a damaged lock file."""
         if not self.names_no_source or not os.path.exists(LOCK):
             return self.plugin or []
         from skillrack.config.lockfile import installed_folder, read_lock
@@ -138,6 +142,7 @@ class Setup:
 
     @property
     def config_files(self) -> list[str]:
+        """Those that are named, or else the default one if it exists."""
         # A broken link counts, so that a missing policy is an error and not ignored.
         return self.config or ([CONFIG] if os.path.lexists(CONFIG) else [])
 
@@ -169,6 +174,7 @@ class Setup:
 
     @property
     def has_sources(self) -> bool:
+        """Whether there is anything to load."""
         return bool(self.skill_folders or self.has_configs or self.module)
 
     def require_sources(self) -> None:

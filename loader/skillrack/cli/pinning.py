@@ -28,9 +28,11 @@ class Drift(NamedTuple):
     """None if the server is no longer configured."""
 
     def changes(self) -> list[pins.Change]:
+        """Return the definitions that differ."""
         return pins.compare(self.pinned or {}, self.current or {})
 
     def lines(self) -> Iterator[Line]:
+        """Yield the difference, for a person to read."""
         heading: Line = [(f'server "{self.server}"', "bold")]
         if self.current is None:
             yield [*heading, ": no longer in the config"]
@@ -44,6 +46,7 @@ class Drift(NamedTuple):
                     yield ["    ", (line, "green" if line[0] == "+" else "red")]
 
     def as_json(self) -> JsonObject:
+        """Return the difference, for `--json`."""
         changes = [{**each.item._asdict(), "status": each.status, "diff": each.diff()} for each in self.changes()]
         status = "added" if self.pinned is None else "removed" if self.current is None else "changed"
         return {"server": self.server, "status": status, "changes": changes}

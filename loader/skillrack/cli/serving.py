@@ -25,6 +25,8 @@ DRAIN_SECONDS = 60
 
 @dataclass(frozen=True)
 class ServiceOptions:
+    """The options that `serve` and `connect` have besides the common ones."""
+
     compact: Annotated[bool, typer.Option("--compact", help="List only search_tools and call_tool.")] = False
     code: Annotated[bool, typer.Option("--code", help="Like --compact, with run_code for programs.")] = False
     lazy: Annotated[bool, typer.Option("--lazy", help="Start each server at its first call.")] = False
@@ -45,6 +47,7 @@ class ServiceOptions:
         return {"watch": True, "lazy": self.lazy, "store": self.store, "middleware": self._middleware()}
 
     def apply(self, view: View) -> View:
+        """Return the view that clients get."""
         return view.view(compact=self.compact, code=self.code)
 
     def _middleware(self) -> list[Middleware]:

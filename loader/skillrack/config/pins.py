@@ -74,12 +74,15 @@ def to_json(pins: ServerPins) -> JsonObject:
 
 
 class Change(NamedTuple):
+    """An item's definition before and after. None stands for an item that is not there."""
+
     item: Item
     old: str | None
     new: str | None
 
     @property
     def status(self) -> Literal["added", "changed", "removed"]:
+        """What has happened to the item."""
         return "added" if self.old is None else "removed" if self.new is None else "changed"
 
     def diff(self) -> list[str]:

@@ -7,6 +7,7 @@ from skillrack.types.errors import ConfigError
 
 
 def install_hint(extra: str) -> str:
+    """Return a sentence that says how to install `extra`."""
     return f'Run `pip install ".[{extra}]"` in a clone of skillrack, or `pip install "skillrack[{extra}] @ git+URL"`.'
 
 
