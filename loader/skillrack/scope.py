@@ -38,6 +38,8 @@ class Scope:
     tenant: TenantState | None = None
     code: bool = False
     """Whether a compact view also has run_code."""
+    in_program: bool = False
+    """Whether the calls are those of a program, which has no run_code itself."""
 
     @property
     def policy(self) -> CompiledPolicy:
@@ -112,6 +114,9 @@ class Scope:
     def has(self, identity: Identity, *, without_approval: bool = False) -> bool:
         found = self._find_identity(identity)
         return found is not None and not (without_approval and found.approval_reason)
+
+    def may_read_result_of(self, identity: Identity) -> bool:
+        return self.has(identity) or (self.in_program and identity == compact.RUN_CODE)
 
     def as_user(self) -> "Scope":
         return replace(self, invoker="user")

@@ -338,3 +338,9 @@ async def test_a_programs_large_result_stays_guarded_when_middleware_rebuilds_it
         view = registry.view(code=True)
         arguments = await stored_result(view, "run_code", code="await echo(value='ab') * 20_000")
         await assert_readable_only_with_echo(view, arguments)
+
+
+async def test_a_program_reads_the_stored_result_of_an_earlier_one(view, registry):
+    arguments = await stored_result(view, "run_code", code="'ab' * 20_000")
+    assert (await run(view, f"(await read_result(id={arguments['id']!r}))[:4]")).text == "abab"
+    assert (await registry.call("read_result", arguments)).error.code == "not_found"

@@ -29,7 +29,7 @@ class Program:
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
         # The same view without run_code, so that a program cannot start another.
-        self._scope = replace(execution.view, code=False)
+        self._scope = replace(execution.view, code=False, in_program=True)
         self._queue = CallQueue(self._scope)
         self._interpreter = Interpreter(execution.arguments["code"], self._scope, self._queue, self._on_print)
         self._printed = io.StringIO()

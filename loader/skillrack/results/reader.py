@@ -34,7 +34,7 @@ async def _read(store: Store, invocation: Invocation) -> Result:
     arguments = invocation.arguments
     id = arguments["id"]
     result = await stored.load(store, invocation.context, id)
-    if result is None or not all(map(invocation.view.has, result.tools)):
+    if result is None or not all(map(invocation.view.may_read_result_of, result.tools)):
         message = f"There is no result {shorten(id)!r}. It has expired, or the id is wrong."
         raise ToolError(
             "not_found", message, hint="A result is kept for up to an hour. Call the tool again if that is safe."

@@ -33,6 +33,9 @@ class ToolLookup(Protocol):
     def has(self, identity: Identity, *, without_approval: bool = False) -> bool:
         """Whether the tool exists for this caller and, with `without_approval`, would also run without approval."""
 
+    def may_read_result_of(self, identity: Identity) -> bool:
+        """Like `has`. A program lacks `run_code` itself, but may read what an earlier program returned."""
+
     def as_user(self) -> "ToolLookup":
         """The same caller's view for slash commands."""
 
