@@ -1,6 +1,7 @@
 """The default embedding model, downloaded once into the folder of the tests' tools."""
 
 import functools
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def _download():
 
 
 def model_folder():
+    if importlib.util.find_spec("onnxruntime") is None:
+        pytest.skip("onnxruntime is not installed; it has no wheel for Python 3.15")
     folder = _download()
     if not isinstance(folder, Path):
         pytest.skip(f"{MODEL} cannot be downloaded from the Hugging Face hub: {folder}")
