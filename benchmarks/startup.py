@@ -56,7 +56,7 @@ async def lazy(servers):
 
 
 def imports(servers):
-    import skillrack  # noqa: F401
+    from skillrack import Registry  # noqa: F401
 
     return {"lazy": since_spawn()}
 
