@@ -132,7 +132,8 @@ class Pipe(asyncio.SubprocessProtocol):
         return page["tools"] + (await self.tools(cursor=page["nextCursor"]) if page.get("nextCursor") else [])
 
     async def call(self, name, arguments):
-        return (await self.ask("tools/call", {"name": name, "arguments": arguments}))["content"][0]["text"]
+        block = (await self.ask("tools/call", {"name": name, "arguments": arguments}))["content"][0]
+        return block.get("resource", block)["text"]
 
     def send(self, **message):
         self._stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")

@@ -157,7 +157,7 @@ async def langchain(project):
     async def call(name, arguments):
         # The adapter does this in the model's step, which also lists the tools.
         await registry.check(name, arguments)
-        request = ToolCallRequest({"id": "1", "name": name, "args": arguments}, None, {}, None)
+        request = ToolCallRequest({"id": "1", "name": name, "args": arguments}, None, {"messages": []}, None)
         return (await adapter.awrap_tool_call(request, None)).content
 
     async with registry_of(project) as registry:

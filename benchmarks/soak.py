@@ -37,6 +37,8 @@ PROGRAM_SHARE = 0.05
 CALLS_BETWEEN_TENANT_CLOSINGS = 1000
 HUNG_SECONDS = 60
 SAMPLES = 10
+# The pool of programs' workers grows and shrinks, so their descriptors are left out of the count.
+DESCRIPTORS_PER_WORKER = 3
 # Between the second sample and the last. The allocator alone moves by a megabyte or two.
 FLAT_MIB = 5
 
@@ -161,13 +163,15 @@ class Soak:
                     await asyncio.sleep(0.01)
         gc.collect()
         me = psutil.Process()
-        self.samples.append((me.memory_info().rss / 2**20, me.num_fds(), threading.active_count()))
+        workers = len(me.children()) - len(self.registry.servers())
+        descriptors = me.num_fds() - workers * DESCRIPTORS_PER_WORKER
+        self.samples.append((me.memory_info().rss / 2**20, descriptors, threading.active_count(), workers))
 
 
 def problems(soak, runs):
     calls = list(enumerate(soak.outcomes))
-    (first_mib, first_fds, _) = soak.samples[1]
-    (last_mib, last_fds, _) = soak.samples[-1]
+    (first_mib, first_fds, *_) = soak.samples[1]
+    (last_mib, last_fds, *_) = soak.samples[-1]
     return {
         "calls that hung": soak.outcomes.count("hung"),
         "answers given to the wrong call": soak.outcomes.count("wrong"),
@@ -199,7 +203,7 @@ async def main(options, folder):
     print(f"{options.calls:,} calls, {soak.programs:,} of them from programs, {soak.kills:,} kills, in {seconds:.0f} s")
     print(f"{options.servers} local servers, {options.remote} remote servers, {len(soak.tenants)} tenants")
     print("outcomes:", json.dumps(dict(Counter(soak.outcomes).most_common())))
-    for label, values in zip(("MiB", "descriptors", "threads"), zip(*soak.samples, strict=True), strict=True):
+    for label, values in zip(("MiB", "descriptors", "threads", "workers"), zip(*soak.samples, strict=True), strict=True):
         print(f"{label}:", *(round(value, 1) for value in values))
     found = problems(soak, Counter(map(int, journal.read_bytes().split())))
     for label, count in found.items():

@@ -32,9 +32,12 @@ class _Restrictions:
         self.patterns = tuple(rule.tools for rule in rules if not rule.conditions)
         self.unconditional = matcher(self.patterns) if self.patterns else None
         self._conditional = [(matcher((rule.tools,)), rule) for rule in rules if rule.conditions]
+        # One test rules most tools out, which would otherwise each be tested against every rule.
+        tools = tuple(rule.tools for _, rule in self._conditional)
+        self._any_conditional = matcher(tools) if tools else None
 
     def rules_for(self, entry: Entry) -> RestrictingRules | None:
-        if not self._conditional:
+        if not (self._any_conditional and self._any_conditional.matches_any_name(entry)):
             return None
         rules = tuple(rule for tools, rule in self._conditional if tools.matches_any_name(entry))
         return restricting_rules(rules) if rules else None

@@ -15,8 +15,9 @@ class Globs:
     def __init__(self, patterns: list[str]) -> None:
         self._exact = frozenset(patterns)
         wildcards = [pattern for pattern in patterns if not is_exact(pattern)]
-        self._prefixes = tuple(pattern[:-1] for pattern in wildcards if pattern[-1] == "*" and is_exact(pattern[:-1]))
-        rest = [pattern for pattern in wildcards if pattern[:-1] not in self._prefixes or pattern[-1] != "*"]
+        prefixed = {pattern for pattern in wildcards if pattern[-1] == "*" and is_exact(pattern[:-1])}
+        self._prefixes = tuple(pattern[:-1] for pattern in prefixed)
+        rest = [pattern for pattern in wildcards if pattern not in prefixed]
         self._regex = re.compile("|".join(map(translate, rest))) if rest else None
         # One search for the patterns' literal parts rules most names out, at a tenth of the cost of trying each.
         literals = sorted({max(re.split(r"[*?]|\[.*", pattern), key=len) for pattern in rest})
