@@ -203,7 +203,9 @@ async def main(options, folder):
     print(f"{options.calls:,} calls, {soak.programs:,} of them from programs, {soak.kills:,} kills, in {seconds:.0f} s")
     print(f"{options.servers} local servers, {options.remote} remote servers, {len(soak.tenants)} tenants")
     print("outcomes:", json.dumps(dict(Counter(soak.outcomes).most_common())))
-    for label, values in zip(("MiB", "descriptors", "threads", "workers"), zip(*soak.samples, strict=True), strict=True):
+    for label, values in zip(
+        ("MiB", "descriptors", "threads", "workers"), zip(*soak.samples, strict=True), strict=True
+    ):
         print(f"{label}:", *(round(value, 1) for value in values))
     found = problems(soak, Counter(map(int, journal.read_bytes().split())))
     for label, count in found.items():
