@@ -38,7 +38,7 @@ def login(tmp_path):
     async def run(entry, *options, name="s"):
         write_config(tmp_path, {"servers": {"s": entry}})
         options = {"args": [*LOGIN_COMMAND, name, *options], "cwd": tmp_path, "env": os.environ | {"BROWSER": BROWSER}}
-        return await asyncio.to_thread(subprocess.run, **options, capture_output=True, text=True, timeout=120)
+        return await asyncio.to_thread(subprocess.run, **options, input="", capture_output=True, text=True, timeout=120)
 
     return run
 
