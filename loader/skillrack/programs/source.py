@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from skillrack.checkpoint.execute import Execution
 from skillrack.programs import limits
+from skillrack.programs.shutdown import wait_for_native_threads_at_exit
 from skillrack.runtime.loop import run_on
 from skillrack.search.compact import RUN_CODE
 from skillrack.sources.base import Source, SourceContext
@@ -86,6 +87,7 @@ class ProgramSource(Source):
             if self._closed:
                 raise _closed_error()
             if self._pool is None:
+                wait_for_native_threads_at_exit()
                 pool = AsyncMonty(
                     min_processes=0, max_processes=limits.MAX_WORKERS, checkout_timeout=limits.WORKER_WAIT_SECONDS
                 )
