@@ -238,3 +238,9 @@ def test_a_case_can_run_a_program(run, tmp_path):
     write_config(tmp_path, {"servers": {}})
     (tmp_path / "cases.yaml").write_text('cases: [{tool: run_code, arguments: {code: "20 + 22"}, expect: {text: 42}}]')
     assert "1 passed" in run("test", "cases.yaml").out
+
+
+def test_a_case_can_name_the_callers_tenant(run, module, tmp_path):
+    options = module("@tool(read_only=True)\ndef tenant(context: Context): return context.tenant")
+    (tmp_path / "cases.yaml").write_text("cases: [{tool: tenant, context: {tenant: acme}, expect: {text: acme}}]")
+    assert "1 passed" in run("test", "cases.yaml", *options).out

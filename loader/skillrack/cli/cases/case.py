@@ -14,7 +14,7 @@ from skillrack.types.jsondata import JsonObject
 from skillrack.types.text import BOOLEAN_WORDS, did_you_mean, shorten
 
 _CASE_KEYS = ("name", "tool", "arguments", "context", "invoker", "approve", "timeout", "expect")
-_CONTEXT_TEXT_KEYS = ("user_id", "token", "agent_id", "thread_id")
+_CONTEXT_TEXT_KEYS = ("user_id", "tenant", "token", "agent_id", "thread_id")
 _EXPECT_KEYS = ("text", "contains", "data", "includes", "error")
 _EXPECT_HINT = f'Under "expect:", give one or more of {", ".join(_EXPECT_KEYS)}.'
 
