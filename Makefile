@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/.installed
 	@$(BIN)/python examples/demo.py
 
+# The tests start skillrack a thousand times, and where PYTHONDONTWRITEBYTECODE is set each would compile it again.
 test: lint tools
+	$(BIN)/python -m compileall -q loader
 	$(BIN)/pytest -n auto --dist worksteal -ra --cov
 
 bench: .venv/.installed-dev tools .tools/peers/.installed

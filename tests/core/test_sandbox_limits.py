@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from skillrack import Sandbox
 from support import DEADLINE, eventually, system_tool
@@ -160,3 +162,11 @@ async def test_a_command_gets_default_signal_handling_and_no_extra_descriptors(s
     assert done.stdout.split() == ["0", "1", "2"]
     assert done.stderr == ""
     assert done.returncode == 143
+
+
+async def test_a_host_whose_libraries_start_threads_after_a_fork_can_run_commands(sandbox, any_bubblewrap):
+    processor = BatchSpanProcessor(InMemorySpanExporter())
+    try:
+        assert (await sandbox.run(["echo", "ran"])).stdout == "ran\n"
+    finally:
+        processor.shutdown()

@@ -12,6 +12,7 @@ Resource limits alone are not enough: they count memory for each process separat
 process limit to root. Control groups are rarely writable. So the totals are polled, and a sandbox past one is killed.
 """
 
+import errno
 import os
 import resource
 import select
@@ -33,8 +34,7 @@ _EXIT_SECONDS = 1
 # The kernel memory that an empty file in a tmpfs takes.
 _INODE_BYTES = 1024
 _FIELD_PREFIXES = (b"Pid", b"PPid", b"Threads", b"VmSize", b"VmSwap", b"Rss", b"Pss", b"SwapPss")
-_NS_GET_USERNS = 0xB701
-_MS_NOSUID_NODEV_REMOUNT = 2 | 4 | 32
+_RESIZE_SCRIPT = os.path.join(os.path.dirname(__file__), "resize_tmpfs.py")
 
 
 class Monitor:
@@ -90,8 +90,7 @@ class Monitor:
             return
         if self._must_resize and self._wait_for_root():
             self._open_folders()
-            for folder in self._tmpfs_folders:
-                _resize_tmpfs(self._init_pid, folder, self._tmpfs_bytes)
+            self._resize_folders()
         # The process is gone if bubblewrap has failed, and then its own error is the one to report.
         with suppress(ProcessLookupError):
             _set_resource_limits(self._init_pid, self._memory, self._max_tasks)
@@ -140,6 +139,14 @@ class Monitor:
             time.sleep(_SETUP_POLL_SECONDS)
         return False
 
+    def _resize_folders(self) -> None:
+        numbers = map(str, (self._init_pid, self._tmpfs_bytes, *self._tmpfs_folders))
+        command = [sys.executable, "-I", "-S", _RESIZE_SCRIPT, *numbers]
+        if subprocess.run(
+            command, pass_fds=self._tmpfs_folders, stdin=subprocess.DEVNULL, capture_output=True
+        ).returncode:
+            raise OSError(errno.EPERM, "the size of its temporary folders cannot be limited")
+
     def _open_folders(self) -> None:
         root = self._open(f"/proc/{self._init_pid}/root")
         self._tmpfs_folders = [self._open(f".{path}", root) for path in self._tmpfs_paths]
@@ -167,26 +174,6 @@ def _set_resource_limits(pid: int, memory: int, max_tasks: int) -> None:
         current, _ = resource.prlimit(pid, kind)
         lowest = limit if current == resource.RLIM_INFINITY else min(limit, current)
         resource.prlimit(pid, kind, (lowest, lowest))
-
-
-def _resize_tmpfs(pid: int, folder: int, size: int) -> None:
-    """Do what `--size` does, for a bubblewrap that lacks it. A child does it, as a namespace cannot be left again."""
-    import ctypes
-    import fcntl
-
-    if child := os.fork():
-        if os.waitpid(child, 0)[1]:
-            raise OSError("the size of its temporary folders cannot be limited")
-        return
-    resized = False
-    try:
-        libc = ctypes.CDLL(None)
-        mounts = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
-        if libc.setns(fcntl.ioctl(mounts, _NS_GET_USERNS), 0) == 0 and libc.setns(mounts, 0) == 0:
-            os.fchdir(folder)
-            resized = libc.mount(None, b".", None, ctypes.c_ulong(_MS_NOSUID_NODEV_REMOUNT), b"size=%d" % size) == 0
-    finally:
-        os._exit(0 if resized else 1)
 
 
 def _read_fields(path: str) -> dict[bytes, int]:
@@ -265,7 +252,7 @@ def _main(arguments: list[str]) -> int:
                 return monitor.close()
             reason = monitor.reason_to_stop() if os.getppid() == host else "the program that started it has ended"
     except OSError as error:
-        reason = str(error)
+        reason = error.strerror
     monitor.close()
     sys.stderr.write(stop_notice(reason))
     return STOPPED_STATUS
