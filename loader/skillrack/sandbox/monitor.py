@@ -252,7 +252,7 @@ def _main(arguments: list[str]) -> int:
                 return monitor.close()
             reason = monitor.reason_to_stop() if os.getppid() == host else "the program that started it has ended"
     except OSError as error:
-        reason = error.strerror
+        reason = str(error.strerror)
     monitor.close()
     sys.stderr.write(stop_notice(reason))
     return STOPPED_STATUS
