@@ -6,9 +6,10 @@ from functools import partial
 from operator import eq
 
 import corpus
-from harness import FLAT, LINEAR, Figure, Sweep, sized, typical, verify
-from interfaces import INTERFACES
+from harness import FLAT, LINEAR, Figure, Sweep, sized, typical, under, verify
+from interfaces import INTERFACES, PROVIDERS
 
+ADAPTERS = (*PROVIDERS, "openai_agents", "pydantic_ai", "langchain")
 CATALOGS = (10, 1000, 10_000)
 MESSAGES = (2000, 2_000_000, 20_000_000)
 
@@ -37,8 +38,8 @@ def write_project(folder, size):
 
 async def by_catalog(interface, size, projects):
     def is_whole(tools):
-        # Past their caps these two get the compact view.
-        return len(tools) > size or (len(tools) == 2 and interface in ("openai_chat", "gemini"))
+        # Past their caps these two get the compact view, with read_result.
+        return len(tools) > size or (len(tools) == 3 and interface in ("openai_chat", "gemini"))
 
     async with INTERFACES[interface](projects[str(size)]) as (listed, call):
         began = time.perf_counter()
@@ -64,12 +65,15 @@ async def by_message(interface, size, project):
 
 def grid(name, title, columns, sizes, measure, prepare):
     # A whole process loads the catalog, and a listing holds it.
-    def goal(interface, column):
-        return FLAT if measure is not by_message and interface != "command line" and "listing" not in column else LINEAR
+    def goals(interface, column):
+        growth = (
+            FLAT if measure is not by_message and interface != "command line" and "listing" not in column else LINEAR
+        )
+        return (growth, under(5e-3)) if column == "next listing" and interface in ADAPTERS else (growth,)
 
     return Sweep(
         name,
-        [Figure(f"{row} {each}", row, (goal(row, each),), column=each) for row in INTERFACES for each in columns],
+        [Figure(f"{row} {each}", row, goals(row, each), column=each) for row in INTERFACES for each in columns],
         [contender for row in INTERFACES for contender in sized(sizes, measure, interface=row)],
         prepare,
         title=title,
