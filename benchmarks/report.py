@@ -42,23 +42,37 @@ def setting(load):
     )
 
 
-def _compared(outcome, figure):
-    sign = -1 if figure.unit == "per second" else 1
-    ranked = sorted(outcome.samples[figure.key].items(), key=lambda item: sign * median(item[1]))
-    ours, peers, floors = ([item for item in ranked if item[0].role == role] for role in ("ours", "peer", "floor"))
+def _ranked(outcome, figure):
+    """Our contenders, the peers and the floors with their samples, each best first."""
+    ranked = sorted(outcome.samples[figure.key].items(), key=lambda item: _sign(figure) * median(item[1]))
+    return ([item for item in ranked if item[0].role == role] for role in ("ours", "peer", "floor"))
+
+
+def _sign(figure):
+    return -1 if figure.unit == "per second" else 1
+
+
+def compare(outcome, figure):
+    ours, peers, floors = _ranked(outcome, figure)
 
     def ratio(worse, better):
-        return (median(worse[0][1]) / median(better[0][1])) ** sign if worse and better else None
+        return (median(worse[0][1]) / median(better[0][1])) ** _sign(figure) if worse and better else None
+
+    return Comparison(median(ours[0][1]) if ours else None, ratio(peers, ours), ratio(ours, floors))
+
+
+def _compared(outcome, figure):
+    ours, peers, floors = _ranked(outcome, figure)
+    comparison = compare(outcome, figure)
 
     def labelled(items):
         return "; ".join(f"{contender.label}: {_spread(values, figure.unit)}" for contender, values in items)
 
-    comparison = Comparison(median(ours[0][1]) if ours else None, ratio(peers, ours), ratio(ours, floors))
     return [
         figure.title,
         _spread(ours[0][1], figure.unit) if ours else "",
         labelled(peers[:1]),
-        _times(comparison.lead),
+        times(comparison.lead),
         labelled(floors),
         *_judged(outcome, figure, comparison),
         labelled(peers[1:]),
@@ -69,7 +83,7 @@ def _by_size(outcome):
     rows = []
     for figure in outcome.benchmark.figures:
         cells, comparison = _swept(outcome, figure)
-        rows.append([figure.title, *cells, _times(comparison.growth), *_judged(outcome, figure, comparison)])
+        rows.append([figure.title, *cells, times(comparison.growth), *_judged(outcome, figure, comparison)])
     return _table(
         [outcome.benchmark.title, *(f"{size:,}" for size in _sizes(outcome)), "Growth", "Goal", "Verdict"], rows
     )
@@ -122,10 +136,10 @@ def _wording(goal, figure):
     wordings = {"lead": "lead {}", "over_floor": "at most {} the floor", "growth": "growth under {}"}
     if goal.part == "ours":
         return f"under {_amount(goal.limit, figure.unit)}"
-    return wordings[goal.part].format(_times(goal.limit))
+    return wordings[goal.part].format(times(goal.limit))
 
 
-def _times(ratio):
+def times(ratio):
     return "" if ratio is None else f"{_digits(ratio)}\N{MULTIPLICATION SIGN}"
 
 

@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import chart
 import report
 from harness import HERE, PEERS_PYTHON, TOOLS
 
@@ -52,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)} (default: peers)")
     parser.add_argument("--rounds", type=int, help="runs of each contender, instead of each benchmark's own number")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the headline ratios, as SVG")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"there is no {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
@@ -63,6 +65,8 @@ def main():
     load = os.getloadavg()[0]
     outcomes = [run(benchmark, options.rounds) for name in options.names or ["peers"] for benchmark in known[name]]
     print(report.tables(outcomes), report.setting(load), sep="\n\n")
+    if options.chart:
+        options.chart.write_text(chart.svg(outcomes), encoding="utf-8")
     return 1 if any(outcome.failed for outcome in outcomes) else 0
 
 
