@@ -146,7 +146,7 @@ async def cost(step, seconds=0.5, at_once=1):
 
 
 async def typical(call, is_right):
-    """The median time of `await call()` over a tenth of a second, which one garbage collection does not move."""
+    """The median time of `await call()` over at least 0.1 s and five calls, which one collection does not move."""
 
     async def once():
         began = time.perf_counter()
@@ -160,7 +160,8 @@ async def typical(call, is_right):
         return first
     times = []
     end = time.perf_counter() + 0.1
-    while time.perf_counter() < end:
+    # One collection can take longer than the whole period.
+    while time.perf_counter() < end or len(times) < 5:
         times.append(await once())
     return sorted(times)[len(times) // 2]
 
