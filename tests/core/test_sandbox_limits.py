@@ -82,7 +82,7 @@ async def test_the_memory_limit_is_2_gib(sandbox):
     [
         "os.fork(); os.fork(); data = b'x' * (40 * MIB)",
         "data = mmap.mmap(-1, 150 * MIB)\nfor _ in range(150): data.write(b'x' * MIB)",
-        "os.posix_fallocate(os.memfd_create('data'), 0, 150 * MIB)",
+        "import ctypes; os.posix_fallocate(ctypes.CDLL(None).memfd_create(b'data', 0), 0, 150 * MIB)",
         "os.posix_fallocate(os.open('/dev/shm/f', os.O_CREAT | os.O_WRONLY), 0, 150 * MIB)",
         "data = b'x' * (75 * MIB)\nfor number in range(30_000): os.mknod(f'/tmp/{number}')",
     ],

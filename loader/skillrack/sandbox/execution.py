@@ -6,6 +6,7 @@ A thread, because a monitor process would take as long to start as the script it
 import asyncio
 import os
 import selectors
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -110,7 +111,7 @@ def _execute(
     settings = "".join(f"--setenv\0{name}\0{value}\0" for name, value in env.items())
     # LibreOffice and others do not start for a user without an account. The host's own file names all of its users.
     account = f"sandbox:x:{os.getuid()}:{os.getgid()}::/tmp:/bin/sh\n"
-    with _memory_file(settings) as settings_fd, _memory_file(account) as account_fd:
+    with _unnamed_file(settings) as settings_fd, _unnamed_file(account) as account_fd:
         monitor = Monitor(
             arguments,
             ["--args", str(settings_fd), "--file", str(account_fd), "/etc/passwd"],
@@ -156,8 +157,9 @@ def _execute(
 
 
 @contextmanager
-def _memory_file(text: str) -> Iterator[int]:
-    with open(os.memfd_create("skillrack"), "w+b") as file:
+def _unnamed_file(text: str) -> Iterator[int]:
+    # Not os.memfd_create, which builds of Python for old C libraries lack, such as conda's.
+    with tempfile.TemporaryFile() as file:
         file.write(os.fsencode(text))
         file.seek(0)
         yield file.fileno()
