@@ -125,6 +125,17 @@ async def test_read_skill_file_serves_local_and_remote_skills_and_outlives_eithe
         assert (await registry.call("read_skill_file", {"skill": "s__pdf", "path": "data.bin"})).error is None
 
 
+async def test_reloads_in_a_row_each_get_the_current_lists(unruly):
+    turns = [["answer", {"prompts": []}]] * 8 + [["answer", {"prompts": [{"name": "hi"}]}]]
+    server = unruly(capabilities=ALL, on=lists(**{"prompts/list": [["in_turn", *turns]]}))
+    async with registry_of(server.entry()) as registry:
+        for _ in range(8):
+            assert "s__hi" not in user_names(registry)
+            await registry.reload()
+            assert codes(registry) == []
+        assert "s__hi" in user_names(registry)
+
+
 @pytest.mark.parametrize("era", ["old", "new"])
 async def test_lists_follow_the_servers_notices(unruly, era):
     prompts = [["in_turn", ["answer", {"prompts": []}], ["answer", {"prompts": [{"name": "hi"}]}]]]

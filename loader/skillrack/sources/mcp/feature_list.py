@@ -90,6 +90,7 @@ class FeatureList:
         self._not_received: set[str] = set()
         """The lists that the latest session declares and has not delivered yet."""
         self._is_current = {name: asyncio.Event() for name in _LISTS}
+        self._refresh_requested = {name: asyncio.Event() for name in _LISTS}
         self._following: dict[str, asyncio.Task[None]] = {}
         self._unanswered: Counter[str] = Counter()
         self._opening: asyncio.Task[None] | None = None
@@ -191,6 +192,8 @@ class FeatureList:
     async def refresh(self) -> None:
         """List everything again, also what has gone unanswered too often."""
         self._unanswered.clear()
+        for event in self._refresh_requested.values():
+            event.set()
         self._invalidate(_LISTS)
         await self._wait_for_all()
 
@@ -263,6 +266,7 @@ class FeatureList:
         pause = _MIN_PAUSE_SECONDS
         while name in self._stale:
             self._stale.remove(name)
+            self._refresh_requested[name].clear()
             before = self.features
             await self._list(name, supervisor, session)
             # Also if it is stale again: a server that announces a change after every listing must not delay calls.
@@ -270,7 +274,10 @@ class FeatureList:
             if self._opening and self._opening.done():
                 await self._save()
             pause = min(pause * 2, _MAX_PAUSE_SECONDS) if self.features == before else _MIN_PAUSE_SECONDS
-            await asyncio.sleep(pause)
+            # The pause limits what the server can cause, so the host's own request ends it.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._refresh_requested[name].wait()
 
     async def _list(self, name: str, supervisor: Supervisor, session: Session) -> None:
         if session.closed.done():
