@@ -8,7 +8,7 @@ import pytest
 
 from skillrack import ConfigError, LocalEmbedder, Registry, tool
 from support import DEADLINE, codes
-from support.models import model_folder
+from support.models import model_folder, require_onnxruntime
 
 DESCRIPTIONS = {
     "rent_vehicle": "Hire an automobile for a few days.",
@@ -64,6 +64,7 @@ async def test_cached_vectors_belong_to_the_models_files_and_not_to_their_folder
 
 
 async def test_a_folder_without_a_model_leaves_search_on_words(tmp_path):
+    require_onnxruntime()
     async with Registry(tools=TOOLS, embedder=LocalEmbedder(tmp_path)) as registry:
         await registry.indexed()
         assert registry.search("automobile")[0].name == "rent_vehicle"

@@ -3,7 +3,7 @@
 import pytest
 
 from support import write_skill
-from support.models import model_folder
+from support.models import model_folder, require_onnxruntime
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +31,7 @@ def test_a_model_can_be_a_folder(run):
 
 
 def test_without_the_model_search_goes_by_words_with_a_warning(run, tmp_path):
+    require_onnxruntime()
     env = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     done = run("search", "automobile", "--semantic", "--json", env=env)
     assert [tool["name"] for tool in done.json] == ["hire"]

@@ -201,7 +201,7 @@ async def test_processes_that_need_the_same_packages_install_them_once(kit, inde
     assert reports[0] == "Waiting for another call that installs lib"
     index.gate.set()
     assert await waiting == "1.0"
-    assert [process.communicate(timeout=DEADLINE)[0] for process in others] == ["1.0\n"] * 2
+    assert [process.communicate(timeout=DEADLINE)[0].splitlines()[0] for process in others] == ["1.0"] * 2
     assert index.requests.count(("GET", "/simple/lib/")) == 1
 
 

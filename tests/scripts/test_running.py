@@ -50,7 +50,10 @@ async def test_a_timeout_keeps_the_output_so_far(kit, options, call_timeout):
     async with kit.registry(**options) as registry:
         result = await registry.call("run_skill_script", RUN, timeout=call_timeout)
     assert result.error.code == "timeout"
-    assert "so far\n\n[stderr]\na warning" in result.text
+    # Python 3.15 first reports on stderr that an editable install's folder is not in the sandbox.
+    stdout, _, stderr = result.text.partition("\n\n[stderr]\n")
+    assert stdout.endswith("so far")
+    assert "a warning" in stderr
     assert result.error.details["stdout"] == "so far\n"
 
 

@@ -26,9 +26,13 @@ def _download():
     return folder
 
 
-def model_folder():
+def require_onnxruntime():
     if importlib.util.find_spec("onnxruntime") is None:
         pytest.skip("onnxruntime is not installed; it has no wheel for Python 3.15")
+
+
+def model_folder():
+    require_onnxruntime()
     folder = _download()
     if not isinstance(folder, Path):
         pytest.skip(f"{MODEL} cannot be downloaded from the Hugging Face hub: {folder}")

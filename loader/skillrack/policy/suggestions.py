@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from skillrack.policy.rules import approving_rules
@@ -73,7 +74,7 @@ def _folder_glob(name: str, value: Any, in_repository: bool) -> str:
         return _exactly(value)
     if in_repository and not any(map(posixpath.isabs, paths)):
         return "**"
-    folder = posixpath.commonprefix([path[: path.rfind("/") + 1] for path in paths])
-    folder = folder[: folder.rfind("/") + 1]
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    folder = "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
     # Not "**" at the root or without a folder, as that would match every path.
     return escape_glob(folder) + ("**" if folder.strip("/") else "*")
