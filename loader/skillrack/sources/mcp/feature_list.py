@@ -36,9 +36,6 @@ LISTING_SECONDS = 10.0
 _WAIT_SECONDS = 2.0
 # A listing may itself be what blocks or crashes the server, so it is not repeated at every restart.
 _MAX_UNANSWERED = 2
-# While a server announces changes without end, the pause between listings grows between these.
-_MIN_PAUSE_SECONDS = 0.05
-_MAX_PAUSE_SECONDS = 5.0
 
 _LISTS = ("prompts", "skills", "resources")
 
@@ -263,7 +260,7 @@ class FeatureList:
         await run_on(self._context.runner.loop, list_and_wait())
 
     async def _follow(self, name: str, supervisor: Supervisor, session: Session) -> None:
-        pause = _MIN_PAUSE_SECONDS
+        pause = listing.MIN_PAUSE_SECONDS
         while name in self._stale:
             self._stale.remove(name)
             self._refresh_requested[name].clear()
@@ -273,7 +270,7 @@ class FeatureList:
             self._is_current[name].set()
             if self._opening and self._opening.done():
                 await self._save()
-            pause = min(pause * 2, _MAX_PAUSE_SECONDS) if self.features == before else _MIN_PAUSE_SECONDS
+            pause = listing.next_pause(pause, changed=self.features != before)
             # The pause limits what the server can cause, so the host's own request ends it.
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):

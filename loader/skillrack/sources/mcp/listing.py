@@ -27,6 +27,9 @@ MAX_TENANT_BYTES = 4 * limits.MIB
 # About a millisecond of work.
 _ITEMS_PER_STEP = 500
 
+MIN_PAUSE_SECONDS = 0.05
+_MAX_PAUSE_SECONDS = 5.0
+
 
 class RequestSender(Protocol):
     """A session, or a caller's use of one."""
@@ -127,3 +130,11 @@ async def _replace_infinity_in_steps(items: list[Any]) -> list[Any]:
             await asyncio.sleep(0)
         replaced += replace_infinity(items[start : start + _ITEMS_PER_STEP])
     return replaced
+
+
+def next_pause(pause: float, *, changed: bool) -> float:
+    """Return the seconds to wait before listing again.
+
+    Some servers announce a change after every listing, so the pause doubles for as long as nothing has changed.
+    """
+    return MIN_PAUSE_SECONDS if changed else min(pause * 2, _MAX_PAUSE_SECONDS)

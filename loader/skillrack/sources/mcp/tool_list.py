@@ -17,10 +17,6 @@ from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.types.diagnostic import DiagnosticError
 from skillrack.types.errors import ToolError
 
-# Some servers announce a change after every listing. While nothing does change, the pause grows between these.
-_MIN_PAUSE_SECONDS = 0.05
-_MAX_PAUSE_SECONDS = 5.0
-
 
 class ToolList:
     """For the registry's loop only, though any thread may read the attributes.
@@ -155,11 +151,11 @@ class ToolList:
         return self._invalidations > self._invalidations_at_last_listing and bool(supervisor and supervisor.live())
 
     async def _follow_changes(self) -> None:
-        pause = _MIN_PAUSE_SECONDS
+        pause = listing.MIN_PAUSE_SECONDS
         while self._has_unlisted_changes():
             before = self.snapshot
             await self.refresh()
-            pause = min(pause * 2, _MAX_PAUSE_SECONDS) if self.snapshot is before else _MIN_PAUSE_SECONDS
+            pause = listing.next_pause(pause, changed=self.snapshot is not before)
             await asyncio.sleep(pause)
 
     async def _load_again(self) -> Exception | None:
