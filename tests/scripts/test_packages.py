@@ -10,7 +10,7 @@ import pytest
 
 from skillrack import Sandbox
 from skillrack.sandbox import environments
-from support import DEADLINE, eventually, system_tool
+from support import DEADLINE, eventually, system_tool, without_pth_notice
 
 PRINT_VERSION = "import lib; print(lib.VERSION)"
 HOST = """
@@ -201,7 +201,7 @@ async def test_processes_that_need_the_same_packages_install_them_once(kit, inde
     assert reports[0] == "Waiting for another call that installs lib"
     index.gate.set()
     assert await waiting == "1.0"
-    assert [process.communicate(timeout=DEADLINE)[0].splitlines()[0] for process in others] == ["1.0"] * 2
+    assert [without_pth_notice(process.communicate(timeout=DEADLINE)[0]) for process in others] == ["1.0\n"] * 2
     assert index.requests.count(("GET", "/simple/lib/")) == 1
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from skillrack import Policy, Registry, Sandbox, TerminalApprover, tool
-from support import names, write_skill
+from support import names, without_pth_notice, write_skill
 
 RUN = {"skill": "kit", "path": "run.py"}
 
@@ -50,10 +50,7 @@ async def test_a_timeout_keeps_the_output_so_far(kit, options, call_timeout):
     async with kit.registry(**options) as registry:
         result = await registry.call("run_skill_script", RUN, timeout=call_timeout)
     assert result.error.code == "timeout"
-    # Python 3.15 first reports on stderr that an editable install's folder is not in the sandbox.
-    stdout, _, stderr = result.text.partition("\n\n[stderr]\n")
-    assert stdout.endswith("so far")
-    assert "a warning" in stderr
+    assert "so far\n\n[stderr]\na warning" in without_pth_notice(result.text)
     assert result.error.details["stdout"] == "so far\n"
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -107,3 +108,8 @@ def echo_entry(tools=None, **more):
     """An entry for echo_server.py. By default its tools are read, write and delete, declared as such."""
     args = ["-S", str(Path(__file__).with_name("echo_server.py")), *([] if tools is None else [json.dumps(tools)])]
     return {"command": sys.executable, "args": args, **more}
+
+
+def without_pth_notice(output):
+    """Remove the line with which Python 3.15 reports that an editable install's folder is not in the sandbox."""
+    return re.sub(r"(?m)^In \S+\.pth: \S+ does not exist; skipping sys\.path append\n", "", output)
