@@ -13,7 +13,7 @@ from support.models import model_folder
 PAGES = sorted([REPO / "README.md", *(REPO / "docs").rglob("*.md")])
 # These and the pages on hosts need a model or a test runner, and run in tests/hosts.
 GUIDES = ("tutorial.md", "testing.md")
-RUNNABLE = [page for page in PAGES if page.parent.name != "hosts" and page.name not in GUIDES and blocks(page)]
+RUNNABLE = [page for page in PAGES if page.parent.name == "docs" and page.name not in GUIDES and blocks(page)]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
