@@ -14,7 +14,10 @@ MAX_VALUES = 250_000
 
 
 class MemoryStore(Store):
-    """The default Store, which keeps at most 256 MiB. Registries in one process can share one."""
+    """The default `Store`, which keeps everything in the memory of this process.
+
+    It takes no arguments. Past 256 MiB it drops the oldest values. Registries in one process can share one.
+    """
 
     def __init__(self) -> None:
         # Each table is in the order of expiry, and is cleaned from its front when it is used.

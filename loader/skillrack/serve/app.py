@@ -46,11 +46,15 @@ def create_app(
     Args:
         view: The registry or view to serve. The host opens and closes the registry. While it is opening,
             requests wait.
-        authenticate: A sync or async function that takes the request, and returns the caller's Context, or None
-            to refuse. It may also return a view, which then serves the request in place of `view`.
-        allowed_hosts: The names by which clients reach the app, besides localhost.
-        allowed_origins: The web origins whose pages may call it, besides its own.
-        secret: Replicas that share it accept the answers to one another's requests for approval.
+        authenticate: A sync or async function that takes each Starlette request, and returns the caller's Context, or
+            None to refuse. It may also return a view, which then serves the request in place of `view`. `bearer` and
+            `oidc` make such a function.
+        allowed_hosts: The hostnames by which clients reach the app, besides localhost and its IP address. A request
+            with another `Host` header gets 421, which stops DNS rebinding.
+        allowed_origins: The origins whose web pages may call the app, besides its own, such as "https://example.com".
+            No CORS headers are sent, so add Starlette's `CORSMiddleware` for them.
+        secret: At least 32 characters that sign requests for approval. Replicas that share it accept the answers to one
+            another's requests. The default is a random one. Never give it to a client.
 
     Returns:
         The app, to run or to mount in another.

@@ -63,12 +63,14 @@ def oidc(
     token for the gateway must never reach another server.
 
     Args:
-        issuer: The issuer's address. Its keys are fetched at the first request.
+        issuer: The issuer's address: https, or http on localhost. Its keys are fetched at the first request.
         audience: What the claim `aud` must contain, usually the public address of `/mcp`. Of several, one is enough.
         roles_claim: The claim with the caller's roles. A dotted name reaches into objects: "realm_access.roles".
-        scopes: The scopes that a token must have.
-        request_scopes: The scopes that clients are told to request, if those are not `scopes`.
-        public_url: The address at which clients reach `/mcp`, if the audience is not that address.
+        scopes: The scopes that a token must have, or it gets 403. "offline_access" and ".../.default" are only
+            requested, since no token has them.
+        request_scopes: The scopes that clients are told to request. The default is `scopes`.
+        public_url: The address at which clients reach `/mcp`. The default is an audience that ends in `/mcp` or names
+            an allowed host, or else the allowed host in the header `X-Forwarded-Host`, `Forwarded` or `Host`.
 
     Returns:
         The function, for `create_app`. A host's own `authenticate` may await it, and return a view for its Context.

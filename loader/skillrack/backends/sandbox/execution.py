@@ -35,15 +35,15 @@ class Job:
         cwd: The working folder. This alone does not make its contents readable.
         env: All of its environment variables. They may hold secrets.
         input: The text for its standard input.
-        writable: What it may read and change. The changes are kept.
-        readable: What it may only read.
-        hidden: What it may neither read nor change.
+        writable: The files and folders that it may read and change. The changes are kept.
+        readable: The files and folders that it may only read.
+        hidden: The files and folders that it may neither read nor change.
         immovable: Folders and links inside `writable` that it may not rename, remove or replace. The same holds for
             each path in `writable`, `readable` and `hidden`.
-        links: Other paths at which it looks for a readable file or folder, each with the real one.
+        links: Symbolic links to create for it, such as `/node_modules`, each mapped to its readable target.
         network: Whether it may use the whole network.
-        allowed_hosts: What it may reach without `network`, each as `hostname:port`. A hostname may start with `*.`, for
-            all names below it. A name must lead only to public addresses and to listed ones.
+        allowed_hosts: What it may reach although `network` is False, each as `hostname:port`. A hostname may start with
+            `*.`, for all names below it. Refuse a name that resolves to a private address, unless that is listed too.
         timeout: The seconds after which it must be killed.
         memory: The bytes that its processes and temporary files may use together.
     """
@@ -94,14 +94,25 @@ class Completed:
 
 
 class Executor(Protocol):
-    """Runs a sandbox's commands, for `Sandbox(workspace, executor=)`. It is what confines them.
+    """Runs a sandbox's commands, for `Sandbox(workspace, executor=)`.
 
-    An executor may also have `async command(job) -> list[str]`, without which `Sandbox.command` is refused. That
-    returns a command line that runs the job for as long as it lasts, with the variables and streams of its caller.
+    Nothing else confines a command, so an executor must enforce each field of the job, or refuse the job.
+
+    An executor may also have `async command(job) -> list[str]`, which `Sandbox.command` and sandboxed MCP servers need.
+    It returns a command line that runs the job with the variables and streams of the process that starts it.
     """
 
     async def run(self, job: Job) -> Completed:
-        """Run `job`, and leave none of its processes running, also when this is cancelled.
+        """Run one command, and leave none of its processes running, also when this is cancelled.
+
+        An executor that is 5 s past the job's timeout is cancelled. An exception that is not listed here is logged, and
+        fails the call with `execution`.
+
+        Args:
+            job: The command, with its limits and the paths that it may reach.
+
+        Returns:
+            Its exit status and output.
 
         Raises:
             ToolError: `unavailable` to refuse a job that asks for something that this executor cannot do.

@@ -96,20 +96,23 @@ class Sandbox:
     Args:
         workspace: The working folder, and the only one whose changes are kept. It is created at first use. Each tenant
             and each user gets a workspace of its own inside it.
-        network: True to share the host's whole network, including its loopback interface, or the only network hosts
-            that commands may reach, such as "api.example.com" and "*.example.org:443".
-        env: Environment variables for every command.
+        network: False for no network. True shares the host's whole network, including its loopback interface. A list
+            allows only those hostnames or addresses, through a proxy: "api.example.com" on ports 80 and 443,
+            "*.example.org:443" for every name below that one, or "localhost:5432" for a port of the host.
+        env: Environment variables for every command. A command can print them, and so show them to the model.
         readable: More files and folders that every command may read, at the same paths as on the host.
-        hidden: Globs for more files and folders to hide, written as in a deny rule.
-        writable: Paths, absolute or relative to `workspace`, that are not protected from callers who get that folder.
-        shared: Whether tenants and users also get `workspace` itself.
+        hidden: Globs for more files and folders to hide. As in a deny rule, `*` and `**` are the wildcards, letter case
+            is ignored, and a relative glob matches at any depth.
+        writable: Protected paths that commands may change after all, such as ".git". Each is absolute or relative to
+            `workspace`. This gives no access outside the workspace, and none to a user with a workspace of its own.
+        shared: Whether tenants and users all work in `workspace` itself, instead of in one folder each.
         packages: Packages for every command, such as "pypdf>=5" or "npm:docx". They are installed at first use.
         install: Whether to also install the packages that a skill declares or a call asks for.
-        shell: Whether the registry has the tool `run_command`.
-        files: Whether the registry has the tools `read_file`, `write_file` and `edit_file`.
-        timeout: The seconds after which a command is killed. Installing its packages does not count.
-        memory: The bytes that a command's processes and temporary files may use together.
-        executor: What runs the commands instead of the system's default. See `skillrack.extend.Executor`.
+        shell: Whether to add the tool `run_command`, which runs a bash command.
+        files: Whether to add the tools `read_file`, `write_file` and `edit_file`.
+        timeout: The seconds after which a command is killed, 120 by default. Installing its packages does not count.
+        memory: The bytes that a command's processes and temporary files may use together, 2 GiB by default.
+        executor: An `Executor` of your own, to run the commands in a container or on another machine.
 
     Raises:
         TypeError: An option has the wrong type.
@@ -181,13 +184,16 @@ class Sandbox:
         Args:
             context: The caller. One with a `tenant` or a `user_id` has a folder of its own, unless `shared` is set.
 
+        Returns:
+            The folder's absolute path.
+
         Raises:
             ToolError: `unavailable` if the folder cannot be created.
         """
         return Path(self._workspaces.prepare(context))
 
     def for_user(self, user: SandboxUser) -> Self:
-        """Return a copy whose `workspace` and commands are those of `user`, for the registry. Raises ToolError."""
+        """For internal use. Return a copy whose `workspace` and commands are those of `user`. Raises ToolError."""
         sandbox = copy.copy(self)
         sandbox._user = user
         sandbox.workspace = self.workspace_for(user.context)
@@ -201,7 +207,7 @@ class Sandbox:
         Args:
             argv: The program and its arguments. For a shell line, pass `["sh", "-c", line]`.
             input: The text to write to its standard input.
-            timeout: The seconds after which it is killed, if not the sandbox's.
+            timeout: The seconds after which it is killed. The default is the sandbox's `timeout`.
             readable: More files and folders that it may read, at the same paths as on the host.
 
         Returns:
@@ -228,7 +234,7 @@ class Sandbox:
         report: Callable[[str], None] = lambda message: None,
         caller_timed_out: Callable[[], bool] = lambda: False,
     ) -> Completed:
-        """Like `run`, for the built-in tools. `report` gets each line of progress while packages are installed."""
+        """For internal use by the built-in tools. Like `run`, and `report` gets the installer's progress."""
         await asyncio.to_thread(_check_command, argv)
         packages = list(dict.fromkeys((*(self._packages if needs.has_own_packages else ()), *needs.packages)))
         if len(packages) > MAX_PACKAGES:
@@ -258,10 +264,10 @@ class Sandbox:
         Args:
             argv: The program and its arguments.
             readable: More files and folders that it may read.
-            cwd: Its working folder, if not the workspace. This does not make the folder's contents readable.
+            cwd: Its working folder, by default the workspace. This does not make the folder's contents readable.
 
         Returns:
-            The command line. Start it with the variables from `environment`. It has none of `packages`.
+            The command line. Start it with the variables from `environment`. It does not get the sandbox's `packages`.
 
         Raises:
             ToolError: `denied` for a command on the denylist, `invalid_arguments` for an argument with a NUL

@@ -53,10 +53,12 @@ _Settings = dict[str, Any]
 
 
 class SandboxRuntimeExecutor:
-    """Runs each job under Seatbelt on macOS, and under bubblewrap on Linux. It limits no memory and no processes.
+    """The default `Executor` on macOS, which runs each job with the npm package `@anthropic-ai/sandbox-runtime`.
+
+    That package uses Seatbelt on macOS and bubblewrap on Linux. Time and output are limited, but memory is not.
 
     Args:
-        package: The folder of `@anthropic-ai/sandbox-runtime`, if its program `srt` is not on PATH.
+        package: The folder in which that package is installed. By default it is found by its program `srt` on PATH.
     """
 
     def __init__(self, package: str | os.PathLike[str] | None = None) -> None:
@@ -92,7 +94,7 @@ class SandboxRuntimeExecutor:
         return Completed(status if status >= 0 else 128 - status, stdout, stderr)
 
     async def command(self, job: Job) -> list[str]:
-        """Return a command line that runs `job`. Raises ToolError."""
+        """Return a command line that runs `job` as a long-running process, as `Executor` describes."""
         return [*module_command(__name__), json.dumps(await asyncio.to_thread(self._settings, job))]
 
     def _settings(self, job: Job) -> _Settings:

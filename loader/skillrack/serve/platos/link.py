@@ -39,8 +39,8 @@ async def connect(view: View, url: str, secret: str) -> None:
     It reconnects by itself, as long as the registry is open.
 
     Args:
-        view: The registry or view, which must be open. Each call has its roles, and the user that the platform names.
-        url: The platform's address, with http, https, ws or wss.
+        view: The open registry or view to offer. A call has the view's roles, and the user that the platform names.
+        url: The platform's address. Use https or wss, since with http or ws the secret travels unencrypted.
         secret: The secret that the platform issued for this connection.
 
     Raises:
