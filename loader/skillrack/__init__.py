@@ -1,4 +1,4 @@
-"""Skills, MCP servers and Python functions in one live registry, in which every call passes one checkpoint."""
+"""Gives an AI agent its tools (MCP servers, skills and Python functions), and asks before a risky call runs."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

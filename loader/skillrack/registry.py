@@ -43,9 +43,10 @@ ConfigSource = Location | Mapping[str, Any]
 
 
 class Registry(EditableView):
-    """Skills, MCP servers and Python functions in one live catalog. It loads only what it is given, and is a View.
+    """Skills, MCP servers and Python functions as one live list of tools. It loads only what it is given.
 
     Open it with `async with` or `with`. A skill or server that is not valid becomes a diagnostic, not an exception.
+    After it is closed, calls fail as `unavailable`, and it can be opened again.
 
     Args:
         skills: A folder of skills, or several.
@@ -232,7 +233,7 @@ class Registry(EditableView):
         return self._sources.servers.statuses() if self._sources.servers else {}
 
     def diagnostics(self) -> list[Diagnostic]:
-        """Return the current problems, the most severe first. A problem that has been fixed is not among them."""
+        """Return the current problems, the most severe first. Each is also logged once, on the logger `skillrack`."""
         self._state.require_opened()
         return self._state.catalog.diagnostics()
 
@@ -249,10 +250,7 @@ class Registry(EditableView):
             await self._indexer.load()
 
     async def indexed(self) -> None:
-        """Wait until search by meaning covers the current tools, or the embedder has failed: see `diagnostics`.
-
-        Without an embedder it returns at once.
-        """
+        """Wait until the embedder, if there is one, has embedded the current tools or has failed with a diagnostic."""
         self._state.require_opened()
         if indexer := self._indexer:
             await self._on_loop(indexer.wait)

@@ -45,6 +45,8 @@ MAX_TOTAL_SKILL_BYTES = 32 * limits.MIB
 class Tenant(EditableView):
     """One customer's or team's view: the registry's tools and its own. Get it from `registry.tenant(id)`.
 
+    It has the registry's `add_server`, `remove_server`, `add_skill`, `remove_skill` and `set_tools`, for its own tools.
+
     Attributes:
         id: The tenant's id, which is also `Context.tenant` in each of its calls.
     """

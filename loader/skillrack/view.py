@@ -54,10 +54,7 @@ class View:
         return self._scope.get(name)
 
     def instructions(self) -> str:
-        """Return text for a system prompt: about the sandbox and from each server, if they have a tool in this view.
-
-        A server's text is under its id, and together those have at most 20,000 characters. Without any, it is empty.
-        """
+        """Return text for a system prompt: about the sandbox and from each server, if they have a tool in this view."""
         return kept.instructions if (kept := self._scope.kept_listing()) else self._scope.instructions()
 
     def search(
@@ -238,7 +235,7 @@ class View:
 
         Args:
             server: The server's id.
-            redirect_uri: The host's https or loopback address to which the browser comes back.
+            redirect_uri: Your https or loopback address to which the browser comes back.
 
         Raises:
             ValueError: The view has no such server.
@@ -317,7 +314,7 @@ class Conversation(View):
         """Make the destinations in a message known.
 
         Args:
-            text: Only the user's own words, without any file, page or skill that the host adds to them.
+            text: Only the user's own words, without any file, page or skill that your program adds to them.
         """
         from skillrack.core.policy import destinations
 

@@ -90,7 +90,7 @@ class Question:
         requested_schema: The JSON Schema of the form.
         url: The page to visit, in place of a form.
         context: The caller whose call caused the question, if that is known.
-        key: The server's name for the question in `inputRequests`, from 2026 on.
+        key: The server's name for the question in `inputRequests`, with protocol 2026-07-28.
     """
 
     server: str
@@ -108,7 +108,9 @@ class Proceed(Protocol):
 
 
 Middleware = Callable[[Call, Proceed], Awaitable[Result]]
+"""Runs around every call. It returns what `await proceed(call)` gave, or another Result, or raises ToolError."""
 Approver = Callable[[ApprovalRequest], bool | Approval | Awaitable[bool | Approval]]
+"""Returns True or an Approval to run the call. Raise ToolError to tell the model why not. Sync or async."""
 Elicit = Callable[[Question], Any]
 """Returns the form's values, True to accept a page, None to decline, or an `mcp_types.ElicitResult`. Sync or async."""
 OnProgress = Callable[[float, float | None, str | None], Any]

@@ -14,7 +14,7 @@ CURRENT_CONTEXT: ContextVar["Context | None"] = ContextVar("skillrack_context", 
 
 @dataclass(frozen=True, kw_only=True, init=False)
 class Context:
-    """The caller, as the host states it. It never comes from a model's arguments and never appears in a schema.
+    """The caller, as your program states it. It never comes from a model's arguments and never appears in a schema.
 
     Args:
         user_id: The user. Approvals are bound to it.
@@ -22,7 +22,7 @@ class Context:
         token: The user's credential, for `user_headers`. It is never printed or logged.
         agent_id: The agent, for the audit log and traces.
         thread_id: The conversation.
-        metadata: Anything else that the host's own functions and fixed arguments need.
+        metadata: Anything else that your own functions and fixed arguments need.
         execution_id: The id of one call. The registry sets a new one for each call.
         parent_execution_id: The id of the call whose tool made this call.
         tenant: The customer or team that the user belongs to. Approvals, limits and stored results are bound to it.

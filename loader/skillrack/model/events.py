@@ -77,3 +77,4 @@ class CallFinished:
 
 
 Event = CatalogChanged | ServerStateChanged | CallFinished
+"""What `subscribe` delivers: CallFinished in the caller's task, and the others on the registry's loop."""

@@ -56,7 +56,7 @@ class Result:
         error: Why the call failed, or None.
         duration: Seconds, from the checkpoint's start to its end.
         usage: Tokens, where the tool reports them.
-        decision: What the checkpoint decided.
+        decision: "allowed", "approved", "approval_required", "denied" or "refused" (a bad name or arguments).
         meta: The `_meta` of a server's result.
     """
 

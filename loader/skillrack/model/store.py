@@ -9,7 +9,7 @@ MAX_STORED_BYTES = 256 * limits.MIB
 
 
 class Store(Protocol):
-    """Keeps what the replicas of a host must share: large results, valid approvals, rate limits and users' logins.
+    """Keeps what replicas must share: large results, valid approvals, rate limits and users' logins.
 
     The registry calls these methods from any thread and event loop. If one raises, or takes more than 15 s, the call
     that needed it fails as `unavailable`. The registry never closes a store that it was given.

@@ -20,7 +20,7 @@ class Tool:
     Attributes:
         name: Unique in the registry, and valid for model providers.
         title: A name for people.
-        kind: Where the tool comes from.
+        kind: "python", "mcp", "skill", "prompt" (a server's) or "builtin".
         description: What a model chooses the tool by.
         input_schema: The JSON Schema of its arguments, without those that the view's policy hides or fixes.
         output_schema: The JSON Schema of its structured result, if it has one.
