@@ -1,10 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-windows test-lowest test-conflicts test-frameworks quick bench lint lint-native tools
+.PHONY: demo docs test test-windows test-lowest test-conflicts test-frameworks quick bench lint lint-native tools
 
 demo: .venv/.installed
 	@$(BIN)/python examples/demo.py
+
+# Builds the manual into site/. A broken link is an error.
+docs: .venv/.installed .tools/docs/.installed
+	$(BIN)/python docs/reference/make_cli.py > .tools/docs/cli.md
+	PATH="$(CURDIR)/.tools/docs/bin:$$PATH" zensical build --clean --strict
+	@echo "Read it with: python -m http.server --bind 127.0.0.1 --directory site"
 
 # The tests start skillrack a thousand times, and where PYTHONDONTWRITEBYTECODE is set each would compile it again.
 test: lint tools
@@ -77,6 +83,11 @@ $(BIN)/python:
 .tools/python/.installed: tests/tools/requirements.txt
 	$(PYTHON) -m venv .tools/python
 	.tools/python/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+.tools/docs/.installed: docs/requirements.txt
+	$(PYTHON) -m venv .tools/docs
+	.tools/docs/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 .tools/windows/.installed: tests/tools/windows.sh .venv/.installed-dev

@@ -1,7 +1,7 @@
 """What tools cost a conversation, priced with the provider's cache: python benchmarks/cache.py [FOLDER]
 
 FOLDER has the tools.jsonl and model_queries.jsonl that recall.py describes. Without it, they are generated.
-docs/benchmarks.md has the method.
+benchmarks/README.md has the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Measure skillrack beside its peers, and print Markdown. docs/benchmarks.md has the method."""
+"""Measure skillrack beside its peers, and print Markdown. benchmarks/README.md has the method."""
 
 import argparse
 import importlib

@@ -1,67 +1,64 @@
+"""The manual is complete, and agrees with the source. `make docs` checks the links inside it."""
+
 import re
-import subprocess
-import sys
+import tomllib
 
 import pytest
 
 import skillrack
 from skillrack import extend, hosts, middleware, serve
-from support import REPO, system_tool
-from support.docs import blocks, run_page
-from support.models import model_folder
+from support import REPO
 
-PAGES = sorted([REPO / "README.md", *(REPO / "docs").rglob("*.md")])
-# These and the pages on hosts need a model or a test runner, and run in tests/hosts.
-GUIDES = ("tutorial.md", "testing.md")
-RUNNABLE = [page for page in PAGES if page.parent.name == "docs" and page.name not in GUIDES and blocks(page)]
+DOCS = REPO / "docs"
+OUTSIDE_THE_SITE = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "benchmarks/README.md"]
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_the_python_blocks_run_in_a_new_project(page, tmp_path):
-    subprocess.run([sys.executable, "-m", "skillrack", "init"], cwd=tmp_path, check=True, capture_output=True)
-    for number, skill in enumerate(blocks(page, "markdown")):
-        (tmp_path / f"skills/{number}").mkdir()
-        (tmp_path / f"skills/{number}/SKILL.md").write_text(skill)
-    if page.name == "config.md":
-        (tmp_path / "mcp_config.json").write_text(blocks(page, "json")[0])
-    if page.name == "sandbox.md":
-        system_tool("bwrap")
-    if page.name == "search.md":
-        model_folder()
-    run_page(page, tmp_path)
+def read(path):
+    return (REPO / path).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+@pytest.mark.parametrize("name", OUTSIDE_THE_SITE)
+def test_links_lead_somewhere(name):
+    page = REPO / name
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", read(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
-def test_every_public_name_and_server_key_is_documented():
+def test_the_sites_navigation_has_exactly_the_pages():
+    listed = re.findall(r"[\w/-]+\.md", str(tomllib.loads(read("zensical.toml"))["project"]["nav"]))
+    assert sorted(listed) == sorted(page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md"))
+
+
+def test_the_index_links_to_every_page():
+    indexes = {DOCS / "README.md", DOCS / "integrations/README.md"}
+    linked = {index.parent / path for index in indexes for path in re.findall(r"\(([\w/-]+\.md)\)", read(index))}
+    assert set(DOCS.rglob("*.md")) - linked == {DOCS / "README.md"}
+
+
+def test_the_api_reference_has_every_public_name():
+    packages = (skillrack, extend, hosts, middleware, serve)
+    public = {f"{package.__name__}.{name}" for package in packages for name in package.__all__}
+    assert public - set(re.findall(r"skillrack[\w.]*\w", read("docs/reference/api.md"))) == set()
+
+
+def test_the_config_reference_has_every_key_of_a_server():
     from skillrack.sources.config.schema import ServerEntry
 
-    api, config = ((REPO / "docs" / name).read_text() for name in ("api.md", "config.md"))
-    public = [name for package in (skillrack, extend, hosts, middleware, serve) for name in package.__all__]
-    members = [name for owner in (skillrack.Registry, skillrack.Tenant) for name in dir(owner) if name[0] != "_"]
-    assert [name for name in public + members if not re.search(rf"[` .]{name}[`(]", api)] == []
-    assert [key for key in ServerEntry.model_fields if f"`{key}`" not in config] == []
-
-
-def test_the_readme_links_to_every_page():
-    readme = (REPO / "README.md").read_text()
-    assert [page.name for page in (REPO / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [key for key in ServerEntry.model_fields if f"`{key}`" not in read("docs/reference/config.md")] == []
 
 
 def test_the_changelog_has_an_entry_for_this_version():
-    assert f"\n## {skillrack.__version__}\n" in (REPO / "CHANGELOG.md").read_text()
+    assert f"\n## {skillrack.__version__}\n" in read("CHANGELOG.md")
 
 
-def test_every_path_that_the_architecture_names_exists():
-    files = [path.as_posix() + "/" * path.is_dir() for path in (*REPO.glob("*"), *REPO.glob("[!.]*/**/*"))]
-    named = re.findall(r"`([a-z_/]+(?:\.py|/))`", (REPO / "docs/architecture.md").read_text())
-    assert len(named) > 30
-    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/internals/architecture.md"])
+def test_every_path_that_a_page_for_contributors_names_exists(page):
+    named = re.findall(r"`([a-z_/]+(?:\.py|/))`", read(page))
+    assert len(named) > 10
+    assert [
+        name for name in named if not any((root / name).exists() for root in (REPO, REPO / "loader/skillrack"))
+    ] == []

@@ -10,7 +10,7 @@ DOCS = REPO / "docs"
 # The integrations and the tutorial need a model, and are followed in tests/hosts.
 PAGES = [
     page
-    for page in sorted(DOCS.glob("*/*.md"))
+    for page in [REPO / "README.md", *sorted(DOCS.glob("*/*.md"))]
     if page.parent.name not in ("integrations", "hosts") and page.name != "tutorial.md"
 ]
 
