@@ -11,7 +11,7 @@ DOCS = REPO / "docs"
 PAGES = [
     page
     for page in [REPO / "README.md", *sorted(DOCS.glob("*/*.md"))]
-    if page.parent.name not in ("integrations", "hosts") and page.name != "tutorial.md"
+    if page.parent.name != "integrations" and page.name != "tutorial.md"
 ]
 
 

@@ -19,7 +19,7 @@ from hosts.endpoint import Endpoint, declared, objects
 from hosts.replies import PICTURE, results
 from servers.test_features import FEATURED
 from support import REPO, TOOLS, notes_entry, write_config, write_skill
-from support.docs import FRAMEWORK_PAGES, blocks
+from support.manual import FRAMEWORK_PAGES, blocks
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -111,7 +111,7 @@ def page(request):
 @pytest.fixture(scope="module")
 def environment(page):
     """An environment with skillrack and the packages of the page's `pip install` line."""
-    text = (REPO / "docs/hosts" / f"{page}.md").read_text(encoding="utf-8")
+    text = (REPO / "docs/integrations" / f"{page}.md").read_text(encoding="utf-8")
     packages = re.search(r"`pip install ([^`]+)`", text)[1].replace("'", "").split()
     folder = TOOLS / "frameworks" / page
     uv("venv", "--allow-existing", "--python", sys.executable, folder)
@@ -130,7 +130,7 @@ def run(page, environment, tmp_path_factory):
     # The braces reach the server's instructions, which a framework must not take for a template.
     featured = FEATURED | {"args": [*FEATURED["args"], "{one}"]}
     write_config(folder, {"servers": {"notes": notes_entry(folder), "s": featured}})
-    (code,) = blocks(REPO / "docs/hosts" / f"{page}.md")
+    (code,) = blocks(REPO / "docs/integrations" / f"{page}.md")
     files = {"page.py": code, "schema.json": json.dumps(SCHEMA), "picture.txt": PICTURE.data}
     for name, text in (files | dict.fromkeys(("old.md", "kept.md", "log.jsonl"), "")).items():
         (folder / name).write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The pages in docs/hosts and examples/chat.py, run in a new project against the scripted endpoint."""
+"""The pages in docs/integrations and examples/chat.py, run in a new project against the scripted endpoint."""
 
 import json
 import os
@@ -9,9 +9,9 @@ import pytest
 
 from servers.test_features import FEATURED
 from support import REPO, notes_entry, write_config, write_skill
-from support.docs import FRAMEWORK_PAGES, blocks, run_page
+from support.manual import FRAMEWORK_PAGES, blocks, follow
 
-PAGES = REPO / "docs" / "hosts"
+PAGES = REPO / "docs" / "integrations"
 MODELS = [
     "anthropic",
     "gemini",
@@ -22,20 +22,7 @@ MODELS = [
     "langchain",
     "your-framework",
 ]
-DELETING = [[("notes__delete_note", {"name": "old"})], "All done."]
-
-# LangChain's own models for providers are packages of their own.
-MY_APP = f"""
-from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage
-
-class Scripted(GenericFakeChatModel):
-    def bind_tools(self, tools, **options):
-        return self
-
-[(name, arguments)], last = {DELETING!r}
-model = Scripted(messages=iter([AIMessage("", tool_calls=[dict(id="1", name=name, args=arguments)]), last]))
-"""
+DELETING = [[("notes__delete_note", {"name": "old"})], "The note is gone."]
 
 WORKERS = """
 import os, threading
@@ -78,10 +65,9 @@ def test_every_page_with_code_is_run_here_or_by_make_test_frameworks():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_hosts_page_runs_a_loop_with_an_approval(name, tmp_path, note, endpoint):
-    (tmp_path / "my_app.py").write_text(MY_APP)
+def test_an_adapters_page_runs_a_loop_with_an_approval(name, tmp_path, note, endpoint):
     endpoint.script += DELETING
-    assert run_page(PAGES / f"{name}.md", tmp_path, endpoint.env, answers="y\n").endswith("All done.\n")
+    follow(PAGES / f"{name}.md", tmp_path, endpoint.env)
     assert not note.exists()
 
 
@@ -90,12 +76,12 @@ def test_the_same_loop_runs_with_deferred_loading(name, search, tmp_path, note, 
     page = tmp_path / "page.md"
     page.write_text((PAGES / f"{name}.md").read_text().replace("conversation()", "conversation(defer=True)"))
     endpoint.script += [[(search, {"query": "delete a note"})], *DELETING]
-    assert run_page(page, tmp_path, endpoint.env, answers="y\n").endswith("All done.\n")
+    follow(page, tmp_path, endpoint.env)
     assert not note.exists()
     assert "defer_loading" in json.dumps(endpoint.requests[-1])
 
 
-@pytest.mark.parametrize("name", [*(name for name in MODELS if name != "langchain"), "chat.py"])
+@pytest.mark.parametrize("name", [*MODELS, "chat.py"])
 def test_a_servers_instructions_reach_the_model(name, tmp_path, note, endpoint):
     write_config(tmp_path, {"servers": {"s": FEATURED}})
     endpoint.script += ["All done."]
@@ -103,17 +89,18 @@ def test_a_servers_instructions_reach_the_model(name, tmp_path, note, endpoint):
         python(tmp_path, REPO / "examples" / name, env=endpoint.env, typed="/s__review a.py\n")
         assert endpoint.requests[0]["messages"][-1]["content"].startswith("Review a.py")
     else:
-        run_page(PAGES / f"{name}.md", tmp_path, endpoint.env)
+        python(tmp_path, "-c", blocks(PAGES / f"{name}.md")[0], env=endpoint.env)
     assert "Use one with care." in json.dumps(endpoint.requests[0])
 
 
-def test_the_notebook_page_runs_cell_by_cell(tmp_path, note):
-    assert "42\n" in run_page(PAGES / "jupyter.md", tmp_path, answers="y\n")
-    assert not note.exists()
+def test_the_notebook_page_runs_while_an_event_loop_does(tmp_path, note):
+    (code,) = blocks(PAGES / "jupyter.md")
+    kernel = f"import asyncio\nasync def cell(): exec({code!r}, {{}})\nasyncio.run(cell())"
+    assert python(tmp_path, "-c", kernel) == "42\n"
 
 
 def test_the_pre_fork_page_serves_from_each_worker(tmp_path, note):
-    (tmp_path / "app.py").write_text("\n".join(blocks(PAGES / "pre-fork.md")))
+    follow(PAGES / "pre-fork.md", tmp_path)
     assert python(tmp_path, "-c", WORKERS).splitlines() == ["wsgi b'old'", "wsgi b'old'", "asgi old"]
 
 

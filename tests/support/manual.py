@@ -17,6 +17,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+# These pages in docs/integrations each need an environment of their own, so only `make test-frameworks` runs them.
+FRAMEWORK_PAGES = (
+    "google-adk",
+    "strands",
+    "crewai",
+    "llamaindex",
+    "microsoft-agent-framework",
+    "claude-agent-sdk",
+    "litellm",
+    "ollama",
+)
 BLOCK = re.compile(r"([^\n]*)\n\n?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE = re.compile(r"\b(as|to)\s+`([\w./-]*[./][\w./-]+)`:$")
 ANSWER = re.compile(r"^(.*(?:say why not:|\[y/N\]:?) )(.+)$", re.MULTILINE)
