@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from skillrack.core.policy.approval import DO_NOT_RETRY, display_name
+from skillrack.core.policy.approval import display_name
 from skillrack.core.policy.remembered import RememberedAnswers
 from skillrack.core.policy.suggestions import suggest_rule
 from skillrack.model.call import ApprovalRequest
@@ -65,7 +65,8 @@ class TerminalApprover:
             return True
         if answer in ("", "n", "no", "y", "yes"):
             return answer.startswith("y")
-        raise ToolError("denied", f"{request.tool.name} was not run. The user said: {words}", hint=DO_NOT_RETRY)
+        # The words may ask for another attempt, so no hint tells the model not to retry.
+        raise ToolError("denied", f"{request.tool.name} was not run. The user said: {words}")
 
 
 ask_in_terminal = TerminalApprover()

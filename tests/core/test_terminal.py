@@ -48,6 +48,19 @@ def runs(monkeypatch, file):
     return runs
 
 
+@pytest.mark.parametrize(
+    ("answer", "text"),
+    [
+        ("Make it shorter", "t was not run. The user said: Make it shorter"),
+        ("n", "t was not run: it was not approved.\nDo not retry the call unless the user asks you to."),
+    ],
+)
+def test_only_a_refusal_without_a_reason_tells_the_model_not_to_retry(answer, text, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{answer}\n"))
+    with Registry(tools=[anything()], approve=TerminalApprover()) as registry:
+        assert registry.call_sync("t").text == text
+
+
 def test_text_of_several_lines_is_shown_as_text_that_cannot_pass_for_a_field(runs, capsys):
     runs({"edits": [{"text": 'one\n"path": "harmless"\r'}]})
     assert '        | one\n        | "path": "harmless"\\r\n' in capsys.readouterr().err
