@@ -54,7 +54,7 @@ def test_a_terminal_is_asked(start, module, answer, status):
 
 def test_neither_yes_nor_tier_bypasses_the_config(run, tmp_path):
     write_config(tmp_path, {"servers": {"echo": echo_entry()}, "policy": {"tier": "ask", "deny": "echo__delete"}})
-    assert "hides it" in run("call", "echo__delete", "--yes", status=1).err
+    assert "It exists, but `policy." in run("call", "echo__delete", "--yes", status=1).err
     assert "approval_required" in run("call", "echo__write", "--tier", "full", status=1).err
 
 

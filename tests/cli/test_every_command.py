@@ -13,14 +13,59 @@ from support import REPO, echo_entry, eventually_sync, is_running, write_config,
 HOSTILE = r'"[bold]x[/bold] \e]0;title\a \e[2J \u202e end"'
 
 
+def sections(text):
+    """The first word of each row, by heading."""
+    found = re.findall(r"^(\w.*):\n((?:  .*\n)+)", text, re.MULTILINE)
+    return {heading: re.findall(r"^  (?:-\w, )?(\S+)", rows, re.MULTILINE) for heading, rows in found}
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help_has_an_example_and_the_manual_has_every_option(run, command):
+def test_help_has_the_summary_and_an_example_in_plain_words(run, command):
     text = run(command, "--help").out
+    assert COMMANDS[command][2] in text
     assert f"skillrack {command}" in text.partition("Examples:")[2]
-    manual = "".join(page.read_text() for page in (REPO / "docs").glob("*.md"))
-    assert [
-        option for option in re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE) if option not in manual
-    ] == []
+    assert re.findall(r"\{[A-Z]|<\w|\[x>|\[default|\[required|\[\[|None|checkpoint", text) == []
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_the_overview_groups_the_commands(run):
+    text = run("--help").out
+    found = sections(text)
+    assert [name for heading in ("Start", "Inspect", "Install", "Serve") for name in found[heading]] == list(COMMANDS)
+    assert [summary for _, _, summary in COMMANDS.values() if summary not in text] == []
+    assert found["Exit status"] == ["0", "1", "2", "130", "141"]
+    assert "docs folder" in " ".join(text.split())
+
+
+def test_a_command_offers_only_the_options_that_it_uses_in_groups(run):
+    found = sections(run("lock", "--help").out)
+    assert found["Options"] == ["--check", "--yes", "--json", "--help"]
+    assert found["What to load"] == ["--config", "--plugin"]
+    assert found["Policy"] == ["--lock"]
+    assert "No such option" in run("list", "--semantic", status=2).err
+
+
+def test_help_is_also_a_command(run):
+    assert run("help").out == run("--help").out
+    assert run("help", "call").out == run("call", "--help").out
+
+
+def test_an_option_before_the_command_is_told_where_it_goes(run):
+    assert "Options go after the command: skillrack list --config" in run("--config", "x", "list", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "hint"),
+    [
+        ({"policy": {"allow": ["other"]}}, [], "`policy.allow` in mcp_config.json does not list it"),
+        ({"policy": {"deny": ["sa*"]}}, [], "`policy.deny` in mcp_config.json lists it"),
+        ({"profiles": {"p": {"read_only": True}}}, ["--profile", "p"], "`profiles.p.read_only` in mcp_config.json"),
+        ({}, ["--profile", "observe"], "--profile observe allows only read-only tools"),
+    ],
+)
+def test_the_setting_that_hides_a_tool_is_named(run, module, tmp_path, config, options, hint):
+    write_config(tmp_path, {"servers": {}, **config})
+    assert hint in run("show", "save", *module("@tool\ndef save(): ..."), *options, status=1).err
 
 
 def test_version(run):

@@ -9,38 +9,38 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import is_dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 from typer.core import TyperGroup
 
 from skillrack.cli import logs, output
+from skillrack.cli.help import PlainHelp, write_help
 from skillrack.support.errors import ConfigError, UserError
 from skillrack.support.version import __version__
 
-# Each command's function in `cli.commands` and its line in the help, in the order in which a new user needs them.
+# Each command's heading in the help, its function in `cli.commands`, and its summary.
 COMMANDS = {
-    "init": ("init:init", "Write a first skill, config, server and test file."),
-    "list": ("describe:list_tools", "List the skills, server tools and functions."),
-    "show": ("describe:show", "Show a tool's arguments, or a server's instructions."),
-    "call": ("call:call", "Call a tool through the checkpoint."),
-    "search": ("describe:search", "Find tools as a model would, best match first."),
-    "watch": ("watch:watch", "Print changes and problems as files are saved."),
-    "doctor": ("doctor:doctor", "Check skills, servers, tools and policy."),
-    "test": ("test:run_cases", "Run test cases through the checkpoint."),
-    "lock": ("lock:lock", "Pin the servers' definitions in skillrack.lock."),
-    "trust": ("trust:trust_folder", "Show and trust the servers that this folder would start."),
-    "login": ("login:login", "Log in to a remote server with OAuth, in your browser."),
-    "serve": ("serve:serve", "Serve every skill, server and function as one MCP server."),
-    "connect": ("connect:connect", "Offer every skill, server and function to the Platos platform."),
-    "add": ("install:add", "Install skills or a plugin from git."),
-    "update": ("install:update", "Update installed skills and plugins, and show what changed."),
-    "remove": ("install:remove", "Delete installed skills or plugins."),
-    "sync": ("install:sync", "Install exactly what skillrack.lock lists."),
+    "init": ("Start", "init:init", "Write a first skill, config, server and test file."),
+    "trust": ("Start", "trust:trust_folder", "Show and trust the servers that this folder would start."),
+    "login": ("Start", "login:login", "Log in to a remote server with OAuth, in your browser."),
+    "list": ("Inspect", "describe:list_tools", "List the skills, server tools and functions."),
+    "show": ("Inspect", "describe:show", "Show a tool's arguments, or a server's instructions."),
+    "search": ("Inspect", "describe:search", "Find tools as a model would, best match first."),
+    "call": ("Inspect", "call:call", "Call a tool as a model would, under your policy."),
+    "test": ("Inspect", "test:run_cases", "Run a file of test calls, and check their results."),
+    "doctor": ("Inspect", "doctor:doctor", "Check skills, servers, tools and policy."),
+    "watch": ("Inspect", "watch:watch", "Print changes and problems as files are saved."),
+    "add": ("Install", "install:add", "Install skills or a plugin from git."),
+    "update": ("Install", "install:update", "Update installed skills and plugins, and show what changed."),
+    "remove": ("Install", "install:remove", "Delete installed skills or plugins."),
+    "sync": ("Install", "install:sync", "Install exactly what skillrack.lock lists."),
+    "lock": ("Install", "lock:lock", "Pin the servers' definitions in skillrack.lock."),
+    "serve": ("Serve", "serve:serve", "Serve every skill, server and function as one MCP server."),
+    "connect": ("Serve", "connect:connect", "Offer every skill, server and function to the Platos platform."),
 }
 # Containers run these commands, so their options can also come from variables.
 _SERVICES = ("serve", "connect")
-# The help is plain text, because laying it out with rich would take longer than the rest of the run.
 _SETTINGS: dict[str, Any] = {"rich_markup_mode": None, "context_settings": {"help_option_names": ["-h", "--help"]}}
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -52,8 +52,8 @@ def main() -> None:
     output.prepare()
     logs.install_handler()
     app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, **_SETTINGS)
-    app.callback(**_help(_skillrack))(_skillrack)
-    for name, (_, summary) in COMMANDS.items():
+    app.callback()(_skillrack)
+    for name, (_, _, summary) in COMMANDS.items():
         app.command(name, help=summary)(lambda: None)
     try:
         # On Windows, typer would otherwise expand wildcards and variables in a tool's arguments.
@@ -68,11 +68,26 @@ def main() -> None:
 class _LazyGroup(TyperGroup):
     """Holds a placeholder for each command, and imports only the one that is run or completed."""
 
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for name, (heading, _, summary) in COMMANDS.items():
+            sections.setdefault(heading, []).append((name.ljust(max(map(len, COMMANDS))), summary))
+        write_help(self, ctx, formatter, sections)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        first = args[0] if args else ""
+        if first == "help":
+            args = [*args[1:2], "--help"]
+        elif first.startswith("-") and not any(first in each.opts for each in self.get_params(ctx)):
+            for name in filter(COMMANDS.__contains__, args):
+                ctx.fail(f"Options go after the command: skillrack {name} {first.partition('=')[0]} ...")
+        return super().parse_args(ctx, args)
+
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if (name := args[0]) in COMMANDS:
-            command = pkgutil.resolve_name(f"skillrack.cli.commands.{COMMANDS[name][0]}")
+            command = pkgutil.resolve_name(f"skillrack.cli.commands.{COMMANDS[name][1]}")
             app = typer.Typer(add_completion=False, **_SETTINGS)
-            app.command(name, **_help(command))(_typer_command(command))
+            app.command(name, cls=PlainHelp, help=inspect.getdoc(command))(_typer_command(command))
             self.add_command(built := typer.main.get_command(app))
             if name in _SERVICES:
                 built.context_settings = {**built.context_settings, "default_map": _from_environment(built.params)}
@@ -103,26 +118,41 @@ def _skillrack(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Skills, MCP servers and Python functions in one live registry, behind one checkpoint.
+    """skillrack gives an AI agent its tools (MCP servers, skills and Python functions), and asks you before a risky
+    call runs.
+
+    Options go after the command. `skillrack help COMMAND` lists them. The manual is in the docs folder of skillrack's
+    repository.
 
     Examples:
       skillrack init
       skillrack list
       skillrack call notes__list_notes
+
+    Output:
+      Data goes to stdout. Warnings, questions and what a Python tool prints go
+      to stderr. Set NO_COLOR to turn colour off.
+
+    Exit status:
+      0    Success. A broken skill or server fails only `doctor`, and the calls
+           that need it.
+      1    A call, a check or a test failed, or the config is not trusted.
+      2    Wrong usage, or a config, module or test file that cannot be read.
+      130  Ctrl-C.
+      141  The output's pipe was closed.
     """
-
-
-def _help(command: Callable[..., Any]) -> dict[str, Any]:
-    text, heading, examples = (inspect.getdoc(command) or "").partition("\n\nExamples:")
-    # \b tells typer not to rewrap the paragraph.
-    return {"help": text, "epilog": f"\b\nExamples:{examples}" if heading else None}
 
 
 def _typer_command(command: Callable[..., Any]) -> Callable[..., None]:
     """Wrap `command` for typer: make it sync, and expand each group of options into separate parameters."""
     own = inspect.signature(command, eval_str=True).parameters
-    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    groups: dict[str, Any] = {}
+    members: dict[str, dict[str, inspect.Parameter]] = {}
+    for name, each in own.items():
+        group, *left_out = get_args(each.annotation) or [each.annotation]
+        if is_dataclass(group):
+            groups[name] = group
+            members[name] = {k: v for k, v in inspect.signature(groups[name]).parameters.items() if k not in left_out}
 
     def run(**given: Any) -> None:
         try:

@@ -64,6 +64,11 @@ def announce(*spans: Span) -> None:
         output.say(*spans)
 
 
+def warn(message: str) -> None:
+    """Print a warning on stderr, in the chosen format."""
+    _log.warning("%s", message)
+
+
 def show_error(error: UserError) -> None:
     """Print an error on stderr."""
     if isinstance(error, ConfigError) and error.source:

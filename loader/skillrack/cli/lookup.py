@@ -3,9 +3,13 @@
 from typing import TYPE_CHECKING
 
 from skillrack.cli import output
+from skillrack.cli.options import Setup
 from skillrack.core.catalog import Entry
+from skillrack.core.policy.compiled import CompiledPolicy
 from skillrack.core.search.compact import RUN_CODE
+from skillrack.model.binding import Invoker
 from skillrack.model.events import ServerStatus
+from skillrack.model.policy import Policy
 from skillrack.model.tool import Tool, sanitize
 from skillrack.registry import Registry
 from skillrack.support.errors import UserError
@@ -40,9 +44,9 @@ def view_for(view: View, name: str) -> View:
     return view.view(code=True) if entry and entry.identity == RUN_CODE else view
 
 
-def not_found_error(registry: Registry, view: View, name: str) -> UserError:
+def not_found(setup: Setup, registry: Registry, view: View, name: str) -> UserError:
     """The error for a tool that the view lacks. Unlike a model, the owner of the files is told why."""
-    return UserError(f"There is no tool {shorten(name)!r}. [not_found]", _not_found_hint(registry, view, name))
+    return UserError(f"There is no tool {shorten(name)!r}. [not_found]", _not_found_hint(setup, registry, view, name))
 
 
 def permitted_entries(view: View) -> list[Entry]:
@@ -98,7 +102,7 @@ def _servers_by_prefix(registry: Registry, name: str) -> list[ServerStatus]:
     return [server for server in registry.servers().values() if name.startswith(f"{sanitize(server.id)}__")]
 
 
-def _not_found_hint(registry: Registry, view: View, name: str) -> str:
+def _not_found_hint(setup: Setup, registry: Registry, view: View, name: str) -> str:
     scope = scope_of(view)
     left_out = None
     for server in _servers_by_prefix(registry, name):
@@ -112,9 +116,7 @@ def _not_found_hint(registry: Registry, view: View, name: str) -> str:
             for roles in (entry.binding.roles, *by_policy):
                 if roles and roles.isdisjoint(scope.context.roles):
                     return f"It needs a role: add --role {' or --role '.join(sorted(roles))}."
-            if "model" in entry.binding.hidden_from and "user" not in entry.binding.hidden_from:
-                return f"This {entry.tool.kind} is for users only: add --invoker user."
-        return "The policy, the profile or the invoker hides it."
+        return _hiding_setting(setup, entry, scope.invoker)
     for server in _servers_by_prefix(registry, name):
         if server.state != "ready":
             return f'Server "{server.id}" has listed no tools: its state is {server.state}.'
@@ -123,3 +125,27 @@ def _not_found_hint(registry: Registry, view: View, name: str) -> str:
     names = similar_names(name, (tool.name for tool in view.tools()))
     hint = f"Did you mean {' or '.join(names)}?" if names else "Run `skillrack list` to see the tools."
     return f"{hint} {left_out}" if left_out else hint
+
+
+def _hiding_setting(setup: Setup, entry: Entry, invoker: Invoker) -> str:
+    """Return a sentence that names the setting which hides a tool from a caller who has its roles."""
+    if invoker in entry.binding.hidden_from:
+        if len(entry.binding.hidden_from) > 1:
+            return f"This {entry.tool.kind} is marked as one that neither a model nor a user may invoke."
+        other = "user" if invoker == "model" else "model"
+        return f"This {entry.tool.kind} is for {other}s only: add --invoker {other}."
+    if entry.binding.builtin.only_in:
+        return "It exists only in a compact view, such as that of `skillrack serve --compact`."
+    for path, file in zip(setup.config_files, setup.load_config().files, strict=False):
+        profile = file.profiles.get(setup.profile or "", Policy())
+        for key, policy in (("policy", file.policy), (f"profiles.{setup.profile}", profile)):
+            for setting, alone, effect in (
+                ("deny", Policy(deny=policy.deny), "lists it"),
+                ("allow", Policy(allow=policy.allow), "does not list it"),
+                ("read_only", Policy(read_only=policy.read_only), "allows only read-only tools"),
+            ):
+                if not CompiledPolicy((alone,), ()).permits(entry):
+                    return f"It exists, but `{key}.{setting}` in {path} {effect}."
+    if setup.profile == "observe" and not entry.tool.read_only:
+        return "It exists, but --profile observe allows only read-only tools."
+    return "It exists, but a rule that the config has for another MCP client denies it."

@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,16 +36,26 @@ CONFIG = "mcp_config.json"
 TESTS = "skillrack-tests.yaml"
 GETTING_STARTED_HINT = "Run `skillrack init`, or give --skills, --config, --plugin or --module."
 
-Configs = Annotated[
-    list[str] | None,
-    typer.Option("--config", metavar="FILE", help=f"A config of servers and policy. Repeatable. Default: ./{CONFIG}"),
-]
-Plugins = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--plugin", metavar="DIR", help=f"A plugin, or a folder of plugins. Repeatable. Default: those in {LOCK}"
-    ),
-]
+_source = partial(typer.Option, rich_help_panel="What to load")
+_policy = partial(typer.Option, rich_help_panel="Policy")
+_caller = partial(typer.Option, rich_help_panel="Who calls")
+_search = partial(typer.Option, rich_help_panel="Search by meaning")
+
+_SKILLS_HELP = (
+    f"A folder of skills. Repeatable; the earlier wins. Default: ./{SKILLS}, and unless you give --config or --plugin,"
+    " also ./.agents/skills and ./.claude/skills."
+)
+_CONFIG_HELP = (
+    f"A config of MCP servers and policy. Repeatable; the earlier wins. Default: ./{CONFIG}, once you trust it."
+)
+_PLUGIN_HELP = (
+    f"A plugin, or a folder of plugins. Repeatable. Default: those in {LOCK}, unless you name skills or a config."
+)
+_LOCK_HELP = f"The servers' pins (see `lock`). Default: ./{LOCK}. The lock beside each config applies too."
+_TIER_HELP = (
+    "Which calls need approval: ask (all that may change something; the default), auto (only those declared"
+    " destructive) or full (none). A stricter tier in the config still applies."
+)
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -52,10 +63,10 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 class CallerOptions:
     """The options that say who is calling."""
 
-    user: Annotated[str | None, typer.Option("--user", metavar="ID", help="The caller's user id.")] = None
-    role: Annotated[list[str] | None, typer.Option("--role", metavar="NAME", help="A role. Repeatable.")] = None
+    user: Annotated[str | None, _caller(metavar="ID", help="The caller's user id. Default: none.")] = None
+    role: Annotated[list[str] | None, _caller(metavar="NAME", help="A role of the caller. Repeatable.")] = None
     invoker: Annotated[
-        Invoker, typer.Option("--invoker", help="Use the skills that a model, or a user, may invoke.")
+        Invoker, _caller(metavar="WHO", help="model (the default), or user for the skills and prompts meant for users.")
     ] = "model"
 
     def apply(self, view: View) -> View:
@@ -67,46 +78,27 @@ class CallerOptions:
 class Setup:
     """The common options, which say what to load and under which policy."""
 
-    skills: Annotated[
-        list[str] | None,
-        typer.Option("--skills", metavar="DIR", help=f"A folder of skills. Repeatable. Default: ./{SKILLS}"),
-    ] = None
-    config: Configs = None
-    plugin: Plugins = None
+    skills: Annotated[list[str] | None, _source(metavar="DIR", help=_SKILLS_HELP)] = None
+    config: Annotated[list[str] | None, _source(metavar="FILE", help=_CONFIG_HELP)] = None
+    plugin: Annotated[list[str] | None, _source(metavar="DIR", help=_PLUGIN_HELP)] = None
     module: Annotated[
         list[str] | None,
-        typer.Option(
-            "--module", metavar="FILE_OR_MODULE", help="A Python file or module with @tool functions. Repeatable."
-        ),
-    ] = None
-    lock: Annotated[
-        str | None,
-        typer.Option(
-            "--lock", metavar="FILE", help=f"A file of servers' pins. Default: {LOCK}, beside each config and here."
-        ),
+        _source(metavar="FILE_OR_MODULE", help="Add the @tool functions of tools.py or app.tools. Repeatable."),
     ] = None
     sandbox: Annotated[
         str | None,
-        typer.Option(
-            "--sandbox", metavar="DIR", help="Run skills' scripts in this workspace, and install their packages."
-        ),
+        _source(metavar="DIR", help="Let skills' scripts run in a sandbox, in this folder. Installs their packages."),
     ] = None
     profile: Annotated[
-        str | None, typer.Option("--profile", metavar="NAME", help='A profile of the config, or "observe" (read-only).')
+        str | None, _policy(metavar="NAME", help="A profile of the config, or observe (only read-only tools).")
     ] = None
-    tier: Annotated[
-        Tier | None,
-        typer.Option("--tier", help="Which calls need approval. A stricter tier in the config still applies."),
-    ] = None
-    semantic: Annotated[bool, typer.Option("--semantic", help="Search by meaning too, with a small local model.")] = (
-        False
-    )
-    embedding_model: Annotated[
-        str | None,
-        typer.Option(
-            "--embedding-model", metavar="NAME_OR_DIR", help="Like --semantic, with this hub model or folder."
-        ),
-    ] = None
+    tier: Annotated[Tier | None, _policy("--tier", metavar="TIER", help=_TIER_HELP)] = None
+    lock: Annotated[str | None, _policy(metavar="FILE", help=_LOCK_HELP)] = None
+
+    @property
+    def model_name(self) -> str | None:
+        """The embedding model, if search is by meaning too."""
+        return None
 
     @property
     def names_no_source(self) -> bool:
@@ -183,7 +175,7 @@ class Setup:
         # A command that passes configs of its own starts no servers.
         if "config" not in overrides:
             self.require_trust()
-        model = self.embedding_model or (DEFAULT_MODEL if self.semantic else None)
+        model = self.model_name
         embedder = LocalEmbedder(model) if model else None
         if downloads := embedder and embedder.needs_download():
             logs.announce(f"Downloading the embedding model {model}. This happens only once.")
@@ -236,6 +228,23 @@ class Setup:
         from skillrack.cli import trust
 
         return {"config": list(map(trust.guarded, found)), "plugins": plugins}
+
+
+@dataclass(frozen=True)
+class SearchSetup(Setup):
+    """The common options of the commands that search for tools."""
+
+    semantic: Annotated[
+        bool, _search("--semantic", help="Search by meaning too, with a small local model that is downloaded once.")
+    ] = False
+    embedding_model: Annotated[
+        str | None, _search(metavar="NAME_OR_DIR", help="Like --semantic, with this Hugging Face model or folder.")
+    ] = None
+
+    @property
+    def model_name(self) -> str | None:
+        """The embedding model, if search is by meaning too."""
+        return self.embedding_model or (DEFAULT_MODEL if self.semantic else None)
 
 
 def _origins(configs: list[str], plugins: list[str]) -> list["Origin"]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -20,31 +21,30 @@ from skillrack.view import View
 # After SIGTERM, running calls get as long as a call may take by default.
 DRAIN_SECONDS = 60
 
+_listing = partial(typer.Option, rich_help_panel="What clients get")
+_operation = partial(typer.Option, rich_help_panel="Limits and logs")
+
 
 @dataclass(frozen=True)
 class ServiceOptions:
     """The options that `serve` and `connect` have besides the common ones."""
 
-    compact: Annotated[bool, typer.Option("--compact", help="List only search_tools and call_tool.")] = False
-    code: Annotated[bool, typer.Option("--code", help="Like --compact, with run_code for programs.")] = False
-    lazy: Annotated[bool, typer.Option("--lazy", help="Start each server at its first call.")] = False
-    audit: Annotated[str | None, typer.Option("--audit", metavar="FILE", help="Append a line for each call.")] = None
-    rate_limit: Annotated[
-        str | None, typer.Option("--rate-limit", metavar="RATE", help="Calls for each user, such as 60/minute.")
-    ] = None
-    max_concurrent: Annotated[
-        int | None, typer.Option("--max-concurrent", metavar="N", min=1, help="Calls at once for each user.")
-    ] = None
-    store: Annotated[
-        str | None,
-        typer.Option("--store", metavar="URL", help="The Redis server that replicas share."),
-    ] = None
+    compact: Annotated[
+        bool, _listing("--compact", help="List search_tools and call_tool in place of the tools, which stay callable.")
+    ] = False
+    code: Annotated[bool, _listing("--code", help="Like --compact, with run_code, which runs programs.")] = False
+    lazy: Annotated[bool, _listing("--lazy", help="List cached tools; start each server at its first call.")] = False
     approver: Annotated[
-        str | None,
-        typer.Option("--approver", metavar="MODULE:FUNCTION", help="Approves calls, in place of the client's user."),
+        str | None, _listing(metavar="MODULE:FUNCTION", help="A function that approves calls, in place of the user.")
     ] = None
-    log_level: Annotated[logs.Level, typer.Option("--log-level", help="The least severe lines to print.")] = "warning"
-    log_format: Annotated[logs.Format, typer.Option("--log-format", help="json adds the time to each line.")] = "text"
+    rate_limit: Annotated[str | None, _operation(metavar="RATE", help="Calls for each user, such as 60/minute.")] = None
+    max_concurrent: Annotated[int | None, _operation(metavar="N", min=1, help="Calls at once for each user.")] = None
+    store: Annotated[str | None, _operation(metavar="URL", help="The Redis server that replicas share.")] = None
+    audit: Annotated[str | None, _operation(metavar="FILE", help="Append a line of JSON for each call.")] = None
+    log_level: Annotated[
+        logs.Level, _operation(metavar="LEVEL", help="debug, info, warning (the default) or error.")
+    ] = "warning"
+    log_format: Annotated[logs.Format, _operation(metavar="FORMAT", help="text (the default) or json.")] = "text"
 
     def __post_init__(self) -> None:
         logs.configure(self.log_level, self.log_format)

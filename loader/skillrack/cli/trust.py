@@ -66,7 +66,7 @@ def require_trust(origins: Sequence[Origin]) -> None:
         try:
             save(entries)
         except UserError as error:
-            output.say_warning(error.message)
+            logs.warn(error.message)
 
 
 def guarded(origin: Origin) -> Any:
@@ -127,7 +127,7 @@ def _without_trusted(found: Iterable[tuple[_Record, _Shown]]) -> _Entries:
     try:
         _trusted_until_exit.update(file.read() if entries.keys() - _trusted_until_exit else ())
     except StateFileError as error:
-        output.say_warning(f"{file.path} trusts nothing: {error}. Fix the file, or delete it.")
+        logs.warn(f"{file.path} trusts nothing: {error}. Fix the file, or delete it.")
     return {record: shown for record, shown in entries.items() if record not in _trusted_until_exit}
 
 

@@ -30,7 +30,7 @@ async def call(
     setup: Setup,
     caller: CallerOptions,
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Arguments, typed by the tool's schema.")
+        list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="The arguments. They override --args.")
     ] = None,
     args: Annotated[
         str | None, typer.Option("--args", metavar="JSON", help="Arguments as one JSON object, or - for stdin.")
@@ -41,16 +41,26 @@ async def call(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Call a tool through the checkpoint.
+    """Call a tool as a model would, under your policy.
 
-    If the call needs approval, you are asked on a terminal; without a terminal it fails. An answer of "always"
-    is remembered for this project. Repeat a key for a list, and write outer.inner for a field of an object.
+    If the call needs approval, you are asked on a terminal; without one it fails. An answer of "always" is remembered
+    for this project. Only the tool's own server is started. The exit status is 1 if the call fails.
+
+    Writing arguments:
+      id=007               Typed by the tool's schema: text or the number 7.
+      force=true           A boolean. Also yes, on, 1 and their opposites.
+      tag=a tag=b          A list. Also tag='["a", "b"]'.
+      options.force=true   A field of an object, or an entry of a map.
 
     Examples:
       skillrack call summarize-url url=https://example.com
       skillrack call notes__write_note name=todo text="Buy milk"
       skillrack call notes__delete_note --args '{"name": "todo"}' --yes
       skillrack call run_code code='await notes__list_notes()'
+
+    With --json:
+      is_error, text, structured, content, duration, and error (with code,
+      message, details and hint).
     """
     if timeout is not None and not 0 < timeout < float("inf"):
         raise ConfigError(f"--timeout is {timeout:g}.", "Give a number of seconds above 0.")
@@ -78,7 +88,9 @@ async def call(
         if result.error and as_json:
             raise typer.Exit(output.FAILED)
         if result.error:
-            raise _command_error(result.error, name, registry) if tool else lookup.not_found_error(registry, view, name)
+            raise (
+                _command_error(result.error, name, registry) if tool else lookup.not_found(setup, registry, view, name)
+            )
 
 
 def _answers_file(setup: Setup) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from skillrack.cli import logs, serving
-from skillrack.cli.options import Setup
+from skillrack.cli.options import SearchSetup
 from skillrack.cli.serving import ServiceOptions
 from skillrack.model.context import Context
 from skillrack.serve.platos.link import PlatosLink
@@ -17,20 +17,26 @@ _SECRET_VARIABLE = "PLATOS_SECRET"
 
 
 async def connect(
-    setup: Setup,
+    setup: SearchSetup,
     service: ServiceOptions,
-    url: Annotated[str, typer.Argument(metavar="URL", envvar="PLATOS_URL", help="The platform's address.")],
+    url: Annotated[str, typer.Argument(metavar="URL", envvar="PLATOS_URL", help="The address. Default: $PLATOS_URL.")],
     role: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A role that every call has. Repeatable.")
     ] = None,
 ) -> None:
     """Offer every skill, server and function to the Platos platform.
 
-    It opens a WebSocket to the platform, with the secret in PLATOS_SECRET, and reconnects when that is lost.
+    Platos runs agents that call your tools. This opens a WebSocket to it, with the secret in PLATOS_SECRET, and
+    reconnects when the connection is lost.
 
     Examples:
       skillrack connect https://platos.example.com
-      skillrack connect https://platos.example.com --profile observe --audit audit.jsonl
+      skillrack connect https://platos.example.com --audit audit.jsonl
+
+    Environment variables:
+      Each option has one, such as SKILLRACK_RATE_LIMIT for --rate-limit, or
+      SKILLRACK_LAZY=true. Separate repeated values with commas. The command
+      line overrides a variable.
     """
 
     if not (secret := os.environ.get(_SECRET_VARIABLE)):

@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
 from skillrack.cli import lookup, output, tool_display
 from skillrack.cli.logs import display_path
-from skillrack.cli.options import GETTING_STARTED_HINT, CallerOptions, JsonFlag, Setup
+from skillrack.cli.options import GETTING_STARTED_HINT, CallerOptions, JsonFlag, SearchSetup, Setup
 from skillrack.cli.output import Line, Span
 from skillrack.cli.table import table
 from skillrack.cli.tool_display import RULE_LABELS, ApprovalSummary, approval_of, listed_size
@@ -24,12 +24,16 @@ from skillrack.view import View, scope_of
 async def list_tools(setup: Setup, caller: CallerOptions, as_json: JsonFlag = False) -> None:
     """List the skills, server tools and functions.
 
-    The CALL column says whether a call runs at once or asks for approval first, or whether that depends on its
-    arguments. The rules on arguments are shown below the table.
+    It starts the servers, and refreshes the cache of their tools. The CALL column says whether a call runs at once,
+    asks for approval, or depends on the rules on arguments, which follow the table.
 
     Examples:
       skillrack list
       skillrack list --profile observe --json
+
+    With --json:
+      An array of tools. Each has the fields of skillrack.Tool, its rules on
+      arguments as rules, and needs_approval for a call that matches no rule.
     """
     async with setup.open() as (registry, view):
         view = caller.apply(view)
@@ -51,15 +55,20 @@ async def list_tools(setup: Setup, caller: CallerOptions, as_json: JsonFlag = Fa
 
 
 async def search(
-    words: Annotated[list[str], typer.Argument(metavar="QUERY", help="What the tool should do.")],
-    setup: Setup,
+    words: Annotated[list[str], typer.Argument(metavar="QUERY...", help="What the tool should do.")],
+    setup: SearchSetup,
     caller: CallerOptions,
-    limit: Annotated[int, typer.Option("--limit", min=1, metavar="N", help="The maximum number of tools to show.")] = 5,
-    kind: Annotated[SearchKind | None, typer.Option("--kind", help="Only this kind.")] = None,
+    limit: Annotated[int, typer.Option("--limit", min=1, metavar="N", help="Show at most N tools. Default: 5.")] = 5,
+    kind: Annotated[
+        SearchKind | None,
+        typer.Option("--kind", metavar="KIND", help=f"Only one of: {', '.join(get_args(SearchKind))}."),
+    ] = None,
     server: Annotated[str | None, typer.Option("--server", metavar="ID", help="Only this server's tools.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find tools as a model would, best match first.
+
+    It starts only the servers whose tools are not cached. --json prints the same fields as `list`.
 
     Examples:
       skillrack search save a note
@@ -120,9 +129,9 @@ async def show(
     caller: CallerOptions,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a tool's description and arguments, or a server's instructions.
+    """Show a tool's arguments, or a server's instructions.
 
-    With --json, print the full definition, including schemas.
+    It also shows where a tool comes from, and when its calls need approval. --json prints the whole definition.
 
     Examples:
       skillrack show notes__write_note
@@ -135,7 +144,7 @@ async def show(
         if tool is None and name in registry.servers():
             await _show_server(registry, view, name, as_json=as_json)
         elif tool is None:
-            raise lookup.not_found_error(registry, view, name)
+            raise lookup.not_found(setup, registry, view, name)
         elif as_json:
             output.out_json(tool_display.tool_json(view, tool))
         else:

@@ -41,19 +41,23 @@ class _DoctorReport:
 
 
 async def doctor(
-    setup: Setup,
+    setup: Annotated[Setup, "tier"],
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
-    static: Annotated[bool, typer.Option("--static", help="Start no server.")] = False,
+    static: Annotated[bool, typer.Option("--static", help="Start and contact no server. Needs no trust.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Check skills, servers, tools and policy.
 
-    Each problem is shown with its location, its code and how to fix it.
-    The exit status is 1 if there is an error.
+    Each problem is shown with its location, its code and how to fix it. The exit status is 1 if there is an error.
+    With --static, servers' tools are not checked, but a --module is still imported. Tokens are estimated at four
+    characters each.
 
     Examples:
       skillrack doctor
       skillrack doctor --static --strict --json
+
+    With --json:
+      An array, most severe first: severity, code, source, line, message, hint.
     """
     setup.require_sources()
     with logs.filter_diagnostics(lambda _: False):

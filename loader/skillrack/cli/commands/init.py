@@ -22,7 +22,7 @@ _ENV_RULE = re.compile(rb"^(?:\xef\xbb\xbf)?!?(?:/|\*\*/|\*)?\.env\*? *\r?$", re
 _SCHEMA = "mcp_config.schema.json"
 
 _SKILL_CASES = """\
-# `skillrack test` runs these in order, each through the checkpoint.
+# `skillrack test` runs these in order, under the config's policy.
 cases:
   - name: the skill takes a URL
     tool: summarize-url
@@ -60,7 +60,7 @@ _SERVER_CASES = """
 
 def init(
     folder: Annotated[
-        str, typer.Argument(metavar="FOLDER", help="Where to write. It is created if it is missing.")
+        str, typer.Argument(metavar="FOLDER", help="Created if it is missing. Default: the current folder.")
     ] = ".",
     as_json: JsonFlag = False,
 ) -> None:
@@ -71,6 +71,9 @@ def init(
     Examples:
       skillrack init
       skillrack init my-agent
+
+    With --json:
+      An array of path and written.
     """
     root = Path(os.path.expanduser(folder))
     try:

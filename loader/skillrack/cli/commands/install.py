@@ -72,7 +72,7 @@ def add(
 
 def update(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="Installed skills or plugins. Default: all.")
+        list[str] | None, typer.Argument(metavar="NAME...", help="Installed skills or plugins. Default: all.")
     ] = None,
     force: _ForceFlag = False,
     as_json: JsonFlag = False,

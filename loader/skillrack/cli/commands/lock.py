@@ -10,7 +10,7 @@ import typer
 
 from skillrack.cli import output
 from skillrack.cli.logs import display_path
-from skillrack.cli.options import LOCK, JsonFlag, Setup
+from skillrack.cli.options import LOCK, Setup
 from skillrack.cli.output import Line, Style
 from skillrack.sources.config import pins
 from skillrack.sources.config.lockfile import edit_lock, read_pins
@@ -23,16 +23,18 @@ _STATUS_STYLES: dict[str, Style] = {"added": "green", "changed": "yellow", "remo
 
 
 async def lock(
-    setup: Setup,
+    setup: Annotated[Setup, "skills", "module", "sandbox", "profile", "tier"],
     check: Annotated[bool, typer.Option("--check", help="Write nothing, and exit with 1 if anything differs.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Accept the changes without a question.")] = False,
-    as_json: JsonFlag = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print an array of the servers that differ.")] = False,
 ) -> None:
     """Pin the servers' definitions in skillrack.lock.
 
-    It starts every server, and shows how its tools, prompts, skills and instructions differ from those that were
-    pinned. Each config's servers are pinned beside it. Before it changes a server's pins it asks on a terminal, and
-    otherwise needs --yes. From then on, what a pinned server adds or changes is left out until you run this again.
+    A pin records a server's tools, prompts, skills and instructions. What a pinned server adds or changes later is
+    left out until you run this again.
+
+    It starts every server, shows what differs from the pins, and writes the lock beside each config. Before it changes
+    a pin it asks on a terminal, and otherwise needs --yes.
 
     Examples:
       skillrack lock

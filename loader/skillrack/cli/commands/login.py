@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from skillrack.cli import output, trust
-from skillrack.cli.options import CONFIG, Configs, Plugins, Setup
+from skillrack.cli.options import CONFIG, Setup
 from skillrack.sources.config.load import join, load
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.transports.http.network import ConnectionPool
@@ -18,8 +18,7 @@ from skillrack.support.threads import ThreadPool
 
 async def login(
     server: Annotated[str, typer.Argument(metavar="SERVER", help="A remote server of the config or of a plugin.")],
-    config: Configs = None,
-    plugin: Plugins = None,
+    setup: Annotated[Setup, "skills", "module", "sandbox", "profile", "tier", "lock"],
     scope: Annotated[
         list[str] | None, typer.Option("--scope", metavar="SCOPE", help="Ask for this scope as well. Repeatable.")
     ] = None,
@@ -27,14 +26,14 @@ async def login(
 ) -> None:
     """Log in to a remote server with OAuth, in your browser.
 
-    The tokens are stored for you alone, and refreshed as needed. A host that is running picks them up.
+    The tokens are stored for you alone, and refreshed as needed. A program that is running picks them up.
 
     Examples:
       skillrack login linear
       skillrack login linear --scope issues:write
       skillrack login linear --forget
     """
-    spec = _find(server, Setup(config=config, plugin=plugin))
+    spec = _find(server, setup)
 
     threads = ThreadPool()
     oauth = OAuth(OAuthClient(spec, ConnectionPool(threads), threads))

@@ -6,13 +6,14 @@ import os
 import secrets
 import socket
 from dataclasses import dataclass, replace
+from functools import partial
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from skillrack.cli import logs, output, serving
-from skillrack.cli.options import Setup
+from skillrack.cli.options import SearchSetup, Setup
 from skillrack.cli.serving import ServiceOptions
 from skillrack.support import system
 from skillrack.support.errors import ConfigError, UserError
@@ -27,36 +28,30 @@ _SECRET_VARIABLE = "SKILLRACK_SECRET"
 # After the client has disconnected, the gateway has this long to answer what was piped in.
 _DISCONNECT_SECONDS = 5
 
+_http = partial(typer.Option, rich_help_panel="HTTP")
+_oidc = partial(typer.Option, rich_help_panel="Logins on HTTP (OpenID Connect)")
+
 
 @dataclass(frozen=True)
 class HttpOptions:
     """The options that only `serve --http` has."""
 
     allow_host: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A name that HTTP clients reach this by. Repeatable.")
+        list[str] | None, _http(metavar="NAME", help="A host name that clients use, besides localhost. Repeatable.")
     ] = None
     allow_origin: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="A web origin whose pages may call. Repeatable.")
+        list[str] | None, _http(metavar="URL", help="A web origin whose pages may call. Repeatable.")
     ] = None
-    oidc_issuer: Annotated[
-        str | None, typer.Option("--oidc-issuer", metavar="URL", help="Accept this issuer's JWTs, and no other token.")
-    ] = None
+    oidc_issuer: Annotated[str | None, _oidc(metavar="URL", help="Accept this issuer's JWTs, and no others.")] = None
     oidc_audience: Annotated[
-        list[str] | None,
-        typer.Option("--oidc-audience", metavar="AUD", help="Their audience: usually the address of /mcp. Repeatable."),
+        list[str] | None, _oidc(metavar="AUD", help="The tokens' audience: usually the address of /mcp. Repeatable.")
     ] = None
-    oidc_scope: Annotated[
-        list[str] | None, typer.Option("--oidc-scope", metavar="NAME", help="A scope that they need. Repeatable.")
-    ] = None
+    oidc_scope: Annotated[list[str] | None, _oidc(metavar="NAME", help="A scope that tokens need. Repeatable.")] = None
     oidc_request_scope: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A scope for clients to request instead. Repeatable.")
+        list[str] | None, _oidc(metavar="NAME", help="A scope for clients to request instead. Repeatable.")
     ] = None
-    public_url: Annotated[
-        str | None, typer.Option(metavar="URL", help="The address of /mcp, if the audience is not that.")
-    ] = None
-    roles_claim: Annotated[
-        str | None, typer.Option("--roles-claim", metavar="NAME", help="The claim with the roles. Default: roles")
-    ] = None
+    public_url: Annotated[str | None, _oidc(metavar="URL", help="The address of /mcp, if not the audience.")] = None
+    roles_claim: Annotated[str | None, _oidc(metavar="NAME", help="The claim with the roles. Default: roles.")] = None
 
     def authenticator(self) -> tuple["Authenticate", str | None]:
         """Return the `authenticate` function, and its token if that had to be made up. Raises ConfigError."""
@@ -85,22 +80,27 @@ class HttpOptions:
 
 
 async def serve(
-    setup: Setup,
+    setup: SearchSetup,
     service: ServiceOptions,
     options: HttpOptions,
     http: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve HTTP, on loopback unless HOST is given.")
+        str | None, _http(metavar="[HOST:]PORT", help="Serve HTTP, without TLS. Default host: 127.0.0.1.")
     ] = None,
 ) -> None:
     """Serve every skill, server and function as one MCP server.
 
-    It speaks on stdio, or with --http at /mcp, beside GET and POST /tools. HTTP needs a JWT from
-    --oidc-issuer, or else the bearer token in SKILLRACK_TOKEN; without either, a fresh token is printed.
-    Each option can also come from a variable, such as SKILLRACK_RATE_LIMIT for --rate-limit.
+    It speaks MCP on stdio, or with --http at /mcp, beside plain JSON at /tools. An HTTP client needs a JWT from
+    --oidc-issuer, or else the bearer token in SKILLRACK_TOKEN. Without either, a fresh token is printed.
 
     Examples:
       skillrack serve --compact
       skillrack serve --http 8000 --profile observe
+
+    Environment variables:
+      Each option has one, such as SKILLRACK_RATE_LIMIT for --rate-limit, or
+      SKILLRACK_LAZY=true. Separate repeated values with commas. The command
+      line overrides a variable.
+      SKILLRACK_SECRET, of 32 characters or more, must be equal on all replicas.
     """
     _refuse_recursion(setup)
     # The question needs stdin, which the protocol takes later.

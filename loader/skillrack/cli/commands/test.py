@@ -17,22 +17,27 @@ from skillrack.view import View, scope_of
 async def run_cases(
     setup: Setup,
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE", help=f"Files of cases. Default: ./{TESTS}")
+        list[str] | None, typer.Argument(metavar="FILE...", help=f"Files of cases. Default: ./{TESTS}.")
     ] = None,
     only: Annotated[
         str, typer.Option("--only", "-k", metavar="TEXT", help="Run the cases with TEXT in their name or tool.")
     ] = "",
     coverage: Annotated[bool, typer.Option("--coverage", help="List the tools that no case calls.")] = False,
-    junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Write JUnit XML there.")] = None,
+    junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML there.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run test cases through the checkpoint.
+    """Run a file of test calls, and check their results.
 
-    The calls are real, and run in order. One that needs approval runs only if its case says approve: true.
+    The calls are real, and run in order under your policy. One that needs approval runs only if its case says
+    approve: true. The exit status is 1 if a case fails. `skillrack init` writes an example file.
 
     Examples:
       skillrack test
       skillrack test --coverage --junit report.xml
+
+    With --json:
+      passed, failed, cases, tools (with p50 and p95 in seconds), and with
+      --coverage, uncalled.
     """
     cases = [case for file in files or [TESTS] for case in _load(file)]
     chosen = [case for case in cases if any(only.casefold() in text.casefold() for text in (case.name, case.tool))]

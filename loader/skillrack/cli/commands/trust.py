@@ -14,8 +14,9 @@ def trust_folder(
 ) -> None:
     """Show and trust the servers that this folder would start.
 
-    That is those of ./mcp_config.json and of the installed plugins, and the config's sandbox. On a terminal it asks
-    first. It starts nothing.
+    A config starts programs, so commands use ./mcp_config.json and the installed plugins only after you have trusted
+    their servers and the sandbox. A file that you name with --config or --plugin needs no trust. This command asks
+    on a terminal, and starts nothing.
 
     Examples:
       skillrack trust

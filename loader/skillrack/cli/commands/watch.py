@@ -26,11 +26,18 @@ _STYLES.update(logs.STYLES.items())
 async def watch(setup: Setup, as_json: JsonFlag = False) -> None:
     """Print changes and problems as files are saved.
 
-    It prints one line for each change to the servers, tools and problems, or with --json one object for each.
+    It prints a line for each event: ready, added, changed, removed, server, policy, error, warning, info, and mended
+    when a problem is fixed.
+
+    A config edit that starts or permits something waits until you run the command again, or applies at once under
+    --tier full. A --module is not reloaded.
 
     Examples:
       skillrack watch
       skillrack watch | tee changes.log
+
+    With --json:
+      One object on each line, with time and event.
     """
     setup.require_sources()
     with logs.filter_diagnostics(lambda _: False):
