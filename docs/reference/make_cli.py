@@ -8,6 +8,6 @@ from skillrack.cli.app import COMMANDS
 
 for words in [[], *([name] for name in COMMANDS)]:
     command = ["skillrack", *words]
-    env = os.environ | {"COLUMNS": "90"}
+    env = os.environ | {"COLUMNS": "80"}
     text = subprocess.check_output([sys.executable, "-m", *command, "--help"], env=env, text=True)
     print(f"## {' '.join(command)}\n\n```text\n{text}```\n")

@@ -45,6 +45,12 @@ def test_a_command_offers_only_the_options_that_it_uses_in_groups(run):
     assert "No such option" in run("list", "--semantic", status=2).err
 
 
+def test_the_generated_reference_has_the_help_of_every_command(run):
+    page = subprocess.check_output([sys.executable, REPO / "docs/reference/make_cli.py"], text=True)
+    assert re.findall(r"^## skillrack (\w+)$", page, re.MULTILINE) == list(COMMANDS)
+    assert f"## skillrack lock\n\n```text\n{run('lock', '--help').out}```" in page
+
+
 def test_help_is_also_a_command(run):
     assert run("help").out == run("--help").out
     assert run("help", "call").out == run("call", "--help").out

@@ -253,6 +253,14 @@ def test_a_damaged_file_trusts_nothing_and_is_not_overwritten(answer, project):
     assert trust_file().read_text() == damaged
 
 
+def test_a_warning_about_the_trust_file_follows_the_log_format(run, project):
+    trust_file().parent.mkdir(parents=True, exist_ok=True)
+    trust_file().write_text("{")
+    lines = [json.loads(line) for line in run("serve", "--log-format", "json", status=1).err.splitlines()]
+    assert [line["level"] for line in lines] == ["warning", "error"]
+    assert "trusts nothing" in lines[0]["message"]
+
+
 def test_an_installed_plugins_servers_are_asked_about_and_a_named_plugins_are_not(answer, start, tmp_path):
     install_plugin(tmp_path, marking("started"))
     assert "touch started" in answer("n\n", status=1)

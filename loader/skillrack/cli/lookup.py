@@ -144,7 +144,7 @@ def _hiding_setting(setup: Setup, entry: Entry, invoker: Invoker) -> str:
                 ("allow", Policy(allow=policy.allow), "does not list it"),
                 ("read_only", Policy(read_only=policy.read_only), "allows only read-only tools"),
             ):
-                if not CompiledPolicy((alone,), ()).permits(entry):
+                if not CompiledPolicy((alone,), configs=((),)).permits(entry):
                     return f"It exists, but `{key}.{setting}` in {path} {effect}."
     if setup.profile == "observe" and not entry.tool.read_only:
         return "It exists, but --profile observe allows only read-only tools."

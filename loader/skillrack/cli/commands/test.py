@@ -31,6 +31,26 @@ async def run_cases(
     The calls are real, and run in order under your policy. One that needs approval runs only if its case says
     approve: true. The exit status is 1 if a case fails. `skillrack init` writes an example file.
 
+    The file is YAML, with a list under `cases`. An unknown, repeated or empty key stops the run before any call. An
+    unquoted value is text unless it is true, false, null or a JSON number.
+
+    Keys of a case:
+      tool, expect     Required.
+      name, arguments  The name defaults to the tool's.
+      context          user_id, tenant, roles, token, agent_id, thread_id and
+                       metadata.
+      approve          true approves this call.
+      invoker          model or user.
+      timeout          In seconds.
+
+    Keys of expect:
+      text      The whole text, ignoring outer whitespace and line endings.
+      contains  A part of the text, or a list of parts.
+      data      The structured result, else the text as JSON. For an error, its
+                details.
+      includes  Like data, but objects may have more keys, at any depth.
+      error     The code of the error. Without this key, the call must succeed.
+
     Examples:
       skillrack test
       skillrack test --coverage --junit report.xml
