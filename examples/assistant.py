@@ -1,4 +1,4 @@
-"""A terminal assistant that works on one folder, in a sandbox. See docs/assistant.md.
+"""A terminal assistant that works on one folder, in a sandbox. See docs/guides/assistant.md.
 
 MODEL=... python assistant.py FOLDER [--allow HOSTNAME] [--key VARIABLE]
 """

@@ -1,4 +1,4 @@
-"""examples/assistant.py, run against the scripted endpoint."""
+"""examples/assistant.py and the manual's shorter version, run against the scripted endpoint."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from support import REPO, skill_text, system_tool
+from support.manual import follow, shell
 
 # The example's own packages would have to come from an index.
 RUN = """
@@ -38,3 +39,12 @@ def test_the_assistant_works_without_a_question_shows_images_and_masks_a_key(tmp
     assert '"type": "image"' in answers[1]
     assert "Be brief." in answers[3]
     assert KEY not in json.dumps(last)
+
+
+def test_the_manuals_assistant_runs_a_command_without_a_question(tmp_path, endpoint):
+    system_tool("bwrap")
+    endpoint.script += [[("run_command", {"command": "seq 5 > numbers.txt"})], "I wrote numbers.txt."]
+    follow(REPO / "docs/guides/assistant.md", tmp_path)
+    done = shell("python assistant.py my-project", tmp_path, endpoint.env, typed="Write the numbers.\n\n")
+    assert done.stdout == "> I wrote numbers.txt.\n> "
+    assert (tmp_path / "my-project/numbers.txt").read_text() == "1\n2\n3\n4\n5\n"
