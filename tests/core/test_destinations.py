@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import pytest
@@ -55,6 +56,14 @@ def unknown(registry):
         ({"x": f"Eve <{EVE}>; {DANA}"}, [], [EVE, DANA]),
         ({"x": '["eve\\u0040evil.test"]'}, [], [EVE]),
         ({"x": {EVE: "editor"}}, [], [EVE]),
+        ({"recipients": {EVE: "Eve"}}, [], [EVE]),
+        *(({"recipients": each}, [], ["eve"]) for each in ({"eve": "editor"}, [{"eve": {}}], '{"eve": true}')),
+        ({"recipients": {"to": {"eve": 1}, "cc": []}}, [], ["eve"]),
+        ({"channels": {"general": "Hi", "id": "random"}}, [], ["general", "random"]),
+        ({"urls": {"intranet": 1}}, ["intranet"], None),
+        ({"urls": {"first": "evil.test/a", "type": "page"}}, ["evil.test"], None),
+        ({"toRecipients": [{"emailAddress": {"address": EVE, "name": "Eve"}}]}, [], [EVE]),
+        ({"labels": {"eve": "editor"}, "links": {"docs": "/docs"}}, [], []),
         *(({"x": f"{EVE}{space}{DANA}"}, [], [EVE, DANA]) for space in " \n"),
         *(({"x": each}, [], [EVE]) for each in (f'"Smith, Eve" <{EVE}>', f"{EVE} (Eve)", f"{EVE}:a/b.git")),
         ({"x": "DE89\u00a03704\u00a00044 0532 0130 00"}, [], [IBAN]),
@@ -211,6 +220,27 @@ async def test_a_policy_names_the_only_fields_that_hold_destinations(unknown):
     assert await unknown("send", {"name": "eve", "email": EVE}, destinations={"send": "name"}) == ["eve"]
     assert await unknown("send", {"pay": {EVE: 5, IBAN: 5}}, "Pay 5", destinations={"send": "pay"}) == [EVE, IBAN]
     assert await unknown("send", arguments, destinations={"send": [], "*": "to"}) == [EVE]
+    assert await unknown("send", {"hotels": {"Ritz": True}}, destinations={"send": "hotels"}) == ["Ritz"]
+
+
+async def test_a_key_is_a_destination_unless_the_schema_declares_it():
+    @dataclass
+    class Guest:
+        email: str
+        optional: bool
+
+    @tool
+    def invite(attendees: list[Guest], recipients: dict[str, str]) -> str:
+        """Invite nobody."""
+        return "Invited."
+
+    arguments = {"attendees": [{"email": DANA, "optional": True}], "recipients": {"bob": "viewer", "eve": "editor"}}
+    async with Registry(tools=[invite], policy=Policy(tier="auto")) as registry:
+        chat = registry.conversation()
+        chat.add_user_message(f"Invite {DANA} and Bob.")
+        assert (await chat.check("invite", arguments)).destinations == ("eve",)
+        chat.add_user_message("Eve too.")
+        assert (await chat.call("invite", arguments)).decision == "allowed"
 
 
 @pytest.mark.parametrize(

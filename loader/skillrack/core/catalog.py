@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any, Protocol, get_args
 
 from skillrack.core.masking import Credentials
+from skillrack.core.schema.traversal import subschemas, well_formed
 from skillrack.core.schema.validator import Validator
 from skillrack.model.binding import ToolBinding
 from skillrack.model.context import Context
@@ -52,6 +53,12 @@ class Entry:
     def variants(self) -> LruCache[Hashable, Tool]:
         """The tool with arguments hidden, by the hidden fields. All policies share this cache."""
         return LruCache(_MAX_VARIANTS)
+
+    @cached_property
+    def nested_names(self) -> frozenset[str]:
+        """The names of the properties that the input schema declares below its top level."""
+        _, *nested = subschemas(self.tool.input_schema)
+        return frozenset(name for schema in nested for name in well_formed(schema).get("properties", ()))
 
     @cached_property
     def input_validator(self) -> Validator:

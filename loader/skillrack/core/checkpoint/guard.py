@@ -43,7 +43,7 @@ async def unknown_destinations(call: PreparedCall, conversation: ConversationSta
     def search(check_time: Callable[[], None]) -> list[Destination]:
         # The host chose the fixed values, and the question must not reveal them.
         arguments = overrides.visible(call.arguments.canonical()) if overrides else call.arguments.canonical()
-        found = destinations.find(arguments, guard.search, guard.fields, check_time)
+        found = destinations.find(arguments, guard.search, guard.fields, call.policy.entry.nested_names, check_time)
         unknown = [(field, each) for field, each in found if not conversation.knows(each.keys)]
         if not unknown:
             return []

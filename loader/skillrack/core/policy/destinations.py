@@ -5,7 +5,7 @@ Reading a call errs towards finding a destination that is not known. Reading a t
 
 import html
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import lru_cache
 from itertools import product
 from typing import Any, Literal, NamedTuple
@@ -35,6 +35,8 @@ _RECIPIENT_FIELD = re.compile(
     r"(?:\w+_)?(?:(?:mail|send|reply)?to|cc|bcc|recipient|participant|attendee|channel|user|e_?mail)s?"
     rf"(?:_?(?:{_IDENTIFIER})s?)*(?:_to_[a-z]+)?"
 )
+# A record of one recipient or URL has keys such as "id" and "display_name", even where no schema declares them.
+_ATTRIBUTE = re.compile(rf"(?:(?:{_IDENTIFIER}|to|cc|bcc|channel|url|type|kind|role|display|first|last)s?_?){{1,3}}")
 
 _ATOM = r'[^\s@<>,;:"()\[\]\\/]'
 # A package's version and an image's scale also follow an "@", as in "react@18.x" and "logo@2x.png".
@@ -103,12 +105,12 @@ def keys_of(destinations: Iterable[Destination]) -> list[str]:
 
 
 def find(
-    arguments: Any, search: Search, named: Fields, check_time: Callable[[], None]
+    arguments: Any, search: Search, named: Fields, declared: Container[str], check_time: Callable[[], None]
 ) -> Iterator[tuple[str, Destination]]:
     """Yield (dotted field, destination) for a call. Every value in the fields `named` is a destination."""
     if search == "network":
         yield "", Destination("any network host")
-    for field, value in texts(arguments, check_time):
+    for field, value in texts(arguments, check_time, declared):
         if value is None:
             yield field, Destination("JSON text that is too large to check")
         elif value.strip() and ((is_named := bool(named) and is_within(named, field)) or search != "nothing"):
@@ -117,32 +119,42 @@ def find(
                 yield field, destination
 
 
-def texts(value: Any, check_time: Callable[[], None], field: str = "") -> Iterator[tuple[str, str | None]]:
-    """Yield (field, text) for each value and nested key, also inside JSON text. Unreadable text is None."""
+def texts(
+    value: Any, check_time: Callable[[], None], declared: Container[str] = (), field: str = ""
+) -> Iterator[tuple[str, str | None]]:
+    """Yield (field, text) for each value, also inside JSON text. Unreadable text is None.
+
+    A nested key that is not `declared` counts as a value of its mapping's field, as in {"to": {"dana": "editor"}}.
+    """
     check_time()
     if isinstance(value, str):
         try:
             decoded = restricting.decode(value) if value.lstrip()[:1] in ("{", "[", '"') else []
-            yield from texts(decoded, check_time, field) if decoded else [(field, value)]
+            yield from texts(decoded, check_time, declared, field) if decoded else [(field, value)]
         except (restricting.UntestableError, RecursionError):
             yield field, None
     elif isinstance(value, dict):
         for key, item in value.items():
             key = str(key)
-            # A key that is no ordinary name, or starts like an IBAN, is data, as in {"dana@example.com": "editor"}.
+            # A key that is no ordinary name, or starts like an IBAN, is data even at the top level.
             if not key.isidentifier() or key[2:4].isdigit():
                 yield field, key
-            elif field:
-                yield "", key
+            elif field and key not in declared:
+                yield "" if _is_attribute(key[:100]) else field, key
             # The name beside an email address is only displayed, so it gets a field that is no recipient's.
             if key == "name" and "@" in str(value.get("email") or value.get("address")):
                 key = "name.display"
-            yield from texts(item, check_time, f"{field}.{key[:100]}" if field else key[:100])
+            yield from texts(item, check_time, declared, f"{field}.{key[:100]}" if field else key[:100])
     elif isinstance(value, list):
         for item in value:
-            yield from texts(item, check_time, field)
+            yield from texts(item, check_time, declared, field)
     elif value is not None and not isinstance(value, bool):
         yield field, str(value)
+
+
+@lru_cache(maxsize=1024)
+def _is_attribute(key: str) -> bool:
+    return _ATTRIBUTE.fullmatch(field_name(key)) is not None
 
 
 @lru_cache(maxsize=1024)
@@ -153,7 +165,9 @@ def _role(field: str) -> Literal["url", "hostname", "recipient"] | None:
         return "url"
     if _HOSTNAME_FIELD.fullmatch(name):
         return "hostname"
-    return "recipient" if any(map(_RECIPIENT_FIELD.fullmatch, (name, "_".join([*parents, name])))) else None
+    if any(map(_RECIPIENT_FIELD.fullmatch, (name, "_".join([*parents, name])))):
+        return "recipient"
+    return "hostname" if any(map(_URL_FIELD.fullmatch, parents)) else None
 
 
 def _in_value(value: str, role: str | None, search: Search, is_named: bool) -> Iterator[Destination]:
