@@ -10,7 +10,7 @@ import pytest
 
 from skillrack import Policy, Registry, Sandbox, TerminalApprover
 from support import REPO, node_tool, python_tool, system_tool, write_skill
-from support.docs import blocks
+from support.manual import blocks
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def assert_the_rest_is_stopped(view, app):
 
 
 def test_with_the_manuals_policy_only_the_commit_asks(app):
-    written = json.loads(blocks(REPO / "docs/permissions.md", "json")[0].replace("/app", str(app)))
+    written = json.loads(blocks(REPO / "docs/guides/policy.md", "json")[-1].replace("/app", str(app)))
     asked = []
 
     def approve(request):

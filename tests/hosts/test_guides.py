@@ -1,67 +1,54 @@
-"""The tutorial and the page on testing, followed as a reader would."""
+"""The tutorial, followed as a reader would, with the real git server and a scripted model."""
 
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
-from support import REPO, python_tool, system_tool, write_config, write_skill
-from support.docs import blocks, run_page
+import pytest
 
-TUTORIAL = REPO / "docs" / "tutorial.md"
-TESTING = REPO / "docs" / "testing.md"
-
-
-def run(folder, *command):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from support import REPO, python_tool, system_tool
+from support.manual import follow
 
 
-def create_tutorial_project(folder):
-    """Nothing is downloaded: the server is the installed copy, and the skill is a small one of the same shape."""
+@pytest.fixture
+def repository(tmp_path):
+    folder = tmp_path / "repository"
     git = (system_tool("git"), "-c", "user.name=Ann", "-c", "user.email=ann@example.com", "-c", "commit.gpgsign=false")
-    (folder / ".env").write_text("KEY=value")
-    run(folder, *git, "init")
-    run(folder, *git, "add", "--force", ".env")
-    run(folder, *git, "commit", "--message", "Add the search page")
-
-    skill = write_skill(folder / "skills", "internal-comms", "Follow guide.md.")
-    skill.with_name("guide.md").write_text("Progress, plans, problems.")
-
-    config = json.loads(blocks(TUTORIAL, "json")[0])
-    entry = config["servers"]["git"]
-    entry["command"] = python_tool(entry["args"].pop(0))
-    write_config(folder, config)
+    subprocess.run([*git, "init", "--quiet", folder], check=True)
+    subprocess.run([*git, "-C", folder, "commit", "--allow-empty", "--message", "Add the search page"], check=True)
+    return folder
 
 
-def test_the_tutorials_agent_reads_freely_and_saves_only_with_approval(tmp_path, endpoint):
-    create_tutorial_project(tmp_path)
+@pytest.fixture
+def path_with_uvx(tmp_path):
+    """This `uvx` runs the installed copy of the server, so that nothing is downloaded."""
+    uvx = tmp_path / "uvx"
+    uvx.write_text(f'#!/bin/sh\nshift\nexec "{python_tool("mcp-server-git")}" "$@"\n')
+    uvx.chmod(0o755)
+    return os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+
+
+def test_the_tutorials_agent_reads_freely_and_saves_only_with_approval(repository, path_with_uvx, endpoint):
     endpoint.script += [
-        [("internal-comms", {})],
-        [("read_skill_file", {"skill": "internal-comms", "path": "guide.md"})],
+        [("weekly-update", {})],
         [("git__git_log", {})],
-        [("git__git_show", {"revision": "HEAD:.env"})],
         [("git__git_commit", {"message": "Oops"})],
-        [("save_update", {"text": "A long update."})],
-        [("save_update", {"text": "Short."})],
-        "Done.",
+        [("save_update", {"text": "- This week we shipped the new search page."})],
+        [("save_update", {"text": "- Search is live."})],
+        "I saved the update.",
     ]
 
-    printed = run_page(TUTORIAL, tmp_path, endpoint.env, answers="Make it shorter\ny\n")
+    follow(REPO / "docs/start/tutorial.md", repository, endpoint.env | {"PATH": path_with_uvx})
 
-    assert printed.endswith("Done.\n")
-    assert (tmp_path / "UPDATE.md").read_text() == "Short."
+    assert (repository / "UPDATE.md").read_text() == "- Search is live."
     assert "repo_path" not in json.dumps(endpoint.requests[0]["tools"])
-    conversation = json.dumps(endpoint.requests[-1]["messages"])
-    assert "Progress, plans, problems." in conversation
-    assert "Add the search page" in conversation
-    assert "Make it shorter" in conversation
-    decisions = [json.loads(line)["decision"] for line in (tmp_path / "audit.jsonl").read_text().splitlines()]
-    assert decisions == ["allowed", "allowed", "allowed", "denied", "refused", "denied", "approved"]
-
-
-def test_the_tests_on_the_testing_page_pass(tmp_path):
-    source = "\n".join(blocks(TESTING))
-    (tmp_path / "test_agent.py").write_text(source, encoding="utf-8")
-    run(tmp_path, sys.executable, "-m", "skillrack", "init")
-    assert f"{source.count('def test_')} passed" in run(tmp_path, sys.executable, "-m", "pytest", "-q")
+    skill, log, _, refusal, _ = [
+        each["content"] for each in endpoint.requests[-1]["messages"] if each["role"] == "tool"
+    ]
+    assert "at most five bullets" in skill
+    assert "Add the search page" in log
+    assert refusal.endswith("The user said: Make it shorter")
+    decisions = [json.loads(line)["decision"] for line in (repository / "audit.jsonl").read_text().splitlines()]
+    assert decisions == ["allowed", "allowed", "refused", "denied", "approved"]
