@@ -1,4 +1,4 @@
-"""docs/diagnostics.md has each code that the source can give, and no other."""
+"""docs/reference/diagnostics.md has each code that the source can give, and no other."""
 
 import ast
 import re
@@ -32,7 +32,7 @@ def calls(function_pattern):
 
 def documented_codes():
     """The codes of diagnostics and those of errors, from the rows that have a cause and a fix."""
-    sections = (REPO / "docs/diagnostics.md").read_text(encoding="utf-8").split("\n## Errors of a call\n")
+    sections = (REPO / "docs/reference/diagnostics.md").read_text(encoding="utf-8").split("\n## Errors of a call\n")
     return [sorted(re.findall(r"^\| `(\w+)` \| \S.* \| \S.* \|$", section, re.MULTILINE)) for section in sections]
 
 
