@@ -13,3 +13,9 @@ async def echo(text: str) -> str:
 def echo_sync(text: str) -> str:
     """Give the text back, from a thread."""
     return text
+
+
+@tool(destructive=False)
+async def send(to: str, text: str) -> str:
+    """Pretend to send a message."""
+    return "Sent."

@@ -1,7 +1,8 @@
 """Every way into a registry, behind one face.
 
 Each is `async with interface(project) as (listed, call)`, for a folder with skills/ and mcp_config.json.
-It may also have plugins/.
+It may also have plugins/, and messages.json: a user's messages, with which the view is a compact conversation.
+The gateway has no conversations, and is then only compact.
 `await listed()` gives the tools as it offers them, and `await call(name, arguments)` the text of an answer or error.
 A framework's adapter is driven through the methods that the framework calls, so the framework's own work is left out.
 """
@@ -21,7 +22,7 @@ from harness import HERE
 
 
 def registry_of(project):
-    from functions import echo, echo_sync
+    from functions import echo, echo_sync, send
 
     from skillrack import Registry
 
@@ -29,8 +30,25 @@ def registry_of(project):
         skills=f"{project}/skills",
         config=f"{project}/mcp_config.json",
         plugins=plugins_of(project),
-        tools=[echo, echo_sync],
+        tools=[echo, echo_sync, send],
     )
+
+
+def view_of(registry, project):
+    if not is_compact(project):
+        return registry
+    chat = registry.view(compact=True).conversation()
+    for message in json.loads(Path(project, "messages.json").read_text()):
+        chat.add_user_message(message)
+    return chat
+
+
+def is_compact(project):
+    return Path(project, "messages.json").exists()
+
+
+def serve_options(project):
+    return [*options_of(project), *["--compact"] * is_compact(project)]
 
 
 def plugins_of(project):
@@ -49,10 +67,10 @@ def options_of(project):
 @asynccontextmanager
 async def library(project, how):
     async def listed():
-        return registry.tools()
+        return view.tools()
 
     async def call(name, arguments):
-        return (registry.call_sync(name, arguments) if how == "sync" else await registry.call(name, arguments)).text
+        return (view.call_sync(name, arguments) if how == "sync" else await view.call(name, arguments)).text
 
     registry = registry_of(project)
     if how == "async":
@@ -60,6 +78,7 @@ async def library(project, how):
     else:
         registry.open_sync()
     try:
+        view = view_of(registry, project)
         yield listed, call
     finally:
         await registry.aclose()
@@ -93,16 +112,17 @@ PROVIDERS = {
 @asynccontextmanager
 async def provider(project, module):
     async def listed():
-        tools = adapter.tools(registry)
+        tools = adapter.tools(view)
         return tools[0].get("function_declarations", tools)
 
     async def call(name, arguments):
-        [message] = await adapter.run(registry, reply(name, arguments), max_chars=None)
+        [message] = await adapter.run(view, reply(name, arguments), max_chars=None)
         return text(message)
 
     adapter = import_module(f"skillrack.hosts.{module}")
     (reply, text) = PROVIDERS[module]
     async with registry_of(project) as registry:
+        view = view_of(registry, project)
         yield listed, call
 
 
@@ -112,11 +132,12 @@ async def openai_agents(project):
 
     async def call(name, arguments):
         # The SDK asks the adapter this before each call, through a method that is not public.
-        await registry.check(name, arguments)
+        await view.check(name, arguments)
         return (await adapter.call_tool(name, arguments)).content[0].text
 
     async with registry_of(project) as registry:
-        adapter = server(registry, max_chars=None)
+        view = view_of(registry, project)
+        adapter = server(view, max_chars=None)
         yield adapter.list_tools, call
 
 
@@ -135,7 +156,7 @@ async def pydantic_ai(project):
 
     run = RunContext(deps=None, model=TestModel(), usage=RunUsage())
     async with registry_of(project) as registry:
-        adapter = toolset(registry, max_chars=None)
+        adapter = toolset(view_of(registry, project), max_chars=None)
         yield partial(adapter.get_tools, run), call
 
 
@@ -156,18 +177,19 @@ async def langchain(project):
 
     async def call(name, arguments):
         # The adapter does this in the model's step, which also lists the tools.
-        await registry.check(name, arguments)
+        await view.check(name, arguments)
         request = ToolCallRequest({"id": "1", "name": name, "args": arguments}, None, {"messages": []}, None)
         return (await adapter.awrap_tool_call(request, None)).content
 
     async with registry_of(project) as registry:
-        adapter = middleware(registry, max_chars=None)
+        view = view_of(registry, project)
+        adapter = middleware(view, max_chars=None)
         yield listed, call
 
 
 @asynccontextmanager
 async def gateway_on_stdio(project):
-    async with piped({"command": SKILLRACK, "args": ["serve", *options_of(project)]}) as end:
+    async with piped({"command": SKILLRACK, "args": ["serve", *serve_options(project)]}) as end:
         yield end.tools, end.call
 
 
@@ -181,12 +203,15 @@ async def remote(project):
         return registry.tools()
 
     async def call(name, arguments):
+        if is_compact(project) and name != "search_tools":
+            name, arguments = "call_tool", {"name": name, "arguments": arguments}
         return (await registry.call(f"far__{name}", arguments)).text
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     entry = {"url": f"http://127.0.0.1:{port}/mcp", "headers": {"Authorization": f"Bearer {TOKEN}"}}
-    async with running([SKILLRACK, "serve", f"--http={port}", *options_of(project)]) as process:
+    entry["auto_approve"] = ["call_tool"] * is_compact(project)
+    async with running([SKILLRACK, "serve", f"--http={port}", *serve_options(project)]) as process:
         await until_listening(process, port)
         async with Registry(config={"mcpServers": {"far": entry}}) as registry:
             yield listed, call
@@ -201,6 +226,8 @@ async def command_line(project):
         return json.loads(run("list", "--json").stdout)
 
     async def call(name, arguments):
+        if name == "search_tools":
+            return run("search", "--json", arguments["queries"][0]).stdout
         ended = run("call", name, "--args=-", given=json.dumps(arguments))
         return ended.stderr if ended.returncode else ended.stdout.removesuffix("\n")
 

@@ -30,7 +30,7 @@ GROUPS = {
         "scripts",
         "guard",
     ],
-    "wide": ["scale", "tenants", "logins", "matrix", "features"],
+    "wide": ["scale", "tenants", "logins", "matrix", "features", "assistant"],
 }
 # The slowest round takes under a minute on a quiet machine.
 HUNG_SECONDS = 600
