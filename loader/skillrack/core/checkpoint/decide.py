@@ -1,6 +1,7 @@
 """Step 2: decide whether a prepared call may run, and get approval if it needs that."""
 
 import asyncio
+from functools import partial
 
 from skillrack.core.checkpoint.prepare import list_and_find
 from skillrack.core.checkpoint.request import PreparedCall, is_large
@@ -93,10 +94,7 @@ def _changed_error(call: PreparedCall) -> ToolError:
 
 async def _judge(call: PreparedCall, policy: ToolPolicy) -> Verdict:
     """Return the policy's verdict on the call. Raises `denied`."""
-    paths = call.path_context()
-    verdict = await call.work_on(
-        call.arguments.sent, lambda check_time: policy.judge(call.arguments, paths, check_time)
-    )
+    verdict = await call.work_on(call.arguments.sent, partial(policy.judge, call.arguments, call.path_context()))
     if rule := verdict.denying_rule:
         message = f'{policy.entry.name} was not run: the policy denies it (rule "{rule}").'
         raise ToolError("denied", message, {"rule": rule}, "Do not try to do the same in another way.")

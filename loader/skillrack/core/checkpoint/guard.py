@@ -4,7 +4,7 @@ Only a conversation's calls come here, so the checkpoint imports this module at 
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,6 +17,7 @@ from skillrack.core.policy.approval import display_name
 from skillrack.core.policy.approving import approves
 from skillrack.core.policy.destinations import Destination
 from skillrack.core.policy.tool_policy import Verdict
+from skillrack.core.schema.deadline import CheckTime
 from skillrack.model.result import Result, block_text, raw_content
 from skillrack.model.rules import Condition
 from skillrack.support.errors import ToolError
@@ -40,7 +41,7 @@ async def unknown_destinations(call: PreparedCall, conversation: ConversationSta
     if guard.search == "nothing" and not guard.fields:
         return []
 
-    def search(check_time: Callable[[], None]) -> list[Destination]:
+    def search(check_time: CheckTime) -> list[Destination]:
         # The host chose the fixed values, and the question must not reveal them.
         arguments = overrides.visible(call.arguments.canonical()) if overrides else call.arguments.canonical()
         found = destinations.find(arguments, guard.search, guard.fields, call.policy.entry.nested_names, check_time)
@@ -104,7 +105,7 @@ def asking_about(conversation: ConversationState, unknown: list[Destination]) ->
 async def record_arguments(call: PreparedCall, conversation: ConversationState) -> None:
     """Remember what a tool may store, so that a trusted tool cannot make it known by returning it later."""
 
-    def find(check_time: Callable[[], None]) -> list[bytes] | None:
+    def find(check_time: CheckTime) -> list[bytes] | None:
         given = _given(call, check_time)
         # A whole value counts as a word too, because a tool may drop its spaces.
         return None if given is None else [*given.split(), *given.replace(b" ", b"").split()]
@@ -125,7 +126,7 @@ async def learn(call: PreparedCall, conversation: ConversationState, result: Res
         return
     returned = [result.structured, *map(block_text, content)]
 
-    def find(check_time: Callable[[], None]) -> tuple[list[str], list[str]]:
+    def find(check_time: CheckTime) -> tuple[list[str], list[str]]:
         if (given := _given(call, check_time)) is None:
             return [], []
         letters = b"".join(given.split())
@@ -159,7 +160,7 @@ def _is_marked_untrusted(meta: Any) -> bool:
     return any(each.get("untrusted") or each.get("integrity") == "untrusted" for each in marks if type(each) is dict)
 
 
-def _given(call: PreparedCall, check_time: Callable[[], None]) -> bytes | None:
+def _given(call: PreparedCall, check_time: CheckTime) -> bytes | None:
     """Return the call's values and the hostnames of their links as `_plain` text, or None if they are too large."""
     values = []
     room = _MAX_GIVEN_CHARS

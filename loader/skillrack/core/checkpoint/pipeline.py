@@ -11,19 +11,14 @@ from typing import Any
 
 from skillrack.core.checkpoint.decide import decide
 from skillrack.core.checkpoint.execute import Execution
-from skillrack.core.checkpoint.parse import Arguments, parse_arguments, parse_name
+from skillrack.core.checkpoint.parse import parse_arguments
 from skillrack.core.checkpoint.prepare import fixed_value_masker, prepare, repair
 from skillrack.core.checkpoint.request import CURRENT_REQUEST, CallRequest
 from skillrack.core.masking import mask_result
 from skillrack.core.policy.approval import ApprovalRequiredError
-from skillrack.core.policy.tool_policy import ToolPolicy
-from skillrack.core.scope import Scope
-from skillrack.core.search import compact
-from skillrack.model.call import ApprovalRequest, Call, OnProgress
-from skillrack.model.context import for_new_call
+from skillrack.model.call import Call
 from skillrack.model.events import CallFinished
 from skillrack.model.result import Decision, Result, mask_failure, replace_result
-from skillrack.model.tool import Kind
 from skillrack.support.errors import ToolError, unexpected_error
 from skillrack.support.text import printable
 
@@ -32,58 +27,27 @@ log = logging.getLogger("skillrack")
 _REFUSALS: dict[str, Decision] = {"denied": "denied", "approval_required": "approval_required"}
 
 
-class CallPipeline:
-    """One call. The arguments are those of `View.call` and the fields of CallRequest."""
+class CallPipeline(CallRequest):
+    """A call that is ready to run."""
 
-    def __init__(
-        self,
-        scope: Scope,
-        name: str,
-        arguments: Arguments,
-        timeout: float | None = None,
-        on_progress: OnProgress | None = None,
-        approved: str | None = None,
-        *,
-        dry_run: bool = False,
-        unlisted: ToolPolicy | None = None,
-        kinds: tuple[Kind, ...] | None = None,
-    ) -> None:
-        self._state = scope.state
-        self._state.require_loop()
-        context = for_new_call(scope.context, next(self._state.execution_ids))
-        self._request = CallRequest(scope, context, timeout, on_progress, approved, dry_run, unlisted, kinds)
-        self.approval_request: ApprovalRequest | None = None
-        """Set if the checkpoint stopped the call because it needs approval."""
-        self.name = parse_name(scope, name) if isinstance(name, str) else repr(name)
-        """The tool that the call is for: the inner one for `call_tool`, and later the one that middleware chose."""
-        try:
-            self._arguments = parse_arguments(arguments)
-            # From here on only the inner call exists, so every rule, approval and event applies to that.
-            if self.name == compact.CALL_TOOL.name and scope.find(self.name):
-                inner_name, inner_arguments = compact.inner_call(self._arguments)
-                self.name = parse_name(scope, inner_name)
-                self._arguments = parse_arguments(inner_arguments)
-        except ToolError as error:
-            self._request.parse_error = error
-            self._arguments = {}
+    __slots__ = ()
 
     async def run(self) -> Result:
-        request = self._request
-        if self._state.middleware:
-            arguments = await repair(request, self.name, self._arguments)
-            tool = request.unlisted.tool if request.unlisted else request.scope.get(self.name)
-            call = Call(self.name, arguments, request.context, tool, request.dry_run)
-            token = CURRENT_REQUEST.set(request)
+        state = self.scope.state
+        if state.middleware:
+            arguments = await repair(self)
+            tool = self.unlisted.tool if self.unlisted else self.scope.get(self.name)
+            token = CURRENT_REQUEST.set(self)
             try:
-                result = await self._middleware(0, call)
+                result = await self._middleware(0, Call(self.name, arguments, self.context, tool, self.dry_run))
             finally:
                 CURRENT_REQUEST.reset(token)
         else:
-            result = await self._checkpoint(self.name, self._arguments)
-        tenant = request.scope.tenant
-        if (self._state.subscribers.callbacks or tenant) and not request.dry_run:
-            event = CallFinished(self.name, request.context, result.decision, result.error, result.duration)
-            self._state.subscribers.deliver(event)
+            result = await self._checkpoint(self.name, self.arguments)
+        tenant = self.scope.tenant
+        if (state.subscribers.callbacks or tenant) and not self.dry_run:
+            event = CallFinished(self.name, self.context, result.decision, result.error, result.duration)
+            state.subscribers.deliver(event)
             if tenant:
                 tenant.subscribers.deliver(event)
         return result
@@ -93,13 +57,13 @@ class CallPipeline:
         call = None
         decision = None
         try:
-            call = await prepare(self._request, name, arguments)
+            call = await prepare(self, name, arguments)
             decision = await decide(call)
-            if self._request.dry_run:
+            if self.dry_run:
                 # An error rather than an empty result, so that middleware which caches successes does not keep it.
                 raise ToolError("dry_run", f"{name} was not run: this was a dry run, which middleware must not cache.")
             result = await Execution(call).run()
-            if (conversation := self._request.scope.conversation) and call.policy.guard.trusted:
+            if (conversation := self.scope.conversation) and call.policy.guard.trusted:
                 from skillrack.core.checkpoint import guard
 
                 await guard.learn(call, conversation, result)
@@ -111,32 +75,33 @@ class CallPipeline:
                     self.approval_request = error.request
         if result.error and call and call.fixed_values and not self.approval_request:
             result = mask_failure(result, fixed_value_masker(call.fixed_values))
-        if maskers := self._request.scope.maskers():
-            result = await mask_result(result, maskers, self._request)
-        if result.error and result.error.developer_hint and not self._request.dry_run:
+        if maskers := self.scope.maskers():
+            result = await mask_result(result, maskers, self)
+        if result.error and result.error.developer_hint and not self.dry_run:
             log.info("%s: %s", printable(name), result.error.developer_hint)
         return replace_result(result, duration=perf_counter() - started, decision=decision)
 
     async def _middleware(self, index: int, call: Call) -> Result:
         """Middleware runs outside the checkpoint, so whatever it passes on is checked, as the view's own caller."""
         started = perf_counter()
+        middleware = self.scope.state.middleware
         inner: Result | None = None
 
         async def proceed(changed: Call | None = None, /) -> Result:
             nonlocal inner
             onward = changed or call
-            if index + 1 < len(self._state.middleware):
+            if index + 1 < len(middleware):
                 # The Call is built anew, because one that middleware made itself would have lost `dry_run`.
                 onward = Call(onward.name, onward.arguments, onward.context, onward.tool, call.dry_run)
                 inner = await self._middleware(index + 1, onward)
             else:
                 self.name = onward.name
-                self.approval_request = self._request.digest = self._request.approved_by = None
+                self.approval_request = self.digest = self.approved_by = None
                 inner = await self._checkpoint(onward.name, parse_arguments(onward.arguments))
             return inner
 
         try:
-            result = await self._state.middleware[index](call, proceed)
+            result = await middleware[index](call, proceed)
             if not isinstance(result, Result):
                 raise TypeError(f"Middleware must return a Result, not {type(result).__name__}.")
         except ToolError as error:
@@ -145,8 +110,8 @@ class CallPipeline:
             result = Result(error=unexpected_error("The host's middleware", error))
         if result is inner:
             return result
-        if maskers := self._request.scope.maskers():
-            result = await mask_result(result, maskers, self._request)
+        if maskers := self.scope.maskers():
+            result = await mask_result(result, maskers, self)
         return replace_result(result, duration=perf_counter() - started, decision=_decision_for(result, inner))
 
 

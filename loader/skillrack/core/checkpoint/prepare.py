@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator
-from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from skillrack.core.checkpoint.parse import not_json, words_of_name
 from skillrack.core.checkpoint.request import CallRequest, PreparedCall
@@ -19,12 +18,14 @@ from skillrack.support.text import Masker, shorten, similar_names
 
 async def prepare(request: CallRequest, name: str, arguments: dict[str, Any]) -> PreparedCall:
     """Return the call with its final arguments. `arguments` may be changed. Raises ToolError."""
-    policy = request.find(name) or await _find_for_user(request, name)
-    ensure_ready = policy.entry.binding.server.ensure_ready
+    policy = request.find(name) or await list_and_find(request, name)
+    ensure_ready = policy and policy.entry.binding.server.ensure_ready
     if ensure_ready and not request.dry_run and not request.parse_error and (becoming_ready := ensure_ready()):
         await _wait_until_ready(becoming_ready, name, request.timeout)
         # The call is decided on the live definition, which may differ from the cached one.
-        policy = request.find(name) or await _find_for_user(request, name)
+        policy = request.find(name) or await list_and_find(request, name)
+    if policy is None:
+        raise _not_found(request, name)
     binding = policy.entry.binding
     if binding.authorize:
         binding.authorize(request.context)
@@ -34,25 +35,34 @@ async def prepare(request: CallRequest, name: str, arguments: dict[str, Any]) ->
     try:
         if not _finalize_if_valid(policy, arguments, fixed_values):
             arguments = await _finalize_with_repairs(policy, arguments, fixed_values, request)
-        converted = (
-            await _convert(policy, arguments, request) if binding.convert_arguments else ToolArguments(arguments)
-        )
+        if not binding.convert_arguments:
+            return PreparedCall(request, policy, ToolArguments(arguments), fixed_values)
+        token = CURRENT_CONTEXT.set(request.context)
+        try:
+            return PreparedCall(request, policy, await binding.convert_arguments(arguments, request), fixed_values)
+        finally:
+            CURRENT_CONTEXT.reset(token)
     except ToolError as error:
+        fields = error.details.get("fields", ()) if error.code == "invalid_arguments" else ()
+        # Only the host can fix a field that the model cannot see.
+        if policy.overrides and any(map(policy.overrides.hides, fields)):
+            message = "What the host's policy hides or sets does not fit this tool."
+            advice = "Check hidden_arguments and fixed_arguments against the tool's schema."
+            raise ToolError("denied", message, developer_hint=advice) from error.__cause__
         if fixed_values:
             raise mask_error(error, fixed_value_masker(fixed_values)) from error.__cause__
         raise
-    return PreparedCall(request, policy, converted, fixed_values)
 
 
-async def repair(request: CallRequest, name: str, arguments: JsonObject) -> JsonObject:
-    """Return the arguments with their repairs alone, for middleware. `prepare` reports what is still wrong."""
-    policy = request.find(name)
-    if policy is None and request.scope.user_sources:
-        with suppress(ToolError):
-            policy = await _find_for_user(request, name)
-    if policy and not request.parse_error and not policy.entry.input_validator.passes_quick_check(arguments):
-        with suppress(ToolError):
+async def repair(request: CallRequest) -> JsonObject:
+    """Return the arguments with their repairs alone, for middleware."""
+    arguments = request.arguments
+    try:
+        policy = request.find(request.name) or await list_and_find(request, request.name)
+        if policy and not request.parse_error and not policy.entry.input_validator.passes_quick_check(arguments):
             arguments = (await _check_with_repairs(policy, arguments, request)).value
+    except ToolError:
+        pass  # `prepare` reports it, after the middleware.
     return arguments
 
 
@@ -69,11 +79,6 @@ def _scalars(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-async def _find_for_user(request: CallRequest, name: str) -> ToolPolicy:
-    """Find a tool of a server that lists its tools for each user, or raise ToolError."""
-    return await list_and_find(request, name) or _raise_not_found(request, name)
-
-
 async def list_and_find(request: CallRequest, name: str) -> ToolPolicy | None:
     """List the caller's own tools of the server that may have `name`, and look for it. Raises ToolError."""
     if request.scope.user_sources and not request.scope.state.closed:
@@ -81,17 +86,16 @@ async def list_and_find(request: CallRequest, name: str) -> ToolPolicy | None:
     return request.find(name)
 
 
-def _raise_not_found(request: CallRequest, name: str) -> NoReturn:
+def _not_found(request: CallRequest, name: str) -> ToolError:
     if request.scope.state.closed:
-        raise ToolError("unavailable", "The registry is closed.")
+        return ToolError("unavailable", "The registry is closed.")
     if (workspace := request.scope.workspace()) and (reason := workspace.skill_error(name, request.context)):
-        raise ToolError(
-            "not_found", f"The skill {name} did not load: {reason}", {"near": []}, "Fix it, and call it again."
-        )
+        message = f"The skill {name} did not load: {reason}"
+        return ToolError("not_found", message, {"near": []}, "Fix it, and call it again.")
     known = [tool.name for tool in request.scope.callable_tools()]
     names = similar_names(name, known) or [word for word in dict.fromkeys(words_of_name(name)) if word in known][:3]
     hint = f"Did you mean {' or '.join(names)}?" if names else "Use one of the tools that are listed."
-    raise ToolError("not_found", f"There is no tool {shorten(name)!r}.", {"near": names}, hint)
+    return ToolError("not_found", f"There is no tool {shorten(name)!r}.", {"near": names}, hint)
 
 
 async def _wait_until_ready(becoming_ready: Awaitable[None], name: str, timeout: float | None) -> None:
@@ -100,18 +104,6 @@ async def _wait_until_ready(becoming_ready: Awaitable[None], name: str, timeout:
     except TimeoutError:
         message = f"{name} timed out after {timeout:g} s, while its server was starting. It was not run."
         raise ToolError("timeout", message, hint="Retry in a moment.") from None
-
-
-async def _convert(policy: ToolPolicy, arguments: dict[str, Any], request: CallRequest) -> ToolArguments:
-    convert_arguments = policy.entry.binding.convert_arguments
-    assert convert_arguments
-    token = CURRENT_CONTEXT.set(request.context)
-    try:
-        return await convert_arguments(arguments, request)
-    except ToolError as error:
-        raise _hide_field_errors(policy, error) from error.__cause__
-    finally:
-        CURRENT_CONTEXT.reset(token)
 
 
 def _finalize_if_valid(policy: ToolPolicy, arguments: JsonObject, fixed_values: list[Any]) -> bool:
@@ -127,14 +119,7 @@ def _finalize_if_valid(policy: ToolPolicy, arguments: JsonObject, fixed_values: 
 async def _finalize_with_repairs(
     policy: ToolPolicy, arguments: JsonObject, fixed_values: list[Any], request: CallRequest
 ) -> JsonObject:
-    """Repair `arguments`, drop the hidden ones, set the fixed ones, and validate. `arguments` may be changed.
-
-    Returns:
-        The arguments that are decided on, and that the tool gets.
-
-    Raises:
-        ToolError: `invalid_arguments`, or `denied` if it is a hidden or fixed field that does not fit.
-    """
+    """Repair `arguments`, drop the hidden ones, set the fixed ones, and validate. Raises `invalid_arguments`."""
     overrides = policy.overrides
     checked = await _check_with_repairs(policy, overrides.visible(arguments) if overrides else arguments, request)
     final: JsonObject = checked.value
@@ -143,7 +128,7 @@ async def _finalize_with_repairs(
         options = Options(overrides.unset_fields, suggest=list(policy.tool.input_schema.get("properties", ())))
         checked = await request.check(policy.entry.input_validator, final, options)
     if checked.errors:
-        raise _hide_field_errors(policy, invalid_arguments(checked.errors))
+        raise invalid_arguments(checked.errors)
     return final
 
 
@@ -155,14 +140,3 @@ async def _check_with_repairs(policy: ToolPolicy, arguments: JsonObject, request
         return await request.check(policy.entry.input_validator, arguments, options)
     except jsondata.NotJsonError as error:
         raise not_json(error) from None
-
-
-def _hide_field_errors(policy: ToolPolicy, error: ToolError) -> ToolError:
-    """Return `error`, or `denied` if it names a field that the model cannot see, which only the host can fix."""
-    fields = error.details.get("fields", ()) if error.code == "invalid_arguments" else ()
-    if policy.overrides and any(map(policy.overrides.hides, fields)):
-        advice = "Check hidden_arguments and fixed_arguments against the tool's schema."
-        return ToolError(
-            "denied", "What the host's policy hides or sets does not fit this tool.", developer_hint=advice
-        )
-    return error

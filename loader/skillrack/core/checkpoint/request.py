@@ -1,22 +1,25 @@
 """A call as the checkpoint receives it, and after it has been prepared."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from typing import Any, TypeVar
 
+from skillrack.core.checkpoint.parse import Arguments, parse_arguments, parse_name
 from skillrack.core.policy.tool_policy import ToolPolicy
-from skillrack.core.schema.deadline import Deadline, WorkLimitError, run_with_deadline
+from skillrack.core.schema.deadline import CheckTime, run_with_deadline
 from skillrack.core.schema.problems import Checked, Options
 from skillrack.core.schema.validator import Validator
 from skillrack.core.scope import Scope
+from skillrack.core.search import compact
 from skillrack.model.binding import ToolArguments
-from skillrack.model.call import OnProgress, PathContext
-from skillrack.model.context import Context
+from skillrack.model.call import ApprovalRequest, OnProgress, PathContext
+from skillrack.model.context import Context, for_new_call
 from skillrack.model.store import Store
 from skillrack.model.tool import Kind
-from skillrack.support.errors import ToolError, invalid_arguments
+from skillrack.support.errors import ToolError
+from skillrack.support.jsondata import JsonObject
 
 T = TypeVar("T")
 
@@ -25,13 +28,14 @@ _MAX_SIZE_ON_LOOP = 10_000
 _SIZED = (str, list, dict)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class CallRequest:
-    """All of a call that middleware cannot change. It is the Caller that a source is given."""
+    """One call, with the arguments of `View.call`. It is the Caller that a source is given."""
 
     scope: Scope
-    context: Context
-    """The scope's context, with this call's execution id."""
+    name: str
+    """The tool that the call is for: the inner one for `call_tool`, and later the one that middleware chose."""
+    sent: InitVar[Arguments]
     timeout: float | None = None
     on_progress: OnProgress | None = None
     approved: str | None = None
@@ -41,12 +45,33 @@ class CallRequest:
     """A tool outside the catalog, which this one call finds under its name."""
     kinds: tuple[Kind, ...] | None = None
     """The only kinds of tool that this call finds, even if its name passes to another tool meanwhile."""
+    arguments: JsonObject = field(init=False)
+    context: Context = field(init=False)
+    """The scope's context, with this call's execution id."""
     parse_error: ToolError | None = None
     """Why the arguments could not be parsed. It is raised only once the tool is known to exist for this caller."""
     digest: str | None = None
     """Set once the checkpoint has asked for approval, or checked one."""
     approved_by: str | None = None
     """Who approved the call, if the approver has named them."""
+    approval_request: ApprovalRequest | None = None
+    """Set if the checkpoint stopped the call because it needs approval."""
+
+    def __post_init__(self, sent: Arguments) -> None:
+        scope = self.scope
+        scope.state.require_loop()
+        self.context = for_new_call(scope.context, next(scope.state.execution_ids))
+        self.name = parse_name(scope, self.name) if isinstance(self.name, str) else repr(self.name)
+        try:
+            self.arguments = parse_arguments(sent)
+            # From here on only the inner call exists, so every rule, approval and event applies to that.
+            if self.name == compact.CALL_TOOL.name and scope.find(self.name):
+                inner_name, inner_arguments = compact.inner_call(self.arguments)
+                self.name = parse_name(scope, inner_name)
+                self.arguments = parse_arguments(inner_arguments)
+        except ToolError as error:
+            self.parse_error = error
+            self.arguments = {}
 
     @property
     def view(self) -> Scope:
@@ -97,17 +122,9 @@ class PreparedCall:
             folder = os.sep
         return PathContext(folder, self.request.scope.own_files)
 
-    async def work_on(self, data: Any, job: Callable[[Callable[[], None]], T]) -> T:
-        """Return the result of a job that reads `data`, and that may be run twice.
-
-        The job gets a function to call between its steps. Raises `invalid_arguments` past the time limit.
-        """
-        try:
-            if is_large(data):
-                return await self.request.in_thread(lambda: job(Deadline().check))
-            return await run_with_deadline(lambda deadline: job(deadline.check), self.request.in_thread)
-        except WorkLimitError as error:
-            raise invalid_arguments([("", f"it {error}")]) from None
+    def work_on(self, data: Any, job: Callable[[CheckTime], T]) -> Awaitable[T]:
+        """Run a job that reads `data`, perhaps twice. Raises `invalid_arguments` past the time limit."""
+        return run_with_deadline(job, self.request.in_thread, on_loop=not is_large(data))
 
 
 def is_large(value: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from skillrack.core.policy import globs, paths, urls
+from skillrack.core.schema.deadline import CheckTime
 from skillrack.model.call import PathContext
 from skillrack.model.rules import AMBIGUOUS_PATH_FIELD, Condition, Rule, escape_glob, field_name
 from skillrack.support import system
@@ -38,7 +39,7 @@ def approves(
     arguments: JsonObject,
     context: PathContext,
     explicit: Set[str] = frozenset(),
-    check_time: Callable[[], None] = lambda: None,
+    check_time: CheckTime = lambda: None,
 ) -> bool:
     """Whether one of `rules` approves the call. Only a rule that names all of the fields in `explicit` can."""
 

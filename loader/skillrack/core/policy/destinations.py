@@ -5,13 +5,14 @@ Reading a call errs towards finding a destination that is not known. Reading a t
 
 import html
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import lru_cache
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from skillrack.core.policy import restricting, urls
 from skillrack.core.policy.tool_policy import Search
+from skillrack.core.schema.deadline import CheckTime
 from skillrack.core.schema.fields import Fields, is_within
 from skillrack.model.rules import field_name
 from skillrack.support.text import shorten
@@ -105,7 +106,7 @@ def keys_of(destinations: Iterable[Destination]) -> list[str]:
 
 
 def find(
-    arguments: Any, search: Search, named: Fields, declared: Container[str], check_time: Callable[[], None]
+    arguments: Any, search: Search, named: Fields, declared: Container[str], check_time: CheckTime
 ) -> Iterator[tuple[str, Destination]]:
     """Yield (dotted field, destination) for a call. Every value in the fields `named` is a destination."""
     if search == "network":
@@ -120,7 +121,7 @@ def find(
 
 
 def texts(
-    value: Any, check_time: Callable[[], None], declared: Container[str] = (), field: str = ""
+    value: Any, check_time: CheckTime, declared: Container[str] = (), field: str = ""
 ) -> Iterator[tuple[str, str | None]]:
     """Yield (field, text) for each value, also inside JSON text. Unreadable text is None.
 

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from skillrack.core.policy import globs, paths, urls
+from skillrack.core.schema.deadline import CheckTime
 from skillrack.core.schema.traversal import subschemas
 from skillrack.model.call import PathContext
 from skillrack.model.rules import ANY_FIELD, Condition, Rule, escape_glob, is_path_field
@@ -59,7 +60,7 @@ class RestrictedValues:
     """
 
     def __init__(
-        self, spellings: Sequence[JsonObject], defaults: Defaults, context: PathContext, check_time: Callable[[], None]
+        self, spellings: Sequence[JsonObject], defaults: Defaults, context: PathContext, check_time: CheckTime
     ) -> None:
         self._arguments = spellings
         self._defaults = defaults

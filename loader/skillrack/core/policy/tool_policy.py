@@ -11,6 +11,7 @@ from skillrack.core.policy.layers import Layer
 from skillrack.core.policy.overrides import ArgumentOverrides
 from skillrack.core.policy.patterns import matcher
 from skillrack.core.policy.restricting import Defaults, RestrictedValues, schema_defaults
+from skillrack.core.schema.deadline import CheckTime
 from skillrack.core.schema.fields import Fields, casefold
 from skillrack.model.binding import ToolArguments
 from skillrack.model.call import PathContext
@@ -99,9 +100,7 @@ class ToolPolicy:
         """Whether the verdict on a call depends on its arguments."""
         return bool(self.deny_rules or self.ask_rules or self.approving_rules)
 
-    def judge(
-        self, arguments: ToolArguments, paths: PathContext, check_time: Callable[[], None] = lambda: None
-    ) -> Verdict:
+    def judge(self, arguments: ToolArguments, paths: PathContext, check_time: CheckTime = lambda: None) -> Verdict:
         """Return the verdict on one call. `check_time` is called between steps, and raises when the time is up."""
         effective = arguments.effective()
         spellings = [effective, *(each for each in arguments.other_spellings() if each != effective)]

@@ -15,7 +15,7 @@ from skillrack.backends.sandbox.execution import Completed
 from skillrack.backends.sandbox.sandbox import Sandbox
 from skillrack.backends.sandbox.setting import SandboxSetting
 from skillrack.core.schema.cost import is_simple
-from skillrack.core.schema.deadline import Deadline, WorkLimitError, run_with_deadline
+from skillrack.core.schema.deadline import CheckTime, run_with_deadline
 from skillrack.core.schema.references import References
 from skillrack.core.schema.repair import repair_schema, without_invalid_numbers
 from skillrack.core.schema.traversal import children, item_schema, well_formed
@@ -116,8 +116,6 @@ class FunctionTool:
                 )
         except ToolError:
             raise
-        except WorkLimitError as error:
-            raise invalid_arguments([("", f"it {error}")]) from None
         except ValueError as error:
             raise ToolError("invalid_arguments", f"Invalid arguments: {error}") from error
         except Exception as error:
@@ -152,8 +150,8 @@ def _call_and_collect(call: Callable[[], Any]) -> Any:
     return list(value) if inspect.isgenerator(value) else value
 
 
-def _require_cheap_conversion(references: References, value: Any, deadline: Deadline) -> None:
-    """Raise WorkLimitError if pydantic would take long to convert `value` to the types that the schema describes.
+def _require_cheap_conversion(references: References, value: Any, check_time: CheckTime) -> None:
+    """Raise `invalid_arguments` if pydantic would take long to convert `value` to the types that the schema describes.
 
     pydantic converts a value once for each member of a union, so its work multiplies with each level of a recursive
     one. A union with a discriminator, which it writes as `oneOf`, is the exception.
@@ -178,7 +176,7 @@ def _require_cheap_conversion(references: References, value: Any, deadline: Dead
             return 1
         key = (id(schema), id(value))
         if key not in steps_by_check:
-            deadline.check()
+            check_time()
             # A cycle of references finds this entry, and ends there.
             steps_by_check[key] = 1
             steps = 0
@@ -191,10 +189,11 @@ def _require_cheap_conversion(references: References, value: Any, deadline: Dead
         return steps_by_check[key]
 
     if count_steps(references.root, value) > allowed:
-        raise WorkLimitError(
-            f"nests a union so deeply that converting it would pass the limit of {_MAX_CONVERSION_STEPS:,} steps. "
+        problem = (
+            f"it nests a union so deeply that converting it would pass the limit of {_MAX_CONVERSION_STEPS:,} steps. "
             "Nest it less deeply, or have the tool's author give the union a discriminator"
         )
+        raise invalid_arguments([("", problem)])
 
 
 class _ReturnType:
