@@ -1,4 +1,4 @@
-"""A folder with so many skills that their bodies are held compressed."""
+"""A folder with thousands of skills."""
 
 from skillrack import Policy, Registry
 
@@ -16,7 +16,6 @@ async def test_each_skill_has_its_text_its_digest_and_its_last_good_version(tmp_
     for name in names:
         write(tmp_path / "many", name)
     async with Registry(skills=tmp_path / "many", watch=False) as registry:
-        # An edited skill is read when all the others are known, so it is compressed whatever the order was.
         write(tmp_path / "many", "s0", EDITED)
         await registry.reload()
         digest = (await registry.view(policy=Policy(ask=["*"])).check("s0", {})).digest

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from skillrack.sources.plugins.discovery import Discovery, discover
 from skillrack.sources.plugins.package import CLIENT_MANIFESTS, MANIFESTS, MARKETPLACE_FILES
-from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.folder import Folder
 from skillrack.sources.skills.plugin import Plugin
 from skillrack.sources.skills.root import Layout
@@ -67,17 +66,11 @@ class PluginLayout(Layout):
         relative = os.path.basename(path) if start == path else os.path.relpath(path, start)
         return read(raw, path, self._command_paths[start], os.path.splitext(relative)[0].replace(os.sep, "__"))
 
-    def access(self, skill: Skill) -> Access:
+    def excluded(self, skill: Skill) -> Iterator[str]:
+        """Yield the plugin's configs, and the commands, other skills and other plugins in its folder, loaded or not."""
         plugin = skill.plugin
         assert plugin
-        root = os.path.realpath(plugin.folder)
-        own = os.path.realpath(skill.folder)
-        excluded = map(os.path.realpath, (*plugin.config_paths, *self._others(skill, plugin)))
-        # The skill's folder may have been replaced by a symlink since it was loaded.
-        return Access(own if is_inside(own, root) else root, root, tuple(dict.fromkeys(excluded)), plugin.variables)
-
-    def _others(self, skill: Skill, plugin: Plugin) -> Iterator[str]:
-        """Yield the commands, the other skills and the other plugins in the plugin's folder, loaded or not."""
+        yield from plugin.config_paths
         top = self.tree.folders.get(plugin.folder)
         plugin_folders = {each.folder for each in self.plugins}
         for folder in top.walk() if top else ():

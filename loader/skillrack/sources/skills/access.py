@@ -4,12 +4,14 @@ A caller gets the regular files of a skill that it can see and its plugin's shar
 """
 
 import os
+import threading
 import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path, PurePath
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from skillrack.model.binding import Caller, CatalogWriter, Invocation, ToolArguments, ToolLookup
 from skillrack.model.result import Result
@@ -17,6 +19,7 @@ from skillrack.model.tool import Identity
 from skillrack.sources import skill_files
 from skillrack.sources.skill_files import FileArguments, may_read_files, names_of, no_such_skill
 from skillrack.sources.skills import body, invisible
+from skillrack.sources.skills.root import Root
 from skillrack.sources.skills.skill import Skill
 from skillrack.support import limits, system
 from skillrack.support.errors import ToolError
@@ -38,13 +41,13 @@ class Access:
     """The skill's folder."""
     root: str
     """The folder of its plugin, or the skill's folder if it has none."""
-    excluded: tuple[str, ...] = ()
+    excluded: tuple[str, ...]
     """The files and folders below `root` that are not for this skill."""
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str]
     """Variables for its scripts."""
-    found_at: str = ""
+    found_at: str
     """The skill's folder as its instructions name it. Unlike the others, this path may lead through a symlink."""
-    links: dict[str, str] = field(default_factory=dict)
+    links: dict[str, str]
     """The real path of a folder that the instructions name through a symlink."""
 
     def excludes(self, path: str) -> bool:
@@ -72,22 +75,90 @@ class Access:
             yield from self.readable(child)
 
 
-class SkillLookup(Protocol):
-    """All skills, whoever may see them. `SkillSource` implements and documents the methods."""
+class SkillLookup:
+    """All local skills and their files, whoever may see them. `SkillSource` keeps it up to date."""
 
-    last_called: dict[Identity, float]
+    def __init__(self) -> None:
+        self.roots: list[Root] = []
+        self.last_called: dict[Identity, float] = {}
+        """When each skill was last called, by the monotonic clock."""
+        self._active: dict[str, Skill] = {}
+        """By original name, the skills that are not overridden."""
+        self._by_real_path: dict[str, list[Skill]] | None = None
+        self._lock = threading.Lock()
 
-    def named(self, name: str) -> Skill | None: ...
+    def named(self, name: str) -> Skill | None:
+        """Return the skill that is in use under the original name `name`."""
+        return self._active.get(name)
 
-    def in_use(self) -> Sequence[Skill]: ...
+    def in_use(self) -> list[Skill]:
+        """Return every skill with a folder that is not overridden."""
+        return [skill for skill in list(self._active.values()) if skill.folder]
 
-    def at(self, folder: str) -> Skill | None: ...
+    def at(self, folder: str) -> Skill | None:
+        """Return the skill in `folder`, even if it is overridden."""
+        return next(filter(None, (root.skill_at(folder) for root in self.roots)), None)
 
-    def at_real_path(self, folder: str) -> Sequence[Skill]: ...
+    def at_real_path(self, folder: str) -> list[Skill]:
+        """Return the skills whose folder has this real path. Symlinks can give one folder several. Blocks."""
+        with self._lock:
+            if self._by_real_path is None:
+                self._by_real_path = {}
+                for root in self.roots:
+                    for each in root.tree.folders.values():
+                        if skill := root.skill_at(each.path):
+                            self._by_real_path.setdefault(each.real_path, []).append(skill)
+            return self._by_real_path.get(folder, [])
 
-    def files(self, skill: Skill, limit: int | None = None) -> list[str]: ...
+    def files(self, skill: Skill, limit: int | None = None) -> list[str]:
+        """Return the relative paths of the skill's readable files, without SKILL.md, up to `limit` of them."""
+        return [] if skill.is_command else list(islice(self._readable_files(skill, skill.folder), limit))
 
-    def access(self, skill: Skill) -> Access: ...
+    def access(self, skill: Skill) -> Access:
+        """Return what the skill's files are, on disk. Blocks."""
+        root = self._root_of(skill)
+        if not skill.folder:
+            raise ToolError("not_found", f"The skill {skill.tool.name} has no files.", hint="Call the skill itself.")
+        if root is None:
+            raise ToolError("not_found", f"The skill {skill.tool.name} has just changed.", hint="Try again.")
+        top = skill.plugin.folder if skill.plugin else skill.folder
+        real_top = os.path.realpath(top)
+        own = os.path.realpath(skill.folder)
+        # The skill's folder may have been replaced by a symlink since it was loaded.
+        folder = own if is_inside(own, real_top) else real_top
+        excluded = tuple(dict.fromkeys(map(os.path.realpath, root.layout.excluded(skill))))
+        env = skill.plugin.variables if skill.plugin else {}
+        return Access(folder, real_top, excluded, env, skill.folder, {} if top == real_top else {top: real_top})
+
+    def _root_of(self, skill: Skill) -> Root | None:
+        """Return the root that has the skill, or a later version of it."""
+        for root in self.roots:
+            if (own := root.skills.get(skill.path)) and own.plugin == skill.plugin:
+                return root
+        return None
+
+    def _has_any_files(self) -> bool:
+        """Whether any skill has bundled files, or any plugin shared ones."""
+        # This runs after each edit, so the many skills that are alone in their folder are ruled out first.
+        filled = {top.path for root in self.roots for top in root.tree.folders.values() if top.files or top.children}
+        skills = self.in_use() if filled else ()
+        if any(self.files(skill, 1) for skill in skills if skill.folder in filled):
+            return True
+        by_plugin = {skill.plugin: skill for skill in skills if skill.plugin}
+        return any(any(self._readable_files(skill, plugin.folder)) for plugin, skill in by_plugin.items())
+
+    def _readable_files(self, skill: Skill, top: str) -> Iterator[str]:
+        """Yield the relative paths of the files that `skill` may read in `top`, its own folder or its plugin's."""
+        root = self._root_of(skill)
+        folder = root.tree.folders.get(top) if root else None
+        if root is None or folder is None or not (folder.files or folder.children):
+            return
+        # Only a plugin's folder holds anything that is not for the skill.
+        access = self.access(skill) if skill.plugin and skill.plugin.folder == top else None
+        real_top = os.path.realpath(top)
+        for path in root.bundled(folder):
+            if (file := resolve(real_top, path)) and not (access and access.excludes(file)):
+                yield path
 
 
 class Location(NamedTuple):

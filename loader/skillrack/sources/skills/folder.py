@@ -111,11 +111,6 @@ def is_ignored_folder(name: str) -> bool:
     return name in _IGNORED_FOLDERS or name.startswith("..") or bool(_BACKUP_OR_TEMPORARY.fullmatch(name))
 
 
-def _is_ignored_file(name: str) -> bool:
-    """Whether a file is a dotfile, a backup or an editor's temporary file."""
-    return name[0] == "." or bool(_BACKUP_OR_TEMPORARY.fullmatch(name))
-
-
 class Tree:
     """The folders at and below `root`. A folder that cannot be listed keeps its last listing, and counts as stale."""
 
@@ -281,7 +276,7 @@ def _classify(folder: Folder, entries: list[_Entry]) -> tuple[_Entry | None, lis
             skill_entry = skill_entry or entry
         elif not is_file and system.is_link(entry):
             folder.unfollowed[entry.path] = stamps.ABSENT if os.path.isdir(entry.path) else _target_inode(entry.path)
-        elif is_file and not _is_ignored_file(name):
+        elif is_file and name[0] != "." and not _BACKUP_OR_TEMPORARY.fullmatch(name):
             files.append(name)
     folder.files = tuple(files)
     return skill_entry, subfolders

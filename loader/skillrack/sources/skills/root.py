@@ -1,13 +1,12 @@
 """The skills under one root. A skill that breaks keeps its last good version, and never delays another."""
 
 import os
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from threading import Lock
 
 from skillrack.model.binding import CatalogWriter
 from skillrack.sources.folders import SecondarySkillFolder
-from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.folder import SKILL_FILE, Folder, Tree
 from skillrack.sources.skills.invisible import diagnostic
 from skillrack.sources.skills.plugin import Plugin
@@ -21,9 +20,6 @@ from skillrack.support.watcher.watcher import NEW_QUIET_SECONDS, QUIET_SECONDS
 
 # A folder that is written to without a pause must not hold back the others' changes for longer.
 _MAX_BATCH_SECONDS = 3.0
-
-Changes = list[tuple[Skill | None, Skill | None]]
-"""Each changed skill, before and after."""
 
 
 class Layout:
@@ -62,10 +58,9 @@ class Layout:
         """Parse one of those files. Raises DiagnosticError."""
         return read(raw, path)
 
-    def access(self, skill: Skill) -> Access:
-        """Return what one of its skills may read. Blocks."""
-        folder = os.path.realpath(skill.folder)
-        return Access(folder, folder)
+    def excluded(self, skill: Skill) -> Iterable[str]:
+        """Return the files and folders of a skill's plugin that the skill may not read."""
+        return ()
 
 
 class Root:
@@ -75,12 +70,10 @@ class Root:
         layout: The folder, and which of its files are skills.
         writer: Receives the diagnostics.
         lock: Shared by all roots of a source, and held while one of them changes.
-        on_change: Called with the lock held after each read, also when only bundled files have changed.
+        publish: Gets the names of the changed skills after each read, even if there are none. The lock is held.
     """
 
-    def __init__(
-        self, layout: Layout, writer: CatalogWriter, lock: threading.Lock, on_change: Callable[["Root", Changes], None]
-    ) -> None:
+    def __init__(self, layout: Layout, writer: CatalogWriter, lock: Lock, publish: Callable[[set[str]], None]) -> None:
         self.layout = layout
         self.tree = layout.tree
         self.skills: dict[str, Skill] = {}
@@ -91,7 +84,7 @@ class Root:
         """By folder, the files that are skills, also those that could not be loaded."""
         self._writer = writer
         self._lock = lock
-        self._on_change = on_change
+        self._publish = publish
         self._stamps: dict[str, stamps.Stamp] = {}
         """The stamp of each of those files when it was last read."""
         self._batch: dict[str, float] = {}
@@ -186,18 +179,17 @@ class Root:
 
     def _update(self, touched: dict[str, float], *, may_postpone: bool) -> dict[str, float]:
         """Bring the skills of these folders up to date, and return the folders that were postponed."""
-        changes: Changes = []
         postponed = {}
+        changed: list[Skill | None] = []
         outdated = dict.fromkeys(self.layout.update(), 0.0)
         for path, quiet_seconds in (outdated | touched).items():
             folder = self.tree.folders.get(path)
             self._writer.report((self, "folder", path), self.layout.problems(folder) if folder else ())
             files = self.layout.skill_files(folder) if folder else ()
-            # A skill that was parsed under another layout is removed, so that it is not kept as a last good version.
-            kept = () if path in outdated else files
-            changes += [
-                (old, None) for file in self._files.get(path, ()) if file not in kept and (old := self._remove(file))
-            ]
+            for file in self._files.get(path, ()):
+                # A skill that was parsed under another layout must not be kept as a last good version.
+                if path in outdated or file not in files:
+                    changed.append(self._remove(file))
             if files:
                 self._files[path] = files
             else:
@@ -207,8 +199,8 @@ class Root:
                 if wait := self._update_skill(file, 0 if path in outdated else quiet_seconds, may_postpone):
                     postponed[path] = wait
                 if (new := self.skills.get(file)) is not old:
-                    changes.append((old, new))
-        self._on_change(self, changes)
+                    changed += (old, new)
+        self._publish({skill.tool.original_name for skill in changed if skill})
         return postponed
 
     def _remove(self, path: str) -> Skill | None:

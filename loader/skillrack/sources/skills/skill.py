@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -24,7 +24,7 @@ _TAG_LEAD_BYTE = b"\xf3"
 _MAX_FIRST_LINE_LENGTH = 200
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Skill:
     """A parsed SKILL.md or command."""
 
@@ -39,8 +39,8 @@ class Skill:
     appends_free_text: bool
     """Whether the skill takes free text, and the body has no slot for it."""
     hidden_from: frozenset[Invoker]
-    warnings: tuple[DiagnosticError, ...] = field(compare=False)
-    file_hash: int = field(compare=False)
+    warnings: tuple[DiagnosticError, ...]
+    file_hash: int
     plugin: Plugin | None = None
     is_command: bool = False
 
