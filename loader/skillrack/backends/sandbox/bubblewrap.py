@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from skillrack.backends.sandbox.execution import Completed, Job, module_command
+from skillrack.backends.sandbox.execution import Completed, Job, module_command, not_run
 from skillrack.backends.sandbox.protection import parents
 from skillrack.support import limits
 from skillrack.support.errors import ToolError
@@ -43,6 +43,11 @@ _ETC_FOR_TLS = (
 )
 # AppArmor lets bubblewrap create a user namespace but grants no capabilities in it, so one of these steps fails.
 _APPARMOR_ERRORS = re.compile(r"setting up [ug]id map: Permission denied|loopback: Failed RTM_NEW\w+: Operation not")
+_APPARMOR_ADVICE = (
+    "This is how AppArmor blocks user namespaces, as it does by default from Ubuntu 24.04. Add an AppArmor profile "
+    'with the rule "userns," for bwrap, or set the sysctl kernel.apparmor_restrict_unprivileged_userns to 0.'
+)
+_NAMESPACES_ADVICE = "Allow unprivileged user namespaces on this machine, or in this container."
 
 
 class BubblewrapExecutor:
@@ -70,29 +75,27 @@ class BubblewrapExecutor:
             return
         path = shutil.which("bwrap")
         if path is None:
-            hint = "Install it, for example with `apt install bubblewrap`. It runs only on Linux."
-            raise ToolError(
-                "unavailable", "The command was not run: the sandbox needs bubblewrap (bwrap).", developer_hint=hint
-            )
+            advice = "Install it, for example with `apt install bubblewrap`. It runs only on Linux."
+            raise not_run("the sandbox needs bubblewrap (bwrap).", advice)
         try:
             usage = await asyncio.to_thread(
                 subprocess.run, [path, "--help"], capture_output=True, text=True, timeout=_PROBE_SECONDS
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise ToolError("unavailable", f"The command was not run: bubblewrap does not start: {error}") from None
+            raise not_run(f"bubblewrap does not start: {error}") from None
         self._path = path
         self._usage = usage.stdout
         trial = replace(job, argv=("true",), env={"PATH": os.defpath}, input="", hidden=(), timeout=_PROBE_SECONDS)
         probe = await self._run_on_thread(trial)
         if probe.returncode:
-            message = f"The command was not run: bubblewrap does not work here: {probe.stderr.strip()}"
-            raise ToolError("unavailable", message, developer_hint=_failure_hint(probe.stderr))
+            advice = _APPARMOR_ADVICE if _APPARMOR_ERRORS.search(probe.stderr) else _NAMESPACES_ADVICE
+            raise not_run(f"bubblewrap does not work here: {probe.stderr.strip()}", advice)
         self._works = True
 
     async def _run_on_thread(self, job: Job) -> Completed:
         """A thread monitors the job, because the loop may be busy, and a process takes as long to start as a script."""
         if sys.platform != "linux":
-            raise ToolError("unavailable", "The command was not run: bubblewrap runs only on Linux.")
+            raise not_run("bubblewrap runs only on Linux.")
         from skillrack.backends.sandbox import monitor
 
         cancelled = threading.Event()
@@ -100,10 +103,8 @@ class BubblewrapExecutor:
 
         def work() -> None:
             try:
-                arguments = self._monitor_arguments(job)
-                outcome.set_result(
-                    Completed(*monitor.run(arguments, job.env, job.input, job.timeout, cancelled.is_set))
-                )
+                ended = monitor.run(self._monitor_arguments(job), job.env, job.input, job.timeout, cancelled.is_set)
+                outcome.set_result(Completed(*ended))
             except OSError as error:
                 outcome.set_exception(ToolError("unavailable", f"The command could not be run: {error.strerror}."))
             except Exception as error:
@@ -167,8 +168,8 @@ class _Mounts:
         """Return bubblewrap's options, with `size` before each temporary folder. Raises ToolError."""
         mounts = self._mounts | {path: [*size, "--tmpfs", path] for path in self.temporary}
         if len(mounts) > _MAX_MOUNTS:
-            message = f"The command was not run: it needs more than the limit of {_MAX_MOUNTS} mounts."
-            raise ToolError("unavailable", message, developer_hint="Remove dotfiles from the skill's folder.")
+            advice = "Remove dotfiles from the skill's folder."
+            raise not_run(f"it needs more than the limit of {_MAX_MOUNTS} mounts.", advice)
         # Parents come first, or they would cover the mounts inside them.
         words = [word for path in sorted(mounts) for word in mounts[path]]
         # The working folder exists even if it is not mounted, so that relative paths to readable files work.
@@ -243,14 +244,3 @@ def _system_links() -> dict[str, str]:
     """On most systems /bin and /lib are links into /usr, and a link is much faster to create than a mount."""
     targets = {path: os.path.realpath(path) for path in (*_SYSTEM_FOLDERS, "/etc/localtime")}
     return {path: target for path, target in targets.items() if target.startswith("/usr/")}
-
-
-def _failure_hint(stderr: str) -> str:
-    """What to do about a bubblewrap that failed with this error output."""
-    if _APPARMOR_ERRORS.search(stderr):
-        return (
-            "This is how AppArmor blocks user namespaces, as it does by default from Ubuntu 24.04. Add an AppArmor "
-            'profile with the rule "userns," for bwrap, or set the sysctl '
-            "kernel.apparmor_restrict_unprivileged_userns to 0."
-        )
-    return "Allow unprivileged user namespaces on this machine, or in this container."

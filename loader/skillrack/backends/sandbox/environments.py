@@ -15,14 +15,15 @@ import sys
 import time
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from skillrack.backends.sandbox import indexes
-from skillrack.backends.sandbox.packages import Package
+from skillrack.backends.sandbox.execution import not_run
+from skillrack.backends.sandbox.packages import MAX_PACKAGES, Ecosystem, Package
 from skillrack.support import jsondata, limits
 from skillrack.support.errors import ToolError, install_hint
 from skillrack.support.files import locked
@@ -52,39 +53,44 @@ _URL = re.compile(r"://(?:\S*@)?([\w.-]*(?::\d{1,5}\b)?)[^\s)`'\"]*")
 _SITE_CUSTOMIZE = "import os, site\nsite.addsitedir(os.path.dirname(__file__))\n"
 
 
-@asynccontextmanager
-async def environment(
-    packages: Sequence[Package], workspace: Path, report: Callable[[str], None]
-) -> AsyncIterator[str]:
-    """Yield the folder that has `packages`, which are of one ecosystem. It is not deleted during the block.
+async def install(
+    packages: Sequence[Package], workspace: Path, in_use: AsyncExitStack, report: Callable[[str], None]
+) -> dict[Ecosystem, str]:
+    """Return, for each ecosystem, the folder that has its `packages`.
 
     Args:
         packages: They are installed unless they are in the cache.
         workspace: The sandbox's workspace, which must not contain the cache.
+        in_use: The folders are not deleted until this is closed.
         report: Called with a line of progress at least every few seconds while it installs or waits.
 
     Raises:
         ToolError: `unavailable` if they cannot be installed.
     """
+    if len(packages) > MAX_PACKAGES:
+        raise not_run(f"it needs more than the limit of {MAX_PACKAGES} packages.", hint="Ask for fewer packages.")
     cache = (user_cache_path("skillrack", appauthor=False) / "environments" / f"v{VERSION}").resolve()
     if cache.is_relative_to(workspace):
-        message = "The command was not run: the package cache is inside the workspace, where commands can alter it."
-        raise ToolError("unavailable", message, developer_hint="Use another workspace, or set XDG_CACHE_HOME.")
-    folder = cache / _key(packages)
-    with ExitStack() as in_use:
-        try:
-            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        advice = "Use another workspace, or set XDG_CACHE_HOME."
+        raise not_run("the package cache is inside the workspace, where commands can alter it.", advice)
+    folders = {}
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for ecosystem in dict.fromkeys(package.ecosystem for package in packages):
+            wanted = [package for package in packages if package.ecosystem == ecosystem]
+            folder = cache / _key(wanted)
             async with asyncio.timeout(INSTALL_SECONDS):
-                with await _wait_for_lock(packages, folder, report):
+                with await _wait_for_lock(wanted, folder, report):
                     if not _mark_used(folder):
-                        await _install(packages, folder, report)
+                        await _create(wanted, folder, report)
                     in_use.enter_context(locked(_unique(folder, "use")))
-        except TimeoutError:
-            raise _limit_error(f"{INSTALL_SECONDS} s") from None
-        except OSError as error:
-            message = f"The command was not run: its packages could not be installed: {error.strerror}."
-            raise ToolError("unavailable", message, developer_hint=f"Check that {cache} can be written.") from None
-        yield str(folder / "packages")
+            folders[ecosystem] = str(folder / "packages")
+    except TimeoutError:
+        raise _limit_error(f"{INSTALL_SECONDS} s") from None
+    except OSError as error:
+        advice = f"Check that {cache} can be written."
+        raise not_run(f"its packages could not be installed: {error.strerror}.", advice) from None
+    return folders
 
 
 def _key(packages: Sequence[Package]) -> str:
@@ -117,7 +123,7 @@ def _mark_used(folder: Path) -> bool:
     return False
 
 
-async def _install(packages: Sequence[Package], folder: Path, report: Callable[[str], None]) -> None:
+async def _create(packages: Sequence[Package], folder: Path, report: Callable[[str], None]) -> None:
     await asyncio.to_thread(_delete, folder)
     staging = _unique(folder, "tmp")
     try:
@@ -188,8 +194,7 @@ def _unique(folder: Path, extension: str) -> Path:
 
 
 def _limit_error(limit: str) -> ToolError:
-    message = f"The command was not run: installing its packages exceeded the limit of {limit}."
-    return ToolError("unavailable", message, hint="Ask for fewer or smaller packages.")
+    return not_run(f"installing its packages exceeded the limit of {limit}.", hint="Ask for fewer or smaller packages.")
 
 
 async def _run_installer(
@@ -239,15 +244,13 @@ def _find_uv() -> str:
         return find_uv_bin()
     if path := shutil.which("uv"):
         return path
-    message = "The command was not run: installing Python packages needs uv, which is missing."
-    raise ToolError("unavailable", message, developer_hint=install_hint("sandbox"))
+    raise not_run("installing Python packages needs uv, which is missing.", install_hint("sandbox"))
 
 
 def _npm_command(packages: Sequence[Package], folder: Path, downloads: Path) -> tuple[list[str], dict[str, str]]:
     npm = shutil.which("npm")
     if npm is None:
-        message = "The command was not run: installing npm packages needs npm."
-        raise ToolError("unavailable", message, developer_hint="Install Node.js and npm.")
+        raise not_run("installing npm packages needs npm.", "Install Node.js and npm.")
     # If one name comes twice the last wins, and the caller's come last.
     dependencies = {package.name: package.constraint for package in packages}
     (folder / "package.json").write_text(json.dumps({"private": True, "dependencies": dependencies}))
@@ -263,16 +266,13 @@ def _npm_command(packages: Sequence[Package], folder: Path, downloads: Path) -> 
 
 
 def _failure(packages: Sequence[Package], output: str) -> ToolError:
+    problem = "the installer failed"
+    hint = "Check the names and versions. A package that must be built, or that requires a URL, cannot be installed."
     advice = None
     if _UNREACHABLE.search(output):
         problem = "the package index cannot be reached"
         hint = "Retry later."
         advice = "Check the network, the proxy and the settings for the package index."
-    else:
-        problem = "the installer failed"
-        hint = (
-            "Check the names and versions. A package that must be built, or that requires a URL, cannot be installed."
-        )
     message = f"The command was not run: {_describe(packages)} could not be installed, because {problem}.\n{output}"
     return ToolError("unavailable", message, {"packages": list(map(str, packages))}, hint, developer_hint=advice)
 

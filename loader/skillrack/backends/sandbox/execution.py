@@ -87,10 +87,8 @@ class Completed:
         """
         data = asdict(self)
         text = _as_text(self.stdout, self.stderr)
-        if self.returncode:
-            message = f"The command exited with status {self.returncode}.\n{text}"
-            return Result(text, data, ToolError("execution", message, data))
-        return Result(text, data)
+        message = f"The command exited with status {self.returncode}.\n{text}"
+        return Result(text, data, ToolError("execution", message, data) if self.returncode else None)
 
 
 class Executor(Protocol):
@@ -152,6 +150,11 @@ async def execute(executor: Executor, job: Job, caller_timed_out: Callable[[], b
     # The model gets only the type, because the text of an exception may hold an address or a key.
     name = type(outcome).__name__ if outcome else "CancelledError"
     raise ToolError("execution", f"The sandbox's executor failed with {name}.", hint=hint) from outcome
+
+
+def not_run(problem: str, advice: str | None = None, *, hint: str | None = None) -> ToolError:
+    """Return the error for a command that cannot be run. `advice` is for the developer, and `hint` for the model."""
+    return ToolError("unavailable", f"The command was not run: {problem}", hint=hint, developer_hint=advice)
 
 
 def decode_output(output: bytes | bytearray) -> str:

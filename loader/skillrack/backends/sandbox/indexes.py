@@ -15,6 +15,7 @@ from typing import Any
 
 from platformdirs import site_config_dir, user_config_dir
 
+from skillrack.backends.sandbox.execution import not_run
 from skillrack.backends.sandbox.packages import Ecosystem
 from skillrack.support.errors import ToolError
 
@@ -145,5 +146,5 @@ def _xdg_config_home() -> str:
 
 def _unreadable(file: str) -> ToolError:
     # The parser's own message is left out, because it quotes a line that may have a password.
-    message = "The command was not run: the settings for the package index cannot be read."
-    return ToolError("unavailable", message, developer_hint=f"Fix the syntax or the permissions of {file}.")
+    advice = f"Fix the syntax or the permissions of {file}."
+    return not_run("the settings for the package index cannot be read.", advice)

@@ -17,6 +17,7 @@ process limit to root. Control groups are rarely writable. So the totals are pol
 
 import errno
 import os
+import resource
 import select
 import selectors
 import signal
@@ -28,15 +29,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
-# Type checkers skip the rest of this file on other systems, where it is never run.
+# Type checkers skip the rest of this file on other systems, where it is never imported.
 assert sys.platform == "linux" or not TYPE_CHECKING
 
 # One core fills about 100 MiB in this time, which is how far a sandbox can overshoot.
 _POLL_SECONDS = 0.05
 # A shell reports this status for SIGKILL.
 _STOPPED_STATUS = 137
+# This is added to the error output of a sandbox that was stopped.
+_STOP_NOTICE = "\nThe sandbox was stopped: {}.\n"
 
 # This counts processes and threads together. A browser uses about 200.
 _MAX_TASKS = 512
@@ -50,6 +53,13 @@ _SCRIPT_SECONDS = 30
 # Linux assigns no port above 60999 by itself, and few servers choose one.
 _FIRST_PROXY_PORT = 61080
 _FIELD_PREFIXES = (b"Pid", b"PPid", b"Threads", b"VmSize", b"VmSwap", b"Rss", b"Pss", b"SwapPss")
+# These replace the machine's files, which name all its users and other machines.
+_OWN_FILES = {
+    # LibreOffice and others do not start for a user without an account.
+    "/etc/passwd": "sandbox:x:{uid}:{gid}::/tmp:/bin/sh\n",
+    # With the whole network, the machine's file is mounted over this one.
+    "/etc/hosts": "127.0.0.1 localhost {hostname}\n",
+}
 
 
 class _Monitor:
@@ -92,7 +102,8 @@ class _Monitor:
             settings = "".join(f"--setenv\0{name}\0{value}\0" for name, value in variables.items())
             descriptors = [info_writer, self._block_reader, child_ends.enter_context(_unnamed_file(settings))]
             argv = [bubblewrap, *pipes, "--args", str(descriptors[-1])]
-            for path, text in _own_files().items():
+            for path, template in _OWN_FILES.items():
+                text = template.format(uid=os.getuid(), gid=os.getgid(), hostname=os.uname().nodename)
                 descriptors.append(child_ends.enter_context(_unnamed_file(text)))
                 argv += ["--file", str(descriptors[-1]), path]
             words = iter(options)
@@ -134,13 +145,14 @@ class _Monitor:
             if unread.poll(0):
                 return None
             try:
-                self._open_folders()
+                root = self._open(f"/proc/{self._init_pid}/root")
+                self._tmpfs_folders = [self._open(f".{path}", root) for path in self._tmpfs_paths]
+                self._proc = f"/proc/self/fd/{self._open('proc', root)}"
             except OSError as error:
                 with suppress(subprocess.TimeoutExpired):
                     self.process.wait(_EXIT_SECONDS)
                     return None
                 return f"its use of memory cannot be read: {error.strerror}"
-        assert self._proc
         limit = _exceeded_limit(self._proc, self._tmpfs_folders, self._memory)
         return f"it exceeded its limit of {limit}" if limit else None
 
@@ -154,11 +166,6 @@ class _Monitor:
         status = self.process.wait()
         self._descriptors.close()
         return status if status >= 0 else 128 - status
-
-    def _open_folders(self) -> None:
-        root = self._open(f"/proc/{self._init_pid}/root")
-        self._tmpfs_folders = [self._open(f".{path}", root) for path in self._tmpfs_paths]
-        self._proc = f"/proc/self/fd/{self._open('proc', root)}"
 
     def _open(self, path: str, folder: int | None = None) -> int:
         fd = os.open(path, os.O_RDONLY, dir_fd=folder)
@@ -210,26 +217,21 @@ def run(
 
     started = time.monotonic()
     refusals: list[str] = []
-    monitor = _Monitor(
-        arguments,
-        refusals.append,
-        env,
-        env={"PATH": os.defpath},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        bufsize=0,
-        start_new_session=True,
-    )
-    process = monitor.process
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    monitor = _Monitor(arguments, refusals.append, env, env={"PATH": os.defpath}, start_new_session=True, **pipes)
+    process: Any = monitor.process
+    output = {process.stdout: bytearray(), process.stderr: bytearray()}
     reason = None
     timed_out = False
     with process, selectors.PollSelector() as selector:
         try:
-            pipes = _Pipes(selector, process, input.encode(), OUTPUT_BYTES)
+            os.set_blocking(process.stdin.fileno(), False)
+            selector.register(process.stdin, selectors.EVENT_WRITE, partial(_write, bytearray(input.encode())))
+            for stream, received in output.items():
+                selector.register(stream, selectors.EVENT_READ, partial(_read, received, OUTPUT_BYTES))
             monitor.start_command()
             # Bubblewrap keeps the output open until it exits, even if the command closes it.
-            while pipes.transfer(_POLL_SECONDS) and process.poll() is None:
+            while _transfer(selector) and process.poll() is None:
                 timed_out = time.monotonic() - started >= timeout or is_cancelled()
                 reason = monitor.reason_to_stop()
                 if reason or timed_out:
@@ -238,24 +240,14 @@ def run(
                 process.wait()
         finally:
             status = monitor.close()
-        pipes.transfer(_POLL_SECONDS)
-    stdout = decode_output(pipes.stdout)
-    stderr = decode_output(pipes.stderr) + "".join(refusals)
+        _transfer(selector)
+    stdout, stderr = map(decode_output, output.values())
+    stderr += "".join(refusals)
     if reason:
-        return _STOPPED_STATUS, stdout, stderr + _stop_notice(reason)
+        return _STOPPED_STATUS, stdout, stderr + _STOP_NOTICE.format(reason)
     if timed_out:
         raise subprocess.TimeoutExpired("bwrap", timeout, stdout, stderr)
     return status, stdout, stderr
-
-
-def _own_files() -> dict[str, str]:
-    """Return the files that replace the machine's, which name all its users and other machines."""
-    return {
-        # LibreOffice and others do not start for a user without an account.
-        "/etc/passwd": f"sandbox:x:{os.getuid()}:{os.getgid()}::/tmp:/bin/sh\n",
-        # With the whole network, the machine's file is mounted over this one.
-        "/etc/hosts": f"127.0.0.1 localhost {os.uname().nodename}\n",
-    }
 
 
 @contextmanager
@@ -288,60 +280,33 @@ def _unnamed_file(text: str) -> Iterator[int]:
         yield file.fileno()
 
 
-class _Pipes:
-    """The host's ends of a command's standard streams. An output stops growing once it is past `limit` bytes."""
-
-    def __init__(
-        self, selector: selectors.BaseSelector, process: subprocess.Popen[bytes], input: bytes, limit: int
-    ) -> None:
-        assert process.stdin
-        assert process.stdout
-        assert process.stderr
-        self._limit = limit
-        self.stdout = bytearray()
-        self.stderr = bytearray()
-        self._selector = selector
-        self._stdin = process.stdin
-        self._unsent = memoryview(input)
-        self._open_outputs = 2
-        os.set_blocking(process.stdin.fileno(), False)
-        selector.register(process.stdin, selectors.EVENT_WRITE)
-        selector.register(process.stdout, selectors.EVENT_READ, self.stdout)
-        selector.register(process.stderr, selectors.EVENT_READ, self.stderr)
-
-    def transfer(self, seconds: float) -> bool:
-        """Write and read for `seconds`, or until the output ends. Return whether it is still open."""
-        deadline = time.monotonic() + seconds
-        while self._open_outputs and (remaining := deadline - time.monotonic()) > 0:
-            for key, _ in self._selector.select(remaining):
-                if key.fileobj is self._stdin:
-                    self._write()
-                elif not (data := os.read(key.fd, _PIPE_BYTES)):
-                    self._selector.unregister(key.fileobj)
-                    self._open_outputs -= 1
-                elif len(key.data) <= self._limit:
-                    key.data.extend(data)
-        return self._open_outputs > 0
-
-    def _write(self) -> None:
-        try:
-            written = os.write(self._stdin.fileno(), self._unsent)
-        except BrokenPipeError:
-            written = len(self._unsent)
-        self._unsent = self._unsent[written:]
-        if not self._unsent:
-            self._selector.unregister(self._stdin)
-            self._stdin.close()
+def _transfer(selector: selectors.BaseSelector) -> bool:
+    """Write and read a command's streams for one poll interval, or until all end. Return whether one is still open."""
+    deadline = time.monotonic() + _POLL_SECONDS
+    while selector.get_map() and (remaining := deadline - time.monotonic()) > 0:
+        for key, _ in selector.select(remaining):
+            # The data of each stream is its `_read` or `_write`, which returns False at the stream's end.
+            if not key.data(key.fd):
+                cast(IO[bytes], selector.unregister(key.fd).fileobj).close()
+    return bool(selector.get_map())
 
 
-def _stop_notice(reason: str) -> str:
-    """What is added to the error output of a sandbox that was stopped."""
-    return f"\nThe sandbox was stopped: {reason}.\n"
+def _read(received: bytearray, limit: int, fd: int) -> bool:
+    """`received` stops growing once it is past `limit` bytes."""
+    data = os.read(fd, _PIPE_BYTES)
+    if len(received) <= limit:
+        received.extend(data)
+    return bool(data)
+
+
+def _write(unsent: bytearray, fd: int) -> bool:
+    with suppress(BrokenPipeError):
+        del unsent[: os.write(fd, unsent)]
+        return bool(unsent)
+    return False
 
 
 def _set_resource_limits(pid: int, memory: int) -> None:
-    import resource
-
     # RLIMIT_AS would break Node and WebAssembly, which reserve many gigabytes of address space that they never use.
     wanted = {resource.RLIMIT_DATA: memory}
     major, minor = os.uname().release.replace("-", ".").split(".")[:2]
@@ -432,7 +397,7 @@ def _main(arguments: list[str]) -> int:
     except OSError as error:
         reason = str(error.strerror)
     monitor.close()
-    sys.stderr.write(_stop_notice(reason))
+    sys.stderr.write(_STOP_NOTICE.format(reason))
     return _STOPPED_STATUS
 
 

@@ -15,16 +15,16 @@ from typing import Self
 
 from skillrack.backends.sandbox.bubblewrap import BubblewrapExecutor
 from skillrack.backends.sandbox.denylist import is_denied
-from skillrack.backends.sandbox.execution import Completed, Executor, Job, execute
-from skillrack.backends.sandbox.packages import MAX_PACKAGES, Ecosystem, Package, parse_package
+from skillrack.backends.sandbox.execution import Completed, Executor, Job, execute, not_run
+from skillrack.backends.sandbox.packages import Ecosystem, Package, parse_package
 from skillrack.backends.sandbox.user import SandboxUser
-from skillrack.backends.sandbox.workspace import CERTIFICATE_VARIABLES, Workspaces, certificate_files
+from skillrack.backends.sandbox.workspace import Workspaces, certificate_files
 from skillrack.core.policy.address_guard import parse_network
 from skillrack.core.policy.paths import resolve_rule_folder
 from skillrack.model.context import Context, current_context
 from skillrack.support import limits, system
 from skillrack.support.errors import ToolError, require_type
-from skillrack.support.process import minimal_environment
+from skillrack.support.process import CERTIFICATE_VARIABLES, minimal_environment
 from skillrack.support.text import as_tuple
 
 # numpy reserves about 40 MiB for each of its threads, which on a large machine would use up the memory limit.
@@ -44,6 +44,8 @@ class Needs:
     links: dict[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
     packages: list[Package] = field(default_factory=list)
+    optional_packages: list[Package] = field(default_factory=list)
+    """More packages, which are left out if they cannot be installed together with the others."""
     import_path: list[str] = field(default_factory=list)
     """Folders that come first on Python's import path."""
     programs: list[str] = field(default_factory=list)
@@ -65,11 +67,8 @@ class Needs:
     def add_node(self) -> None:
         """Add the host's Node.js, which a version manager may have installed outside the system's folders."""
         node = Path(os.path.realpath(shutil.which("node") or "/"))
-        if node.parts[-2:] == ("bin", "node") and str(node.parent) not in (
-            *self.programs,
-            "/usr/bin",
-            "/usr/local/bin",
-        ):
+        is_on_path = str(node.parent) in (*self.programs, "/usr/bin", "/usr/local/bin")
+        if node.parts[-2:] == ("bin", "node") and not is_on_path:
             self.readable += [str(node), str(node.parents[1] / "lib")]
             self.programs.append(str(node.parent))
 
@@ -236,21 +235,12 @@ class Sandbox:
     ) -> Completed:
         """For internal use by the built-in tools. Like `run`, and `report` gets the installer's progress."""
         await asyncio.to_thread(_check_command, argv)
-        packages = list(dict.fromkeys((*(self._packages if needs.has_own_packages else ()), *needs.packages)))
-        if len(packages) > MAX_PACKAGES:
-            message = f"The command was not run: it needs more than the limit of {MAX_PACKAGES} packages."
-            raise ToolError("unavailable", message, hint="Ask for fewer packages.")
         user = self._current_user()
         seconds = self.timeout if timeout is None else timeout
 
         async def install_and_run() -> Completed:
             async with AsyncExitStack() as in_use:
-                for ecosystem in dict.fromkeys(package.ecosystem for package in packages):
-                    # The installers are slow to import, and most commands have no packages.
-                    from skillrack.backends.sandbox.environments import environment
-
-                    wanted = [package for package in packages if package.ecosystem == ecosystem]
-                    folder = await in_use.enter_async_context(environment(wanted, Path(self._workspaces.root), report))
+                for ecosystem, folder in (await self._install(needs, in_use, report)).items():
                     needs.add_installed(ecosystem, folder)
                 needs.on_installed()
                 job = await asyncio.to_thread(self._job, user, argv, needs, input=input, timeout=seconds)
@@ -275,8 +265,8 @@ class Sandbox:
         """
         build = getattr(self.executor, "command", None)
         if build is None:
-            message = "The command was not run: the sandbox's executor cannot start a long-running process."
-            raise ToolError("unavailable", message, developer_hint="Use an executor that has the method `command`.")
+            advice = "Use an executor that has the method `command`."
+            raise not_run("the sandbox's executor cannot start a long-running process.", advice)
         await asyncio.to_thread(_check_command, argv)
         needs = Needs(readable=list(_absolute_paths(readable)))
         job = await asyncio.to_thread(self._job, self._current_user(), argv, needs, cwd=cwd, timeout=math.inf)
@@ -314,6 +304,25 @@ class Sandbox:
     def _current_user(self) -> SandboxUser:
         """A function may use a sandbox that it was not given, and then its caller still decides the workspace."""
         return self._user or SandboxUser(current_context() or Context())
+
+    async def _install(
+        self, needs: Needs, in_use: AsyncExitStack, report: Callable[[str], None]
+    ) -> dict[Ecosystem, str]:
+        """Return the folders with a command's packages, which stay in the cache until `in_use` is closed."""
+        own = self._packages if needs.has_own_packages else ()
+        packages = list(dict.fromkeys((*own, *needs.packages, *needs.optional_packages)))
+        if not packages:
+            return {}
+        # The installers are slow to import, and most commands have no packages.
+        from skillrack.backends.sandbox.environments import install
+
+        try:
+            return await install(packages, Path(self._workspaces.root), in_use, report)
+        except ToolError:
+            if not needs.optional_packages:
+                raise
+        needs.optional_packages = []
+        return await self._install(needs, in_use, report)
 
     def _job(
         self,
@@ -386,8 +395,7 @@ def _default_executor() -> Executor:
 def _check_command(argv: Sequence[str]) -> None:
     """Callers run this in a thread, because reading a long shell script would stall the loop."""
     if system.IS_WINDOWS:
-        message = "The command was not run: there is no sandbox on Windows."
-        raise ToolError("unavailable", message, developer_hint="To use a sandbox, run the host in WSL 2.")
+        raise not_run("there is no sandbox on Windows.", "To use a sandbox, run the host in WSL 2.")
     if any("\0" in word for word in argv):
         raise ToolError("invalid_arguments", "An argument of the command contains a NUL character.")
     if is_denied(argv):

@@ -14,13 +14,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from skillrack.backends.sandbox.execution import OUTPUT_BYTES, Completed, Job, decode_output, module_command
+from skillrack.backends.sandbox.execution import OUTPUT_BYTES, Completed, Job, decode_output, module_command, not_run
 from skillrack.backends.sandbox.proxy import proxy_variables, serving
 from skillrack.core.policy.address_guard import AllowList
 from skillrack.support.errors import ToolError
@@ -90,7 +90,7 @@ class SandboxRuntimeExecutor:
         if status is None:
             raise subprocess.TimeoutExpired(_PACKAGE, job.timeout, stdout, stderr)
         if not has_started:
-            raise _refusal(f"sandbox-runtime does not work here: {stderr.strip()}")
+            raise not_run(f"sandbox-runtime does not work here: {stderr.strip()}")
         return Completed(status if status >= 0 else 128 - status, stdout, stderr)
 
     async def command(self, job: Job) -> list[str]:
@@ -104,9 +104,9 @@ class SandboxRuntimeExecutor:
         package = next(filter(_is_supported, (program.resolve().parent.parent for program in programs)), None)
         node = shutil.which("node")
         if package is None or node is None or sys.platform == "win32":
-            raise _refusal("the sandbox needs Node.js and sandbox-runtime, on macOS or Linux.", _INSTALL_HINT)
+            raise not_run("the sandbox needs Node.js and sandbox-runtime, on macOS or Linux.", _INSTALL_HINT)
         if any(is_inside(str(package), path) for path in job.writable):
-            raise _refusal("sandbox-runtime is inside the workspace, where commands can alter it.", _INSTALL_HINT)
+            raise not_run("sandbox-runtime is inside the workspace, where commands can alter it.", _INSTALL_HINT)
         return {
             "node": node,
             "library": (package / "dist/index.js").as_uri(),
@@ -127,10 +127,6 @@ def _is_supported(package: Path) -> bool:
     return False
 
 
-def _refusal(problem: str, advice: str | None = None) -> ToolError:
-    return ToolError("unavailable", f"The command was not run: {problem}", developer_hint=advice)
-
-
 def _filesystem(job: Job) -> dict[str, list[str]]:
     """Return the package's rules for files. Raises ToolError for a job that they cannot express."""
     # These modules need other libraries, which this one lacks when it runs as a program.
@@ -148,9 +144,9 @@ def _filesystem(job: Job) -> dict[str, list[str]]:
     for path, kind in access.items():
         around = [access[parent] for parent in parents(path) if parent in access]
         if kind == "write" and "write" in around and {*around} != {"write"}:
-            raise _refusal(f"this sandbox cannot make {path} writable inside a protected folder.")
+            raise not_run(f"this sandbox cannot make {path} writable inside a protected folder.")
         if kind != "hide" and _IS_MACOS and "hide" in around and {*around[around.index("hide") :]} != {"hide"}:
-            raise _refusal(f"this sandbox cannot show {path}, since a hidden folder in a readable one contains it.")
+            raise not_run(f"this sandbox cannot show {path}, since a hidden folder in a readable one contains it.")
         if kind != "write" and "write" in around:
             read_only.append(path)
         if kind != "hide" and around[:1] in ([], ["hide"]):
@@ -158,10 +154,10 @@ def _filesystem(job: Job) -> dict[str, list[str]]:
     # The package itself keeps the folders above a protected path from being moved.
     for link in filter(os.path.islink, job.immovable):
         if not _IS_MACOS and next((access[parent] for parent in parents(link) if parent in access), "") == "write":
-            raise _refusal(f"this sandbox cannot protect the link {link}.")
+            raise not_run(f"this sandbox cannot protect the link {link}.")
         read_only.append(link)
     if not _IS_MACOS and os.path.isdir(_SHARED_FOLDER) and os.listdir(_SHARED_FOLDER):
-        raise _refusal(f"this sandbox cannot hide {_SHARED_FOLDER}.", "Empty that folder.")
+        raise not_run(f"this sandbox cannot hide {_SHARED_FOLDER}.", "Empty that folder.")
     rules = {
         "denyRead": ["/", "/sys", *(path for path, kind in access.items() if kind == "hide")],
         "allowRead": sorted({*readable, *map(os.path.realpath, readable)}),
@@ -175,7 +171,7 @@ def _filesystem(job: Job) -> dict[str, list[str]]:
     for path in (job.cwd, *(path for paths in rules.values() for path in paths)):
         # The package reads these characters as wildcards and has no escape for them, so the rule would be lost.
         if re.search(r"[*?\[\]]", path) or not path.isprintable():
-            raise _refusal(f"this sandbox cannot have a rule for {path!r}, because of a character in that path.")
+            raise not_run(f"this sandbox cannot have a rule for {path!r}, because of a character in that path.")
     if _IS_MACOS:
         # Programs cannot start in a folder that they cannot list. Unlike a path, a glob covers nothing below it.
         exactly_cwd, is_glob = re.subn(r"[A-Za-z0-9](?=[^A-Za-z0-9]*$)", r"[\g<0>]", os.path.realpath(job.cwd))
@@ -265,12 +261,8 @@ class _Process(ChildProcess):
             self.output[fd] += data
 
 
-def _main(arguments: Sequence[str]) -> int:
+if __name__ == "__main__":
     # The whole process group gets this signal, and this process still has the temporary folder to remove.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
-    with _launch(json.loads(arguments[0]), os.environ, sys.stderr.write) as (argv, env, _):
-        return subprocess.call(argv, env=env, cwd=env["HOME"])
-
-
-if __name__ == "__main__":
-    sys.exit(_main(sys.argv[1:]))
+    with _launch(json.loads(sys.argv[1]), os.environ, sys.stderr.write) as (command, variables, _):
+        sys.exit(subprocess.call(command, env=variables, cwd=variables["HOME"]))

@@ -15,11 +15,7 @@ from skillrack.model.context import Context, user_key
 from skillrack.support import jsondata, limits
 from skillrack.support.errors import ToolError
 from skillrack.support.files import is_inside, read_bounded
-
-CERTIFICATE_VARIABLES = (
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"),
-    *("CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO"),
-)
+from skillrack.support.process import CERTIFICATE_VARIABLES
 
 _USERS = ".users"
 _SYSTEM_CERTIFICATES = ("/etc/ssl/certs", "/etc/pki/tls/certs")

@@ -2,8 +2,6 @@
 
 import ast
 import os
-import re
-import sys
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -13,20 +11,11 @@ from skillrack.backends.sandbox.packages import Package, parse_package
 from skillrack.cli import lookup
 from skillrack.cli.doctor import quote_names
 from skillrack.registry import Registry
-from skillrack.sources.scripts import dependencies
+from skillrack.sources.scripts import dependencies, imports
 from skillrack.sources.scripts.dependencies import python_package
 from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.support.errors import Diagnostic
-
-_NODE_IMPORT = re.compile(
-    r"""^(?![ \t]*+(?://|\*)).{0,200}?(?:\brequire\(|\bfrom |^import )["']((?:@[\w.-]+/)?\w[\w.-]*)[/"']""", re.M
-)
-_NODE_MODULES = frozenset(
-    """assert async_hooks buffer child_process cluster console constants crypto dgram diagnostics_channel dns domain
-    events fs http http2 https inspector module net os path perf_hooks process punycode querystring readline repl stream
-    string_decoder timers tls tty url util v8 vm wasi worker_threads zlib""".split()  # noqa: SIM905
-)
 
 
 def check(registry: Registry, sandbox_packages: Sequence[str]) -> Iterator[Diagnostic]:
@@ -79,22 +68,11 @@ def _missing_in_python(source: str, declared: Collection[Package]) -> Iterator[t
     # A package's modules are not known until it is installed, so `google-genai` is taken to have `google`.
     names = {package.name for package in declared if package.ecosystem == "python"}
     names |= {word for name in names for word in (*name.split("-"), name.removeprefix("py"))}
-    for module, line in _python_imports(tree):
-        is_declared = not names.isdisjoint((python_package(module), module.lower().replace("_", "-")))
-        if module not in sys.stdlib_module_names and not is_declared:
+    for module, line in imports.python_imports(tree):
+        if names.isdisjoint((python_package(module), module.lower().replace("_", "-"))):
             yield module, line
 
 
-def _python_imports(tree: ast.Module) -> Iterator[tuple[str, int]]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((alias.name.partition(".")[0], node.lineno) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0], node.lineno
-
-
 def _missing_in_javascript(source: str, declared: Collection[Package]) -> Iterator[tuple[str, int]]:
-    known = _NODE_MODULES | {package.name for package in declared if package.ecosystem == "npm"}
-    for number, line in enumerate(source.splitlines(), 1):
-        if (match := _NODE_IMPORT.match(line)) and match[1] not in known:
-            yield match[1], number
+    names = {package.name for package in declared if package.ecosystem == "npm"}
+    return ((name, line) for name, line in imports.node_imports(source) if name not in names)

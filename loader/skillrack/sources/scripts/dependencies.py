@@ -232,7 +232,8 @@ async def add_hints(
     modules = [match[1]]
     # The command's output names the scripts, so only a job may read them.
     with suppress(ToolError):
-        modules += (await run_in_sandbox(sandbox, needs, request, "-P")).stdout.split()[:MAX_KEPT_PACKAGES]
+        found = await run_in_sandbox(sandbox, needs, "imports.py", request, "-P")
+        modules += found.stdout.split()[:MAX_KEPT_PACKAGES]
     modules = list(dict.fromkeys(modules))
     packages = [python_package(each) if match.re is _PYTHON_ERROR else NPM_PREFIX + each for each in modules]
     names = ", ".join(modules)

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterator
 from functools import lru_cache
 
 from skillrack.sources.skills.access import Access
@@ -30,7 +29,7 @@ def files_digest(access: Access) -> str:
     try:
         entries = [
             (os.path.relpath(path, access.root).replace(os.sep, "/"), _content(path, status))
-            for path, status in _within_limits(access)
+            for path, status in _walk(access)
             if not stat.S_ISDIR(status.st_mode)
         ]
     except OSError as error:
@@ -40,10 +39,14 @@ def files_digest(access: Access) -> str:
     return hashlib.sha256(os.fsencode("".join(lines))).hexdigest()
 
 
-def _within_limits(access: Access) -> list[tuple[str, os.stat_result]]:
+def _walk(access: Access) -> list[tuple[str, os.stat_result]]:
+    """List what the sandbox shows: no dotfiles, except for those of Kubernetes and of installed packages."""
     found = []
     size = 0
-    for path, status in _walk(access):
+    waiting = [(path, False) for path in access.readable()]
+    while waiting:
+        path, in_package = waiting.pop()
+        status = os.lstat(path)
         found.append((path, status))
         size += status.st_size
         if len(found) > MAX_FILES or size > MAX_BYTES:
@@ -51,20 +54,11 @@ def _within_limits(access: Access) -> list[tuple[str, os.stat_result]]:
             message = f"The script was not run: its skill is past the limit of {limit} that an approval can cover."
             advice = f"Move large data out of {access.root}, or list the script under auto_approve."
             raise ToolError("unavailable", message, developer_hint=advice)
-    return found
-
-
-def _walk(access: Access) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield what the sandbox shows: no dotfiles, except for those of Kubernetes and of installed packages."""
-    waiting = [(path, False) for path in access.readable()]
-    while waiting:
-        path, in_package = waiting.pop()
-        status = os.lstat(path)
-        yield path, status
         if stat.S_ISDIR(status.st_mode) and os.access(path, os.X_OK):
             in_package = in_package or os.path.basename(path) == "node_modules"
             names = (name for name in os.listdir(path) if in_package or name[0] != "." or name.startswith(".."))
             waiting += [(os.path.join(path, name), in_package) for name in names]
+    return found
 
 
 def _content(path: str, status: os.stat_result) -> str:

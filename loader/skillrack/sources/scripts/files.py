@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,23 +57,19 @@ def file_tools(sandbox: Sandbox, reach: Reach) -> list[ToolBinding]:
     write = "Create or replace a text file in the sandbox's workspace, with the folders above it."
     edit = "In a file of the sandbox's workspace, replace the text `old`, which must occur exactly once, with `new`."
     old_and_new = {"old": _TEXT | {"minLength": 1}, "new": _TEXT}
-    tools = {
-        _read: builtin_tool("read_file", read, {"path": _PATH, **lines}, ["path"], readOnlyHint=True),
-        _write: builtin_tool(
-            "write_file", write, {"path": _PATH, "content": _TEXT}, ["path", "content"], destructiveHint=True
-        ),
-        _edit: builtin_tool(
-            "edit_file", edit, {"path": _PATH, **old_and_new}, ["path", *old_and_new], destructiveHint=True
-        ),
-    }
+
+    def bind(name: str, description: str, parameters: JsonObject, run: Callable[..., Awaitable[Result]]) -> ToolBinding:
+        writes = run is not _read
+        required = ["path", *(key for key in parameters if "default" not in parameters[key])]
+        hint = "destructiveHint" if writes else "readOnlyHint"
+        tool = builtin_tool(name, description, {"path": _PATH, **parameters}, required, **{hint: True})
+        convert = partial(_resolve_path, sandbox, writes=writes)
+        return ToolBinding(tool, partial(run, reach), convert_arguments=convert, yields_name=True)
+
     return [
-        ToolBinding(
-            tool,
-            partial(run, reach),
-            convert_arguments=partial(_resolve_path, sandbox, writes=not tool.read_only),
-            yields_name=True,
-        )
-        for run, tool in tools.items()
+        bind("read_file", read, lines, _read),
+        bind("write_file", write, {"content": _TEXT}, _write),
+        bind("edit_file", edit, old_and_new, _edit),
     ]
 
 
@@ -128,21 +124,17 @@ async def _on_file(reach: Reach, invocation: Invocation, participle: str, functi
     sandbox, needs = await reach(invocation, arguments["target"])
     needs.has_own_packages = False
     request = {"function": function, "path": arguments["target"], "resolved": arguments["resolved"], **options}
-    completed = await run_in_sandbox(sandbox, needs, request, "-I", "-S")
+    completed = await run_in_sandbox(sandbox, needs, "in_sandbox.py", request, "-I", "-S")
     if completed.returncode:
         message = f"{shorten(arguments['path'], 200)} was not {participle}: {completed.stderr.strip()}."
         raise ToolError("execution", message)
     return completed.stdout
 
 
-async def run_in_sandbox(sandbox: Sandbox, needs: Needs, request: JsonObject, *python_options: str) -> Completed:
-    """Run one function of in_sandbox.py as a job. Raises ToolError."""
-    return await sandbox.run_with([sys.executable, *python_options, "-c", _program()], needs, input=json.dumps(request))
-
-
-@cache
-def _program() -> str:
-    return Path(__file__).with_name("in_sandbox.py").read_text(encoding="utf-8")
+async def run_in_sandbox(sandbox: Sandbox, needs: Needs, file: str, request: JsonObject, *options: str) -> Completed:
+    """Run a `file` of this package as a job, with Python's `options`. Raises ToolError."""
+    program = Path(__file__).with_name(file).read_text(encoding="utf-8")
+    return await sandbox.run_with([sys.executable, *options, "-c", program], needs, input=json.dumps(request))
 
 
 class Listing(NamedTuple):

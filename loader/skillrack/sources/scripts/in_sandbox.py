@@ -1,4 +1,4 @@
-"""The program that the built-in tools run inside the sandbox, so that it reaches exactly what a command reaches.
+"""The program that the file tools run inside the sandbox, so that they reach exactly what a command reaches.
 
 It reads one JSON request from stdin, and writes its answer to stdout, or a message for the model to stderr. It is given
 to Python as text, and so imports only the standard library.
@@ -7,6 +7,7 @@ to Python as text, and so imports only the standard library.
 import json
 import os
 import sys
+from binascii import b2a_base64
 from collections.abc import Iterator
 from itertools import islice
 from typing import BinaryIO
@@ -53,8 +54,6 @@ def _lines(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
 
 def read_bytes(path: str, start: int, count: int, max_bytes: int) -> bytes:
     """Return a part of the file as base64."""
-    from binascii import b2a_base64
-
     _check_size(path, max_bytes)
     with open(path, "rb") as file:
         file.seek(start)
@@ -95,68 +94,10 @@ def _check_size(path: str, max_bytes: int) -> None:
         raise RefusalError(f"it is larger than the limit of {max_bytes // 2**20} MiB")
 
 
-def missing_in_python(scripts: list[str], command: str) -> bytes:
-    """Return the modules that cannot be found, of those that a command, its scripts and the modules beside them import.
-
-    A script's import inside `try` is taken to be optional.
-    """
-    import ast
-    import re
-    from contextlib import suppress
-    from importlib.machinery import PathFinder
-    from importlib.util import find_spec
-
-    def imports(node: ast.AST) -> Iterator[str]:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module
-        elif not isinstance(node, ast.Try):
-            for child in ast.iter_child_nodes(node):
-                yield from imports(child)
-
-    # Code that is given to Python on the command line has no file.
-    statements = re.findall(r"""(?:^|[;"']) *(import [\w., ]+|from [\w.]+ import \w)""", command, re.MULTILINE)
-    folders = [os.getcwd(), *map(os.path.dirname, scripts)]
-    missing = []
-    waiting = [*statements, *scripts]
-    for source in waiting:
-        with suppress(OSError, SyntaxError, ValueError):
-            if source not in statements:
-                with open(source, encoding="utf-8-sig") as file:
-                    source = file.read()
-            for module in (name.partition(".")[0] for name in imports(ast.parse(source))):
-                if own := PathFinder.find_spec(module, folders):
-                    waiting += [own.origin] if own.origin and own.origin not in waiting else []
-                elif module not in sys.stdlib_module_names and not find_spec(module):
-                    missing.append(module)
-    return " ".join(missing).encode()
-
-
-def missing_in_node(scripts: list[str]) -> bytes:
-    """Return the packages that cannot be found, of those that the scripts import."""
-    import re
-    import subprocess
-    from pathlib import Path
-
-    own = subprocess.check_output(["node", "-p", "module.constructor.builtinModules.join(' ')"], text=True).split()
-    pattern = re.compile(
-        r"""^(?![ \t]*(?://|\*)).{0,200}?(?:require\(|from |^import )["']((?:@[\w.-]+/)?\w[\w.-]*)[/"']""", re.M
-    )
-    missing = [
-        name
-        for script in map(Path, scripts)
-        for name in pattern.findall(script.read_text(encoding="utf-8"))
-        if name not in own and not any((folder / "node_modules" / name).exists() for folder in script.parents)
-    ]
-    return " ".join(missing).encode()
-
-
 if __name__ == "__main__":
     request = json.load(sys.stdin.buffer)
     try:
-        if "path" in request:
-            check_path(request["path"], request.pop("resolved"))
+        check_path(request["path"], request.pop("resolved"))
         sys.stdout.buffer.write(globals()[request.pop("function")](**request))
     except (RefusalError, UnicodeError) as error:
         sys.exit(str(error))

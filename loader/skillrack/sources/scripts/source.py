@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # Published skills often call these, and a machine may not have them.
 _PROGRAMS = ("git", "curl", "node", "uv", "soffice", "pdftoppm", "pandoc", "ffmpeg", "chromium")
 _MAX_LIST_CHARS = 1_000
+_WHAT_IS_KEPT = "That is their working folder, and only files there are kept and reach the user. /tmp is not kept."
 
 
 class ScriptSource(Source):
@@ -51,10 +52,10 @@ class ScriptSource(Source):
         bindings = []
         if sandbox := self._setting.current:
             # This import keeps the sandbox and the skills' parsers out of the start of a registry without them.
-            from skillrack.sources.scripts.tools import about_network, sandbox_tools
+            from skillrack.sources.scripts.tools import SandboxTools, about_network
 
             workspace = SandboxWorkspace(sandbox, self._skills, about_network(sandbox))
-            bindings = sandbox_tools(self._skills, sandbox, self._setting, workspace)
+            bindings = list(SandboxTools(self._skills, sandbox, self._setting, workspace).bindings())
         identities = {binding.identity for binding in bindings}
         self._writer.update(bindings, self._published - identities)
         self._published = identities
@@ -75,11 +76,7 @@ class SandboxWorkspace:
         lines = []
         with suppress(ToolError):
             lines.append(f"Commands and scripts run in a sandbox. Its workspace is {sandbox.workspace_for(context)}.")
-        lines.append(
-            "That is their working folder, and only files there are kept and reach the user. /tmp is not kept."
-        )
-        lines += self._installed()
-        lines.append(self._about_network)
+        lines += [_WHAT_IS_KEPT, *self._installed(), self._about_network]
         if sandbox.install:
             lines.append("To get other packages, list all that the job needs in one call's `packages`.")
         if sandbox.env:

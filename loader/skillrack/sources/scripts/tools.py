@@ -1,13 +1,12 @@
 """The definitions of the sandbox's tools, how a call of one runs, and which skills' files it may read."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
 from skillrack.backends.sandbox.bubblewrap import BubblewrapExecutor
-from skillrack.backends.sandbox.execution import Completed
 from skillrack.backends.sandbox.packages import MAX_PACKAGES
 from skillrack.backends.sandbox.sandbox import Needs, Sandbox
 from skillrack.backends.sandbox.setting import SandboxSetting
@@ -30,6 +29,8 @@ _PREPARATION_SECONDS = 30
 # Each readable folder adds to a command's start. Past this, it gets the skills that it names and the last called.
 _MAX_READABLE_SKILLS = 100
 _STRINGS = {"type": "array", "items": {"type": "string"}, "default": []}
+_PACKAGES = 'All packages to add, such as "pypdf" or "npm:docx".'
+_APPROVED_PACKAGES = 'Packages to add for this call only, such as "pypdf" or "npm:docx".'
 _MAX_NAMED_FILES = 10
 # In a process namespace of its own, signal 0 to process -1 tells whether any other process is left.
 _REPORT_KILLED = (
@@ -50,176 +51,141 @@ class _ScriptArguments(FileArguments):
         return await self._caller.in_thread(files_digest, self._access)
 
 
-def sandbox_tools(
-    skills: SkillLookup | None, sandbox: Sandbox, setting: SandboxSetting, workspace: Workspace
-) -> list[ToolBinding]:
-    """Return the tools that a registry with this sandbox has."""
+@dataclass(frozen=True)
+class SandboxTools:
+    """The tools that a registry has with this sandbox."""
 
-    async def reach(invocation: Invocation, text: str) -> tuple[Sandbox, Needs]:
-        needs = await invocation.in_thread(_command_needs, skills, invocation.view, text)
-        return setting.for_call(sandbox, invocation.context, invocation.view), needs
+    skills: SkillLookup | None
+    sandbox: Sandbox
+    setting: SandboxSetting
+    workspace: Workspace
 
-    async def run(binding: ToolBinding, invocation: Invocation) -> Result:
-        result = await binding.run(invocation)
-        return result if binding.tool.read_only else _with_notes(result, await workspace.load_skills(invocation))
+    def bindings(self) -> Iterator[ToolBinding]:
+        bindings = [self._script_runner(self.skills)] if self.skills else []
+        bindings += [self._command_runner()] if self.sandbox.shell else []
+        bindings += files.file_tools(self.sandbox, self._reach) if self.sandbox.files else []
+        timeout = self.sandbox.timeout + _PREPARATION_SECONDS
+        for each in bindings:
+            run = each.run if each.tool.read_only else partial(self._run_and_load_skills, each)
+            builtin = replace(each.builtin, workspace=self.workspace)
+            yield replace(each, run=run, builtin=builtin, revision=self.sandbox, timeout=timeout)
 
-    bindings = [_script_runner(skills, sandbox, setting)] if skills else []
-    bindings += [_command_runner(skills, sandbox, setting)] if sandbox.shell else []
-    bindings += files.file_tools(sandbox, reach) if sandbox.files else []
-    common = partial(replace, revision=sandbox, timeout=sandbox.timeout + _PREPARATION_SECONDS)
-    return [
-        common(each, run=partial(run, each), builtin=replace(each.builtin, workspace=workspace)) for each in bindings
-    ]
+    def _script_runner(self, skills: SkillLookup) -> ToolBinding:
+        """Return `run_skill_script`, which runs a script of one of `skills`."""
 
+        async def convert_arguments(arguments: JsonObject, caller: Caller) -> ToolArguments:
+            packages = await dependencies.convert_packages(self.sandbox, arguments, caller)
+            converted = _ScriptArguments(arguments, packages.values, await locate(skills, arguments, caller), caller)
+            converted.already_approved = packages.already_approved
+            return converted
 
-def _script_runner(skills: SkillLookup, sandbox: Sandbox, setting: SandboxSetting) -> ToolBinding:
-    """Return `run_skill_script`, which runs a script of one of `skills` in `sandbox`."""
+        async def run(invocation: Invocation) -> Result:
+            sandbox = self._for_call(invocation)
+            location = await locate_again(skills, invocation)
+            return await _run(sandbox, invocation, partial(_script_command, skills, sandbox, invocation, location))
 
-    def prepare(location: Location, invocation: Invocation) -> _Command:
-        access, script = location.access, location.file
-        interpreter = interpreter_of(script)
-        needs = _skill_files(skills, invocation.view, [access])
-        needs.env = access.env
-        needs.import_path.append(access.folder)
-        if interpreter != ["python3"]:
-            needs.add_node()
-            needs.add_uv()
-        try:
-            needs.packages = dependencies.for_script(access, script) if sandbox.install else []
-        except dependencies.DeclarationError as error:
-            raise ToolError(
-                "unavailable", f"The script was not run: {error.message}", developer_hint=error.hint
-            ) from None
-        return [*command_for(script, interpreter), *invocation.arguments.get("args", ())], needs
+        start = "Run a script that comes with a skill, in a sandbox whose workspace is the working folder."
+        end = f"It is stopped after {self.sandbox.timeout:g} s, and the processes that it starts end with it."
+        parameters = {**FILE_PARAMETERS, "args": _STRINGS}
+        define = partial(self._definition, "run_skill_script", [*FILE_PARAMETERS], parameters)
+        builtin = self._builtin_part(define(start, _APPROVED_PACKAGES))
+        tool = define(f"{start} {end}", _PACKAGES)
+        return ToolBinding(tool, run, convert_arguments=convert_arguments, builtin=builtin)
 
-    async def build(invocation: Invocation) -> _Command:
-        return await invocation.in_thread(prepare, await locate_again(skills, invocation), invocation)
+    def _command_runner(self) -> ToolBinding:
+        """Return `run_command`, which runs a shell command that can read the caller's skills."""
 
-    async def convert_arguments(arguments: JsonObject, caller: Caller) -> ToolArguments:
-        packages = await dependencies.convert_packages(sandbox, arguments, caller)
-        converted = _ScriptArguments(arguments, packages.values, await locate(skills, arguments, caller), caller)
-        converted.already_approved = packages.already_approved
-        return converted
+        async def run(invocation: Invocation) -> Result:
+            command = invocation.arguments["command"]
+            needs = partial(_command_needs, self.skills, invocation.view, command)
+            return await _run(self._for_call(invocation), invocation, lambda: (["bash", "-c", command], needs()))
 
-    description = "Run a script that comes with a skill, in a sandbox whose workspace is the working folder."
-    parameters = {**FILE_PARAMETERS, "args": _STRINGS}
-    approved_as = _approved_tool("run_skill_script", description, parameters, [*FILE_PARAMETERS], sandbox)
-    description += f" It is stopped after {sandbox.timeout:g} s, and the processes that it starts end with it."
-    binding = _binding(approved_as, description, parameters, sandbox, partial(_run, sandbox, setting, build))
-    return replace(binding, convert_arguments=convert_arguments)
-
-
-def _command_runner(skills: SkillLookup | None, sandbox: Sandbox, setting: SandboxSetting) -> ToolBinding:
-    """Return `run_command`, which runs a shell command in `sandbox`, where it can read the caller's `skills`."""
-
-    async def build(invocation: Invocation) -> _Command:
-        command = invocation.arguments["command"]
-        return ["bash", "-c", command], await invocation.in_thread(_command_needs, skills, invocation.view, command)
-
-    start = "Run a bash command in a sandbox. Only files in the working folder are kept between calls. "
-    network = "" if sandbox.network is True else f" {about_network(sandbox)}"
-    parameters: JsonObject = {"command": {"type": "string"}}
-    approved_text = f"{start}Each skill's folder is readable, at the path that the skill gives.{network}"
-    approved_as = _approved_tool("run_command", approved_text, parameters, ["command"], sandbox)
-    description = (
-        f"{start}It is stopped after {sandbox.timeout:g} s. Background processes are killed when it ends, so start a "
-        f"server and its client in one command. It can read the folder of a skill that you have called.{network}"
-    )
-    seconds = {"type": "number", "exclusiveMinimum": 0, "description": f"In seconds, up to {sandbox.timeout:g}."}
-    run = partial(_run, sandbox, setting, build)
-    return replace(
-        _binding(approved_as, description, parameters | {"timeout": seconds}, sandbox, run), yields_name=True
-    )
-
-
-def about_network(sandbox: Sandbox) -> str:
-    """Return a sentence that says what commands can reach."""
-    if isinstance(sandbox.network, tuple):
-        return (
-            f"The network reaches only {shorten(', '.join(sandbox.network), 500)}, through the proxy in $HTTPS_PROXY."
+        timeout = self.sandbox.timeout
+        start = "Run a bash command in a sandbox. Only files in the working folder are kept between calls. "
+        network = "" if self.sandbox.network is True else f" {about_network(self.sandbox)}"
+        approved = f"{start}Each skill's folder is readable, at the path that the skill gives.{network}"
+        description = (
+            f"{start}It is stopped after {timeout:g} s. Background processes are killed when it ends, so start a "
+            f"server and its client in one command. It can read the folder of a skill that you have called.{network}"
         )
-    return "The network is open." if sandbox.network else "There is no network, so pip and npm cannot install anything."
+        parameters: JsonObject = {"command": {"type": "string"}}
+        seconds = {"type": "number", "exclusiveMinimum": 0, "description": f"In seconds, up to {timeout:g}."}
+        define = partial(self._definition, "run_command", ["command"])
+        builtin = self._builtin_part(define(parameters, approved, _APPROVED_PACKAGES))
+        tool = define(parameters | {"timeout": seconds}, description, _PACKAGES)
+        convert = partial(dependencies.convert_packages, self.sandbox)
+        return ToolBinding(tool, run, convert_arguments=convert, builtin=builtin, yields_name=True)
+
+    def _definition(self, name: str, required: list[str], parameters: JsonObject, text: str, packages: str) -> Tool:
+        """`text` describes the tool, and `packages` its argument of that name."""
+        about = packages if self.sandbox.install else "Leave empty: this sandbox does not install packages."
+        parameters = parameters | {"packages": {**_STRINGS, "maxItems": MAX_PACKAGES, "description": about}}
+        return builtin_tool(name, text, parameters, required, destructiveHint=True)
+
+    def _builtin_part(self, approved_as: Tool) -> BuiltinPart:
+        """Remembered answers hold a hash of `approved_as`, so a change to its words would end them all."""
+        explicit = frozenset({"packages"})
+        is_open = self.sandbox.network is True
+        return BuiltinPart(explicit_arguments=explicit, has_whole_network=is_open, approved_as=approved_as)
+
+    def _for_call(self, invocation: Invocation) -> Sandbox:
+        return self.setting.for_call(self.sandbox, invocation.context, invocation.view)
+
+    async def _reach(self, invocation: Invocation, text: str) -> tuple[Sandbox, Needs]:
+        sandbox = self._for_call(invocation)
+        return sandbox, await invocation.in_thread(_command_needs, self.skills, invocation.view, text)
+
+    async def _run_and_load_skills(self, binding: ToolBinding, invocation: Invocation) -> Result:
+        return _with_notes(await binding.run(invocation), await self.workspace.load_skills(invocation))
 
 
-def _approved_tool(name: str, description: str, parameters: JsonObject, required: list[str], sandbox: Sandbox) -> Tool:
-    """Remembered answers hold a hash of this definition, so a change to its words would end them all."""
-    about = 'Packages to add for this call only, such as "pypdf" or "npm:docx".'
-    return builtin_tool(name, description, parameters | _packages(about, sandbox), required, destructiveHint=True)
-
-
-def _packages(about: str, sandbox: Sandbox) -> JsonObject:
-    description = about if sandbox.install else "Leave empty: this sandbox does not install packages."
-    return {"packages": {**_STRINGS, "maxItems": MAX_PACKAGES, "description": description}}
-
-
-def _binding(
-    approved_as: Tool,
-    description: str,
-    parameters: JsonObject,
-    sandbox: Sandbox,
-    run: Callable[[Invocation], Awaitable[Result]],
-) -> ToolBinding:
-    properties = parameters | _packages('All packages to add, such as "pypdf" or "npm:docx".', sandbox)
-    return ToolBinding(
-        replace(
-            approved_as, description=description, input_schema={**approved_as.input_schema, "properties": properties}
-        ),
-        run,
-        convert_arguments=partial(dependencies.convert_packages, sandbox),
-        builtin=BuiltinPart(
-            explicit_arguments=frozenset({"packages"}),
-            has_whole_network=sandbox.network is True,
-            approved_as=approved_as,
-        ),
-    )
-
-
-async def _run(
-    sandbox: Sandbox,
-    setting: SandboxSetting,
-    build: Callable[[Invocation], Awaitable[_Command]],
-    invocation: Invocation,
-) -> Result:
-    sandbox = setting.for_call(sandbox, invocation.context, invocation.view)
-    steps = count(1)
+async def _run(sandbox: Sandbox, invocation: Invocation, prepare: Callable[[], _Command]) -> Result:
+    """Run the command that `prepare` returns. That function may block."""
+    (argv, needs), before = await invocation.in_thread(lambda: (prepare(), files.list_files(sandbox.workspace)))
     requested = invocation.arguments["packages"]
-    before = await invocation.in_thread(files.list_files, sandbox.workspace)
-    is_installed = False
-
-    def on_installed() -> None:
-        nonlocal is_installed
-        is_installed = True
-        dependencies.keep_packages(invocation.view, requested)
-
-    async def attempt(*, with_kept: bool) -> tuple[list[str], Needs, Completed]:
-        argv, needs = await build(invocation)
-        needs.packages += requested
-        needs.packages += dependencies.kept_packages(sandbox, invocation.view, needs.packages) if with_kept else ()
-        if isinstance(sandbox.executor, BubblewrapExecutor):
-            needs.launcher = ("/bin/sh", "-c", _REPORT_KILLED, "sh")
-        needs.on_installed = on_installed
-        completed = await sandbox.run_with(
-            argv,
-            needs,
-            timeout=min(sandbox.timeout, invocation.arguments.get("timeout", sandbox.timeout)),
-            report=lambda message: invocation.progress(next(steps), None, message),
-            caller_timed_out=lambda: invocation.timed_out,
-        )
-        return argv, needs, completed
-
-    had_kept = dependencies.kept_packages(sandbox, invocation.view, requested)
-    try:
-        argv, needs, completed = await attempt(with_kept=True)
-    except ToolError as error:
-        # Its packages may conflict with those of an earlier command. Once they are installed, it may have run.
-        if error.code != "unavailable" or is_installed or not had_kept:
-            raise
-        argv, needs, completed = await attempt(with_kept=False)
+    needs.packages += requested
+    needs.optional_packages = dependencies.kept_packages(sandbox, invocation.view, needs.packages)
+    needs.on_installed = partial(dependencies.keep_packages, invocation.view, requested)
+    if isinstance(sandbox.executor, BubblewrapExecutor):
+        needs.launcher = ("/bin/sh", "-c", _REPORT_KILLED, "sh")
+    steps = count(1)
+    completed = await sandbox.run_with(
+        argv,
+        needs,
+        timeout=min(sandbox.timeout, invocation.arguments.get("timeout", sandbox.timeout)),
+        report=lambda message: invocation.progress(next(steps), None, message),
+        caller_timed_out=lambda: invocation.timed_out,
+    )
     after = await invocation.in_thread(files.list_files, sandbox.workspace)
     result = _with_files(completed.as_result(), after.changed_since(before), is_complete=after.is_complete)
     if result.error:
         await dependencies.add_hints(result.error, completed, sandbox, argv, needs, requested)
     return result
+
+
+def _script_command(skills: SkillLookup, sandbox: Sandbox, invocation: Invocation, location: Location) -> _Command:
+    """Blocks, and raises ToolError."""
+    access, script = location.access, location.file
+    interpreter = interpreter_of(script)
+    needs = _skill_files(skills, invocation.view, [access])
+    needs.env = access.env
+    needs.import_path.append(access.folder)
+    if interpreter != ["python3"]:
+        needs.add_node()
+        needs.add_uv()
+    try:
+        needs.packages = dependencies.for_script(access, script) if sandbox.install else []
+    except dependencies.DeclarationError as error:
+        raise ToolError("unavailable", f"The script was not run: {error.message}", developer_hint=error.hint) from None
+    return [*command_for(script, interpreter), *invocation.arguments.get("args", ())], needs
+
+
+def about_network(sandbox: Sandbox) -> str:
+    """Return a sentence that says what commands can reach."""
+    if isinstance(sandbox.network, tuple):
+        hosts = shorten(", ".join(sandbox.network), 500)
+        return f"The network reaches only {hosts}, through the proxy in $HTTPS_PROXY."
+    return "The network is open." if sandbox.network else "There is no network, so pip and npm cannot install anything."
 
 
 def _with_files(result: Result, changed: list[str], *, is_complete: bool) -> Result:
