@@ -4,7 +4,6 @@ import pytest
 
 from support import REPO, system_tool
 from support.manual import blocks, follow, shell
-from support.models import model_folder
 
 DOCS = REPO / "docs"
 # The integrations and the tutorial need a model, and are followed in tests/hosts.
@@ -24,7 +23,5 @@ def test_the_examples_run_as_pasted_and_print_what_the_page_shows(page, tmp_path
     text = page.read_text(encoding="utf-8")
     if "Sandbox(" in text or '"sandbox"' in text:
         system_tool("bwrap")
-    if "LocalEmbedder(" in text:
-        model_folder()
     assert shell("skillrack init", tmp_path).returncode == 0
     follow(page, tmp_path)
