@@ -2,11 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
-from operator import itemgetter
 from typing import Any, Protocol, get_args
 
 from skillrack.core.masking import Credentials
@@ -28,9 +27,6 @@ _MAX_VARIANTS = 8
 _HASH_LENGTH = 8
 _PRECEDENCE = {kind: rank for rank, kind in enumerate(get_args(Kind))}
 _LOG_LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "info": logging.INFO}
-
-_Assignments = dict[Identity, tuple[str, ToolBinding] | None]
-"""The new name and binding of each affected tool; None for one that is removed."""
 
 
 class Entry:
@@ -157,9 +153,7 @@ class Catalog:
         if not changes:
             return
         with self._lock:
-            self._apply(
-                changes | {key: each for key, each in self._fallbacks.items() if changes.get(key, each) is None}
-            )
+            self._apply({identity: binding or self._fallbacks.get(identity) for identity, binding in changes.items()})
 
     def set_fallback(self, identity: Identity, binding: ToolBinding | None) -> None:
         with self._lock:
@@ -183,12 +177,6 @@ class Catalog:
     def set_credentials(self, owner: Hashable, values: Iterable[str]) -> None:
         self.credentials.replace(owner, values)
 
-    def _apply(self, changes: dict[Identity, ToolBinding | None]) -> None:
-        """The caller holds the lock, so that events keep the order of the changes."""
-        event = self._replace_snapshot(self._assign_names(changes))
-        if event.added or event.changed or event.removed:
-            self._emit(event)
-
     def emit(self, event: Event) -> None:
         self._emit(event)
 
@@ -208,75 +196,52 @@ class Catalog:
             found = [diagnostic for group in self._diagnostics.values() for diagnostic in group]
         return sorted(found, key=lambda each: (-_LOG_LEVELS[each.severity], each.source, each.line or 0, each.message))
 
-    def _assign_names(self, changes: dict[Identity, ToolBinding | None]) -> _Assignments:
-        assignments: _Assignments = dict.fromkeys(changes)
+    def _apply(self, changes: dict[Identity, ToolBinding | None]) -> None:
+        """The caller holds the lock, so that events keep the order of the changes."""
+        assigned = self._assign_names(changes)
+        before = self.snapshot.entries
+        after = dict(before)
+        names = {entry.identity: name for name, entry in assigned.items()}
+        freed = {self._names[identity] for identity in changes.keys() | names.keys() if identity in self._names}
+        for name in freed:
+            del after[name]
+        for identity in changes.keys() - names.keys():
+            self._names.pop(identity, None)
+        self._names |= names
+        after |= assigned
+        self.snapshot = Snapshot(after)
+        replaced = (name for name in sorted(freed & assigned.keys()) if before[name] is not assigned[name])
+        event = CatalogChanged(
+            added=tuple(sorted(assigned.keys() - freed)),
+            changed=tuple(name for name in replaced if not before[name].binding.behaves_like(assigned[name].binding)),
+            removed=tuple(sorted(freed - assigned.keys())),
+        )
+        if event.added or event.changed or event.removed:
+            self._emit(event)
+
+    def _assign_names(self, changes: dict[Identity, ToolBinding | None]) -> dict[str, Entry]:
+        """Return the entry of each tool whose name the changes may affect. No name depends on the order of arrival."""
+        groups = self._by_preferred_name
         # A hashed name must avoid every preferred name, so any change can move one.
         affected = set(self._colliding_names)
         for identity, binding in changes.items():
             name = identity.preferred_name
             affected.add(name)
             if binding:
-                self._by_preferred_name.setdefault(name, {})[identity] = binding
-            else:
-                self._by_preferred_name.get(name, {}).pop(identity, None)
-        self._colliding_names.clear()
-        for name in affected:
-            candidates = self._by_preferred_name.get(name)
-            if not candidates:
-                self._by_preferred_name.pop(name, None)
-            elif len(candidates) > 1:
-                self._colliding_names.add(name)
-            else:
-                ((identity, binding),) = candidates.items()
-                assignments[identity] = name, binding
-        collisions = [(name, self._by_preferred_name[name]) for name in self._colliding_names]
-        for identity, name in _resolve_collisions(collisions, self._by_preferred_name):
-            assignments[identity] = name, self._by_preferred_name[identity.preferred_name][identity]
-        return assignments
-
-    def _replace_snapshot(self, assignments: _Assignments) -> CatalogChanged:
-        before = self.snapshot.entries
-        after = dict(before)
-        affected = {self._names[identity] for identity in assignments if identity in self._names}
-        for name in affected:
-            del after[name]
-        for identity, assignment in assignments.items():
-            if assignment is None:
-                self._names.pop(identity, None)
-                continue
-            name, binding = assignment
-            old = before.get(name)
-            after[name] = (
-                old if old and old.binding is binding else Entry(name, identity, binding, from_tenant=self._from_tenant)
-            )
-            self._names[identity] = name
-            affected.add(name)
-        self.snapshot = Snapshot(after)
-        names = sorted(affected)
-        replaced = (name for name in names if name in before and name in after and before[name] is not after[name])
-        return CatalogChanged(
-            added=tuple(name for name in names if name not in before),
-            changed=tuple(name for name in replaced if not before[name].binding.behaves_like(after[name].binding)),
-            removed=tuple(name for name in names if name not in after),
-        )
-
-
-def _resolve_collisions(
-    collisions: Iterable[tuple[str, Mapping[Identity, ToolBinding]]], reserved: Container[str]
-) -> Iterator[tuple[Identity, str]]:
-    """Name the tools of each collision, whatever their order of arrival. `reserved` holds every preferred name."""
-    assigned: set[str] = set()
-    for name, bindings in sorted(collisions, key=itemgetter(0)):
-        winner = _winner(name, bindings)
-        for identity in sorted(bindings):
-            if identity == winner:
-                yield identity, name
-                continue
-            hashed = next(
-                each for each in _hashed_names(name, identity) if each not in reserved and each not in assigned
-            )
-            assigned.add(hashed)
-            yield identity, hashed
+                groups.setdefault(name, {})[identity] = binding
+            elif groups.get(name, {}).pop(identity, None) and not groups[name]:
+                del groups[name]
+        self._colliding_names = {name for name in affected if len(groups.get(name, ())) > 1}
+        assigned: dict[str, Entry] = {}
+        for preferred in sorted(affected & groups.keys()):
+            winner = _winner(preferred, groups[preferred])
+            for identity, binding in sorted(groups[preferred].items()):
+                name = preferred if identity == winner else _hashed_name(identity, groups, assigned)
+                entry = self.snapshot.entries.get(name)
+                if entry is None or entry.binding is not binding:
+                    entry = Entry(name, identity, binding, from_tenant=self._from_tenant)
+                assigned[name] = entry
+        return assigned
 
 
 def _winner(name: str, bindings: Mapping[Identity, ToolBinding]) -> Identity | None:
@@ -290,6 +255,7 @@ def _winner(name: str, bindings: Mapping[Identity, ToolBinding]) -> Identity | N
     return first[0] if len(first) == 1 else None
 
 
-def _hashed_names(name: str, identity: Identity) -> Iterator[str]:
-    prefix = name[: MAX_NAME_LENGTH - _HASH_LENGTH - 1]
-    return (f"{prefix}_{digest([identity, attempt])[:_HASH_LENGTH]}" for attempt in count())
+def _hashed_name(identity: Identity, *taken: Container[str]) -> str:
+    prefix = identity.preferred_name[: MAX_NAME_LENGTH - _HASH_LENGTH - 1]
+    names = (f"{prefix}_{digest([identity, attempt])[:_HASH_LENGTH]}" for attempt in count())
+    return next(name for name in names if not any(name in each for each in taken))

@@ -29,7 +29,6 @@ S = TypeVar("S")
 
 # Views for single requests come and go. This many distinct stacks of policies stay compiled for the next one.
 _MAX_POLICY_STACKS = 256
-_MAX_CACHED_PREFIXES = 4096
 _NOT_OPEN = "The registry is not open. Use `async with Registry(...)` or `with Registry(...)`."
 
 
@@ -109,7 +108,7 @@ class RegistryState:
         return next((source for source in self.sources if isinstance(source, kind)), None)
 
     def reserve_names(self, server_ids: Iterable[str]) -> None:
-        self.reserved_prefixes = tuple(map(_name_prefix, server_ids))
+        self.reserved_prefixes = tuple(Identity("mcp", id, "").preferred_name for id in server_ids)
 
     def _emit(self, event: Event) -> None:
         self.subscribers.deliver_soon(self.runner, event)
@@ -130,8 +129,3 @@ class TenantState:
         self.id = id
         self.subscribers = Subscribers()
         self.catalog = Catalog(lambda event: self.subscribers.deliver_soon(registry.runner, event), from_tenant=True)
-
-
-@lru_cache(_MAX_CACHED_PREFIXES)
-def _name_prefix(server_id: str) -> str:
-    return Identity("mcp", server_id, "").preferred_name

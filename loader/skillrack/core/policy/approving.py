@@ -152,9 +152,8 @@ def _compile(glob: str, excluded: str, mark: Callable[[str], str]) -> Callable[[
     forms = [mark(glob), _NORMALIZED + mark(paths.normalize(glob))]
     if as_json := globs.json_form(glob):
         forms.append(mark(escape_glob(as_json)))
-    excluded = _CONTROL_CHARACTERS + excluded
-    wildcards = globs.Wildcards(star=rf"[^/\\{excluded}]*", double_star=f"[^{excluded}]*", contents=f"/[^{excluded}]*")
-    return globs.compile_globs(forms, wildcards)
+    banned = _CONTROL_CHARACTERS + excluded
+    return globs.compile_globs(forms, star=rf"[^/\\{banned}]*", double_star=f"[^{banned}]*", contents=f"/[^{banned}]*")
 
 
 def _mark_parents(text: str) -> str:

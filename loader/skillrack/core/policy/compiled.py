@@ -1,8 +1,9 @@
 """What a view's layers mean for each tool. Every layer applies, so a new one can never undo another's restriction."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 from skillrack.core.catalog import Entry
 from skillrack.core.policy.layers import Layer, ViewPolicies, layers, require_profile
@@ -17,9 +18,6 @@ from skillrack.model.tool import Tool
 from skillrack.support.cache import LruCache
 
 _MAX_TOOL_POLICIES = 50_000
-
-HiddenFields = tuple[tuple[Matcher, Field], ...]
-"""Each hidden or fixed field, after the matcher for its tools."""
 
 
 class _Restrictions:
@@ -58,38 +56,13 @@ class _Restrictions:
         return tuple(rule for rule in self._conditional if matcher((rule.tools,)).matches_any_name(entry))
 
 
-class _OverrideRules:
-    """`hidden_arguments` and `fixed_arguments`, from all layers."""
+class _OverrideRule(NamedTuple):
+    """One field of `hidden_arguments` or `fixed_arguments`."""
 
-    def __init__(self, stacks: list[list[Layer]], *, for_tenants: bool) -> None:
-        self.fixed = [
-            (matcher((pattern,)), FixedArgument(_field(path), value, by_name=is_exact(pattern), pending=index > 0))
-            for index, stack in enumerate(stacks)
-            for layer in stack
-            for pattern, values in layer.policy.fixed_arguments.items()
-            # A fixed value may be a secret of the host's, so a tenant's tool gets one only if a view names that tool.
-            if not for_tenants or (layer.from_view and is_exact(pattern))
-            for path, value in values.items()
-        ]
-        hidden = [
-            (matcher((pattern,)), _field(path))
-            for stack in stacks
-            for layer in stack
-            for pattern, paths in layer.policy.hidden_arguments.items()
-            for path in paths
-        ]
-        self.hidden: HiddenFields = tuple(
-            dict.fromkeys([*hidden, *((tools, each.field) for tools, each in self.fixed)])
-        )
-
-    def hidden_fields_of(self, entry: Entry) -> tuple[Field, ...]:
-        return tuple([field for tools, field in self.hidden if tools.matches_any_name(entry)]) if self.hidden else ()
-
-    def for_tool(self, entry: Entry) -> ArgumentOverrides | None:
-        if not (hidden := self.hidden_fields_of(entry)):
-            return None
-        fixed = [argument for tools, argument in self.fixed if tools.matches_any_name(entry)]
-        return ArgumentOverrides(entry.tool.input_schema, list(hidden), fixed)
+    tools: Matcher
+    field: Field
+    fixed: FixedArgument | None = None
+    for_tenants: bool = True
 
 
 class CompiledPolicy:
@@ -115,9 +88,9 @@ class CompiledPolicy:
         self.required_roles = [(matcher((each,)), roles) for policy in every for each, roles in policy.roles.items()]
         server_roles = {each for config in configs for file in config for each in file.server_roles}
         self.required_roles += [(matcher((f"server:{id}",)), roles) for id, roles in server_roles]
-        self._overrides = _OverrideRules(stacks, for_tenants=False)
-        self._tenant_overrides = _OverrideRules(stacks, for_tenants=True)
-        self.hidden_fields = self._overrides.hidden
+        self._overrides = [rule for stack in stacks for rule in _override_rules(stack, pending=stack is not stacks[0])]
+        self.hidden_fields = frozenset((rule.tools, rule.field) for rule in self._overrides)
+        """Views for which this is equal show each tool with the same arguments."""
         self._tool_policies: LruCache[str, ToolPolicy] = LruCache(_MAX_TOOL_POLICIES)
 
     def permits(self, entry: Entry) -> bool:
@@ -131,13 +104,13 @@ class CompiledPolicy:
 
     def restricts(self, entry: Entry) -> bool:
         """Whether `deny`, `ask` or `fixed_arguments` applies to the tool."""
-        is_fixed = any(tools.matches_any_name(entry) for tools, _ in self._overrides_for(entry).fixed)
+        is_fixed = any(rule.fixed for rule in self._overrides_for(entry))
         lists = (self._deny, self._ask)
         return is_fixed or any(each.pattern_for(entry, with_writes=False) or each.rules_for(entry) for each in lists)
 
     def visible_tool(self, entry: Entry) -> Tool:
         """The tool without its hidden and fixed arguments."""
-        if not self.hidden_fields or not (fields := self._overrides_for(entry).hidden_fields_of(entry)):
+        if not self._overrides or not (fields := tuple(rule.field for rule in self._overrides_for(entry))):
             return entry.tool
         tool = entry.tool
         return entry.variants.get_or_build(
@@ -151,7 +124,10 @@ class CompiledPolicy:
             return cached
         if not self.permits(entry):
             return None
-        overrides = self._overrides_for(entry).for_tool(entry)
+        overrides = None
+        if rules := self._overrides_for(entry):
+            fixed = [rule.fixed for rule in rules if rule.fixed]
+            overrides = ArgumentOverrides(entry.tool.input_schema, [rule.field for rule in rules], fixed)
         verdict, approving = self._verdict(entry, overrides)
         deny, ask = self._deny.rules_for(entry), self._ask.rules_for(entry)
         policy = ToolPolicy(entry, self.visible_tool(entry), verdict, overrides, deny, ask, approving, self._stacks)
@@ -160,8 +136,9 @@ class CompiledPolicy:
             self._tool_policies.put(entry.name, policy)
         return policy
 
-    def _overrides_for(self, entry: Entry) -> _OverrideRules:
-        return self._tenant_overrides if entry.from_tenant else self._overrides
+    def _overrides_for(self, entry: Entry) -> list[_OverrideRule]:
+        rules = [rule for rule in self._overrides if rule.for_tenants] if entry.from_tenant else self._overrides
+        return [rule for rule in rules if rule.tools.matches_any_name(entry)]
 
     def _verdict(
         self, entry: Entry, overrides: ArgumentOverrides | None
@@ -200,8 +177,15 @@ class PolicyStack:
         return compiled
 
 
-def _field(path: str) -> Field:
-    return tuple(path.split("."))
+def _override_rules(stack: list[Layer], *, pending: bool) -> Iterator[_OverrideRule]:
+    for layer in stack:
+        for pattern, paths in layer.policy.hidden_arguments.items():
+            yield from (_OverrideRule(matcher((pattern,)), tuple(path.split("."))) for path in paths)
+        for pattern, values in layer.policy.fixed_arguments.items():
+            for path, value in values.items():
+                fixed = FixedArgument(tuple(path.split(".")), value, by_name=is_exact(pattern), pending=pending)
+                # The value may be a secret of the host's, so a tenant's tool gets it only if a view names that tool.
+                yield _OverrideRule(matcher((pattern,)), fixed.field, fixed, layer.from_view and fixed.by_name)
 
 
 def _tiers(stack: list[Layer]) -> list[tuple[Tier, list[Layer]]]:

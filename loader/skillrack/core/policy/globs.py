@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jsonschema_rs
 
@@ -13,39 +13,31 @@ MAX_VALUE_LENGTH = 1_000_000
 """A longer value matches every restricting rule and no approving one."""
 
 _REGEX_BYTES = 256 * 1024 * 1024
-_GLOB_TOKEN = re.compile(rf"({re.escape(LITERAL_STAR)}|(?<![^/])\*\*+/|/\*\*+\Z|\*+)")
+# A token is a wildcard, or an ASCII sign that must be escaped.
+_TOKEN = re.compile(
+    rf"{re.escape(LITERAL_STAR)}|(?P<folders>(?<![^/])\*\*+/)|(?P<contents>/\*\*+\Z)|(?P<stars>\*+)|[\0-/:-@[-`{{-\x7f]"
+)
 
 
-class Wildcards(NamedTuple):
-    """The regular expression that each wildcard stands for."""
+def compile_globs(globs: Iterable[str], *, star: str, double_star: str, contents: str) -> Callable[[str], bool]:
+    """Return a test of whether any of the globs matches all of a text.
 
-    star: str
-    double_star: str
-    contents: str
-    """For a final `/**`."""
+    The other arguments are the regular expressions for `*`, for `**` and for a final `/**`.
+    """
 
+    def translate(token: re.Match[str]) -> str:
+        if token["contents"]:
+            return contents
+        if token["folders"]:
+            return f"(?:{double_star}/)?"
+        if token["stars"]:
+            return star if token[0] == "*" else double_star
+        return rf"\x{ord('*' if token[0] == LITERAL_STAR else token[0]):02x}"
 
-def compile_globs(globs: Iterable[str], wildcards: Wildcards) -> Callable[[str], bool]:
-    """Return a test of whether any of the globs matches all of a text."""
-    regex = "|".join(_translate(glob, wildcards) for glob in sorted(set(globs)))
+    regex = "|".join(_TOKEN.sub(translate, glob) for glob in sorted(set(globs)))
     # A model chooses the text, and `re` would backtrack on it. jsonschema-rs has Rust's engine, which does not.
     options = jsonschema_rs.RegexOptions(size_limit=_REGEX_BYTES)
     return jsonschema_rs.validator_for({"pattern": f"^(?:{regex})$"}, pattern_options=options).is_valid
-
-
-def _translate(glob: str, wildcards: Wildcards) -> str:
-    regex = []
-    for index, token in enumerate(_GLOB_TOKEN.split(glob)):
-        if index % 2 == 0 or token == LITERAL_STAR:
-            literal = "*" if index % 2 else token
-            regex += [c if c.isalnum() or c > "\x7f" else rf"\x{ord(c):02x}" for c in literal]
-        elif token[0] == "/":
-            regex.append(wildcards.contents)
-        elif token[-1] == "/":
-            regex.append(f"(?:{wildcards.double_star}/)?")
-        else:
-            regex.append(wildcards.star if token == "*" else wildcards.double_star)
-    return "".join(regex)
 
 
 def json_text(value: Any) -> str:

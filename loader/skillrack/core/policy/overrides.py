@@ -1,13 +1,12 @@
 """Arguments that a model neither sees nor sets. A field is matched in any letter case, and through lists."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from skillrack.core.schema.fields import Field, Fields, casefold, drop_fields, is_within
 from skillrack.core.schema.references import References
-from skillrack.core.schema.traversal import ITEM_KEYWORDS, children, well_formed
+from skillrack.core.schema.traversal import SAME_FIELD_KEYWORDS, reachable
 from skillrack.model.context import Context
 from skillrack.support import jsondata
 from skillrack.support.errors import ToolError
@@ -39,8 +38,8 @@ class ArgumentOverrides:
     _fixed: list[FixedArgument]
     """In the order in which they are set: the outer layer's last."""
 
-    def __init__(self, schema: JsonObject, hidden: list[Field], fixed: list[FixedArgument]) -> None:
-        self.fields = tuple(dict.fromkeys(casefold(field) for field in (*hidden, *(each.field for each in fixed))))
+    def __init__(self, schema: JsonObject, fields: list[Field], fixed: list[FixedArgument]) -> None:
+        self.fields = tuple(dict.fromkeys(map(casefold, fields)))
         by_field: dict[Field, FixedArgument] = {}
         for each in fixed:
             declared = _as_declared(References(schema), each.field)
@@ -112,7 +111,7 @@ def _as_declared(references: References, field: Field) -> Field | None:
     declared: list[str] = []
     schemas: list[Any] = [references.root]
     for name in field:
-        parts = list(_parts(schemas, references))
+        parts = reachable(schemas, lambda schema: references.applied(schema, SAME_FIELD_KEYWORDS))
         found = [
             (key, child)
             for part in parts
@@ -125,15 +124,3 @@ def _as_declared(references: References, field: Field) -> Field | None:
         declared.append(keys[0] if keys and name not in keys else name)
         schemas = [child for _, child in found]
     return tuple(declared)
-
-
-def _parts(schemas: list[Any], references: References) -> Iterator[JsonObject]:
-    """Yield every schema that describes the same field as `schemas`."""
-    pending = list(schemas)
-    seen = set()
-    for schema in pending:
-        if isinstance(schema, dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            yield well_formed(schema)
-            pending += references.branches(schema)
-            pending += [child for _, child in children(schema, ITEM_KEYWORDS)]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +65,7 @@ class RememberedAnswers:
         self._file = None if path is None else StateFile(Path(path).expanduser().resolve(), "answers", _parse_answer)
         self._in_memory: list[_Answer] = []
         self._bound: dict[_Answer, _Answer] = {}
-        """What `_bind` has made of answers in a file that could not be written."""
+        """What `_bind` has made of answers in the file, which still holds if that cannot be written."""
         self._reported: str | None = None
         if self._file:
             ANSWER_FILES.add(str(self._file.path))
@@ -116,11 +117,10 @@ class RememberedAnswers:
                 if answer.rule.startswith(prefix) if prefix else bound.covers(request):
                     new[answer] = bound
         if self._file and new:
-            try:
+            self._bound |= new
+            with suppress(StateFileError):
                 self._file.add([each.record for each in new.values()], replacing=new.keys())
-            except StateFileError:
-                self._bound |= new
-        return [new.get(answer) or self._bound.get(answer, answer) for answer in answers]
+        return [self._bound.get(answer, answer) for answer in answers]
 
     def _stored(self) -> list[_Answer]:
         if self._file is None:

@@ -3,6 +3,7 @@
 A rule matches if, for each of its conditions, the glob matches some spelling of some value that the tool may read.
 """
 
+import dataclasses
 import json
 import math
 import os
@@ -25,7 +26,6 @@ from skillrack.support.text import replace_surrogates
 Defaults = Mapping[str, list[Any]]
 """A schema's default values, by the case-folded name of their field at any depth."""
 
-_WILDCARDS = globs.Wildcards(star="[^/]*", double_star=r"[\s\S]*", contents=r"(?:/[\s\S]*)?")
 _ROOT = re.compile(r"(?:[a-z]:)?/|~[^/]*/")
 _FILE_URL = re.compile(r"file:(?://[^/]*)?")
 _LEADING_PARENTS = re.compile(r"(?:~[^/]*/)?(?:\.\./)*")
@@ -49,31 +49,23 @@ def schema_defaults(schema: JsonObject) -> Defaults:
     return defaults
 
 
+@dataclasses.dataclass
 class RestrictedValues:
-    """The values of one call, as restricting rules read them.
+    """The values of one call, as restricting rules read them."""
 
-    Args:
-        spellings: The call's arguments, in each form that they take on their way to the tool.
-        defaults: The defaults in the tool's schema.
-        context: Where the call's paths lead.
-        check_time: Called between steps. It raises when the time is up.
-    """
-
-    def __init__(
-        self, spellings: Sequence[JsonObject], defaults: Defaults, context: PathContext, check_time: CheckTime
-    ) -> None:
-        self._arguments = spellings
-        self._defaults = defaults
-        self._context = context
-        self._check_time = check_time
-        self._texts: dict[tuple[str, bool, bool], set[str]] = {}
+    spellings: Sequence[JsonObject]
+    """The call's arguments, in each form that they take on their way to the tool."""
+    defaults: Defaults
+    context: PathContext
+    check_time: CheckTime
+    _texts: dict[tuple[str, bool, bool], set[str]] = dataclasses.field(default_factory=dict)
 
     def first_match(self, rules: Iterable[Rule]) -> Rule | None:
         """Return the first of `rules` whose conditions all hold."""
         return next((rule for rule in rules if all(map(self._meets, rule.conditions))), None)
 
     def _meets(self, condition: Condition) -> bool:
-        self._check_time()
+        self.check_time()
         key = condition.field, condition.is_url, condition.value.startswith(("[", "{"))
         try:
             if key not in self._texts:
@@ -92,11 +84,11 @@ class RestrictedValues:
         glob = system.with_slashes(paths.expand_home(condition.value))
         yield glob
         fixed = paths.fixed_part(glob)
-        for real in paths.resolve(fixed, self._context) if PurePath(fixed).root else ():
+        for real in paths.resolve(fixed, self.context) if PurePath(fixed).root else ():
             yield f"{escape_glob(real)}/{glob[len(fixed) :]}"
 
     def _texts_of(self, field: str, as_url: bool, with_containers: bool) -> Iterator[str]:
-        found = self._find(list(self._arguments), tuple(field.split(".")))
+        found = self._find(list(self.spellings), tuple(field.split(".")))
         seen = set()
         for name, value in self._walk(found, field):
             if isinstance(value, str):
@@ -112,14 +104,14 @@ class RestrictedValues:
 
     def _find(self, value: Any, path: tuple[str, ...]) -> list[Any]:
         """Return every value that a lenient tool may find at `path`: in any letter case, in lists, or as a default."""
-        self._check_time()
+        self.check_time()
         if not path:
             return [value]
         if isinstance(value, list):
             return [found for item in value for found in self._find(item, path)] or self._find({}, path)
         if path[0] == ANY_FIELD:
             given = {name.casefold() for name, each in self._walk([value], "") if each is not None}
-            return [value, *(each for name in self._defaults.keys() - given for each in self._defaults[name])]
+            return [value, *(each for name in self.defaults.keys() - given for each in self.defaults[name])]
         if isinstance(value, str) and (decoded := decode(value)):
             return self._find(decoded, path)
         name = path[0].casefold()
@@ -131,14 +123,14 @@ class RestrictedValues:
                 children.append({rest: child} if dot else child)
         # A tool that reads names exactly takes its default for a field in another letter case, and many do for null.
         if not isinstance(value, dict) or value.get(path[0]) is None:
-            children += self._defaults.get(name) or ([{}] if len(path) > 1 and not children else [])
+            children += self.defaults.get(name) or ([{}] if len(path) > 1 and not children else [])
         return [found for child in children for found in self._find(child, path[1:])]
 
     def _walk(self, values: list[Any], field: str) -> Iterator[tuple[str, Any]]:
         """Yield each value and key at any depth, also inside JSON text, after the name of its field."""
         waiting = [(field, value) for value in values]
         while waiting:
-            self._check_time()
+            self.check_time()
             name, value = waiting.pop()
             yield name, value
             if isinstance(value, dict):
@@ -161,14 +153,14 @@ class RestrictedValues:
         if is_path_field(field):
             if len(path) > paths.MAX_PATH_LENGTH and "/../" in path:
                 raise UntestableError
-            return paths.resolve(path, self._context) if path else set()
-        if not path or "\n" in paths.normalize(path) or not paths.may_lead_through_link(path, self._context):
+            return paths.resolve(path, self.context) if path else set()
+        if not path or "\n" in paths.normalize(path) or not paths.may_lead_through_link(path, self.context):
             return set()
-        real = paths.resolve(path, self._context)
+        real = paths.resolve(path, self.context)
         if not real or PurePath(path).anchor:
             return real
         # Any word is a relative path, and a rule on the working folder must not match every word.
-        return real - {os.path.normpath(paths.absolute(path, self._context.working_folder or ""))}
+        return real - {os.path.normpath(paths.absolute(path, self.context.working_folder or ""))}
 
 
 def path_test(written: Iterable[str]) -> Callable[[str], bool]:
@@ -237,7 +229,7 @@ def _compile(*written: str) -> Callable[[str], bool]:
             # A relative glob matches the end of any path.
             found.add(each if each.startswith("/") else f"**/{each}")
         found.update(_RELATIVE + end for end in _ends(path))
-    return globs.compile_globs(found, _WILDCARDS)
+    return globs.compile_globs(found, star="[^/]*", double_star=r"[\s\S]*", contents=r"(?:/[\s\S]*)?")
 
 
 def _ends(glob: str) -> list[str]:

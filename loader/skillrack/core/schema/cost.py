@@ -3,7 +3,6 @@
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -12,10 +11,10 @@ import jsonschema_rs
 
 from skillrack.core.schema.references import References
 from skillrack.core.schema.traversal import (
-    DEFINITION_KEYWORDS,
     DEPENDENT_KEYWORDS,
     ITEM_KEYWORDS,
     PROPERTY_KEYWORDS,
+    SAME_VALUE_KEYWORDS,
     children,
     well_formed,
 )
@@ -34,6 +33,7 @@ _MAX_EXPANDED_SCHEMAS = 300
 # The prediction runs in the host too, so it gives up after visiting this many schemas.
 _MAX_VISITED_SCHEMAS = 100_000
 _MAX_SHORT_CHARS = 2_000
+_APPLYING_KEYWORDS = (*SAME_VALUE_KEYWORDS, *PROPERTY_KEYWORDS, *ITEM_KEYWORDS, "propertyNames")
 # Each entry of these is tried for every object.
 _SCANNED_KEYWORDS = ("patternProperties", "dependentRequired", *DEPENDENT_KEYWORDS)
 # An error or a repair holds a copy of these.
@@ -112,7 +112,7 @@ class Cost:
         root = self._references.root
 
         def is_cheap(schema: JsonObject) -> bool:
-            applied = _expand(schema, lambda each: _applied(self._references, each))
+            applied = _expand(self._references, schema, _APPLYING_KEYWORDS)
             return applied is not None and not any(map(_has_costly_keyword, applied))
 
         if "$ref" in root or not is_cheap(root | {"properties": {}}):
@@ -129,7 +129,7 @@ def is_simple(references: References) -> bool:
 def _has_few_checks(references: References) -> bool:
     checks = {id(schema): _count_checks(well_formed(schema)) for schema in references.schemas}
     for schema in references.schemas:
-        parts = _expand(schema, references.branches)
+        parts = _expand(references, schema, SAME_VALUE_KEYWORDS)
         if parts is None or sum(checks[id(part)] for part in parts) > _MAX_CHEAP_CHECKS:
             return False
     return True
@@ -143,10 +143,10 @@ def _groups(references: References) -> list[list[JsonObject]] | None:
         # The target of a dynamic reference depends on the value, so its checks cannot be counted.
         if "$dynamicRef" in schema or "$recursiveRef" in schema:
             return None
-        group = _expand(schema, references.branches)
+        group = _expand(references, schema, SAME_VALUE_KEYWORDS)
         if group and _visits_members_twice(group):
             # Repeated visits multiply from level to level, so they are only harmless above few levels.
-            group = _expand(schema, lambda each: _applied(references, each))
+            group = _expand(references, schema, _APPLYING_KEYWORDS)
         if group is None or sum(not _UNEVALUATED_KEYWORDS.isdisjoint(each) for each in group) > _MAX_UNEVALUATED:
             return None
         groups.append(group)
@@ -156,20 +156,13 @@ def _groups(references: References) -> list[list[JsonObject]] | None:
     return groups
 
 
-def _applied(references: References, schema: JsonObject) -> Iterator[JsonObject]:
-    """Yield the schemas that `schema` directly applies to a value or to its members."""
-    yield from (target.schema for target in references.targets(schema).values() if isinstance(target.schema, dict))
-    yield from (child for path, child in children(schema) if path[0] not in DEFINITION_KEYWORDS)
-
-
-def _expand(schema: JsonObject, successors: Callable[[JsonObject], Iterable[JsonObject]]) -> list[JsonObject] | None:
-    """Return `schema` and its successors at any distance, with repetitions, or None if there are too many."""
+def _expand(references: References, schema: JsonObject, keywords: tuple[str, ...]) -> list[JsonObject] | None:
+    """Return `schema` and all that it applies through `keywords`, with repetitions, or None if there are too many."""
     found = [schema]
     for each in found:
-        for successor in successors(each):
-            found.append(successor)
-            if len(found) > _MAX_EXPANDED_SCHEMAS:
-                return None
+        found += islice(references.applied(each, keywords), _MAX_EXPANDED_SCHEMAS)
+        if len(found) > _MAX_EXPANDED_SCHEMAS:
+            return None
     return found
 
 

@@ -8,12 +8,11 @@ from typing import Any
 from skillrack.core.schema.fields import Field, Fields, casefold, drop_fields, fields_below, is_within
 from skillrack.core.schema.references import References
 from skillrack.core.schema.traversal import (
-    BRANCH_KEYWORDS,
     DEFINITION_KEYWORDS,
     DEPENDENT_KEYWORDS,
     DIRECT_KEYWORDS,
-    ITEM_KEYWORDS,
     MAP_KEYWORDS,
+    SAME_FIELD_KEYWORDS,
     children,
     join_pointer,
     resolve_ref,
@@ -30,7 +29,6 @@ log = logging.getLogger("skillrack")
 _MAX_COPY_DEPTH = 40
 _MIN_COPY_BYTES = 1024
 
-_SAME_FIELD_KEYWORDS = (*BRANCH_KEYWORDS, *DEPENDENT_KEYWORDS, *ITEM_KEYWORDS)
 _IDENTIFIER_KEYWORDS = ("$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor")
 
 
@@ -91,7 +89,7 @@ class _Hider:
             return
         self._drop_mentions(schema, fields)
         negated = jsondata.copy(schema.get("not"))
-        for _, branch in children(schema, _SAME_FIELD_KEYWORDS):
+        for _, branch in children(schema, SAME_FIELD_KEYWORDS):
             self.hide(branch, fields, followed, depth + 1)
         # "Not with this field" would have become "not at all".
         if schema.get("not") != negated:

@@ -20,11 +20,11 @@ from skillrack.core.schema.traversal import (
     ITEM_KEYWORDS,
     MAP_KEYWORDS,
     PROPERTY_KEYWORDS,
+    TYPE_NAMES,
     Path,
     format_path,
-    has_type,
     member,
-    well_formed,
+    reachable,
 )
 from skillrack.support import jsondata
 from skillrack.support.jsondata import JsonObject
@@ -249,13 +249,7 @@ class _ErrorReader:
 
     def _parts(self, schemas: list[Any]) -> list[JsonObject]:
         """Return `schemas` with those that they include through a reference or `allOf`."""
-        parts: dict[int, JsonObject] = {}
-        for schema in schemas:
-            if isinstance(schema, dict) and id(schema) not in parts:
-                parts[id(schema)] = well_formed(schema)
-                schemas += [target.schema for target in self._references.targets(schema).values()]
-                schemas += parts[id(schema)].get("allOf", ())
-        return list(parts.values())
+        return reachable(schemas, lambda schema: self._references.applied(schema, ["allOf"]))
 
 
 def _parse(value: Any) -> Any:
@@ -270,8 +264,8 @@ def _parse(value: Any) -> Any:
 def _fits(value: Any, types: list[str] | None, choices: list[Any] | None) -> bool:
     if choices is not None:
         return value in choices
-    is_whole = isinstance(value, float) and value.is_integer()
-    return has_type({"type": types}, int(value) if is_whole else value)
+    kind = int if isinstance(value, float) and value.is_integer() else type(value)
+    return any(name in (types or ()) for name in TYPE_NAMES.get(kind, ()))
 
 
 def _distance(problems: list[_Problem], depth: int) -> tuple[int, ...]:

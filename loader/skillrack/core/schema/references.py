@@ -1,13 +1,12 @@
 """Where the references of a schema lead, by pointer, anchor or `$id`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import urljoin
 
 from skillrack.core.schema.traversal import (
-    BRANCH_KEYWORDS,
-    DEPENDENT_KEYWORDS,
     REFERENCE_KEYWORDS,
+    SAME_VALUE_KEYWORDS,
     Path,
     children,
     resolve_ref,
@@ -52,10 +51,10 @@ class References:
         """Return the target of each reference keyword of `schema`, but for those that lead outside the root."""
         return self._targets.get(id(schema), {})
 
-    def branches(self, schema: JsonObject) -> Iterator[JsonObject]:
-        """Yield the schemas that `schema` directly applies to the same value."""
+    def applied(self, schema: JsonObject, keywords: Iterable[str] = SAME_VALUE_KEYWORDS) -> Iterator[JsonObject]:
+        """Yield the schemas that `schema` refers to, and those that it holds under `keywords`."""
         yield from (target.schema for target in self.targets(schema).values() if isinstance(target.schema, dict))
-        yield from (child for _, child in children(schema, (*BRANCH_KEYWORDS, *DEPENDENT_KEYWORDS)))
+        yield from (child for _, child in children(schema, keywords))
 
     def require_short_chains(self) -> None:
         """Raise ValueError if one value would be checked through more than MAX_REFERENCE_CHAIN references in a row."""
@@ -67,7 +66,7 @@ class References:
             schema, branches_done = pending.pop()
             if branches_done:
                 referred = [id(target.schema) for target in self.targets(schema).values()]
-                chains = (lengths[id(branch)] + (id(branch) in referred) for branch in self.branches(schema))
+                chains = (lengths[id(branch)] + (id(branch) in referred) for branch in self.applied(schema))
                 lengths[id(schema)] = max(chains, default=0)
                 if lengths[id(schema)] > MAX_REFERENCE_CHAIN:
                     raise ValueError(f"it has a chain of references past the limit of {MAX_REFERENCE_CHAIN}")
@@ -75,7 +74,7 @@ class References:
                 # A cycle finds this entry, and ends there.
                 lengths[id(schema)] = 0
                 pending.append((schema, True))
-                pending += [(branch, False) for branch in self.branches(schema)]
+                pending += [(branch, False) for branch in self.applied(schema)]
 
     def _index(self, schema: Any, path: Path, base: str, dialect: str) -> None:
         if not isinstance(schema, dict) or id(schema) in self._bases:

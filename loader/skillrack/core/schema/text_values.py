@@ -6,10 +6,10 @@ Nothing here validates. Text that does not convert stays text, and the checkpoin
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from skillrack.core.schema.traversal import TYPE_NAMES, item_schema, resolve_ref
+from skillrack.core.schema.traversal import TYPE_NAMES, children, item_schema, reachable, resolve_ref
 from skillrack.core.schema.validator import Validator
 from skillrack.support import jsondata
 from skillrack.support.jsondata import JsonObject
@@ -34,7 +34,7 @@ def parse_field(name: str, text: str, schema: JsonObject) -> Any:
     Returns:
         A JSON value of the argument's type, or `text` if it does not convert.
     """
-    return _parse_values(name, [text], _field_schemas(list(_alternatives(schema, schema)), name, schema), schema)
+    return _parse_values(name, [text], _field_schemas(_alternatives(schema, schema), name, schema), schema)
 
 
 def parse_pairs(pairs: Iterable[tuple[str, str]], schema: JsonObject, base: JsonObject | None = None) -> JsonObject:
@@ -58,7 +58,7 @@ def parse_pairs(pairs: Iterable[tuple[str, str]], schema: JsonObject, base: Json
     arguments: JsonObject = jsondata.copy(base or {})
     for key, texts in texts_by_key.items():
         parent = arguments
-        schemas = list(_alternatives(schema, schema))
+        schemas = _alternatives(schema, schema)
         rest = key
         while "." in rest and not _is_one_name(schemas, rest, schema):
             name, _, rest = rest.partition(".")
@@ -167,14 +167,11 @@ def _matches(pattern: str, name: str) -> bool:
         return False
 
 
-def _alternatives(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
+def _alternatives(schema: Any, root: JsonObject) -> list[JsonObject]:
     """`schema` and every schema that it reaches through `$ref`, `anyOf`, `oneOf` and `allOf`."""
-    seen: set[int] = set()
-    pending = [schema]
-    while pending:
-        each = pending.pop()
-        if isinstance(each, dict) and id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            branches = [*each.get("anyOf", ()), *each.get("oneOf", ()), *each.get("allOf", ())]
-            pending += [resolve_ref(root, each.get("$ref")), *reversed(branches)]
+
+    def successors(each: JsonObject) -> list[Any]:
+        branches = [branch for _, branch in children(each, ("anyOf", "oneOf", "allOf"))]
+        return [*branches, resolve_ref(root, each.get("$ref"))]
+
+    return reachable([schema], successors)

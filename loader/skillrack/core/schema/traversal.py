@@ -1,6 +1,6 @@
 """Finding the schemas inside a schema. These functions also accept a schema that is not valid."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any
 from urllib.parse import quote, unquote
@@ -19,6 +19,9 @@ PROPERTY_KEYWORDS = ("properties", "patternProperties", "additionalProperties", 
 ITEM_KEYWORDS = ("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems")
 DEFINITION_KEYWORDS = ("$defs", "definitions")
 REFERENCE_KEYWORDS = ("$ref", "$dynamicRef", "$recursiveRef")
+SAME_VALUE_KEYWORDS = (*BRANCH_KEYWORDS, *DEPENDENT_KEYWORDS)
+SAME_FIELD_KEYWORDS = (*SAME_VALUE_KEYWORDS, *ITEM_KEYWORDS)
+"""A policy's field leads through lists, so the schemas of a list's items describe the same field."""
 
 DIRECT_KEYWORDS = frozenset(
     (*BRANCH_KEYWORDS, *ITEM_KEYWORDS, "additionalProperties", "unevaluatedProperties", "propertyNames")
@@ -54,12 +57,6 @@ def well_formed(schema: JsonObject) -> JsonObject:
     return {name: value for name, value in schema.items() if isinstance(value, _KEYWORD_TYPES.get(name, object))}
 
 
-def has_type(schema: JsonObject, value: Any) -> bool:
-    """Return whether the `type` of `schema`, if it has one, allows values of the kind of `value`."""
-    types = schema.get("type")
-    return types is None or any(name in types for name in TYPE_NAMES.get(type(value), ()))
-
-
 def children(schema: JsonObject, keywords: Iterable[str] | None = None) -> Iterator[tuple[Path, JsonObject]]:
     """Yield each schema directly inside `schema`, after its path. `keywords` limits where to look."""
     for keyword in list(schema) if keywords is None else keywords:
@@ -88,6 +85,18 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
         if not _SCHEMA_KEYWORDS.isdisjoint(schema):
             for _, child in children(schema):
                 yield from subschemas(child)
+
+
+def reachable(schemas: Iterable[Any], successors: Callable[[JsonObject], Iterable[Any]]) -> list[JsonObject]:
+    """Return each of `schemas`, well-formed, followed by its successors at any distance. None comes twice."""
+    found: dict[int, JsonObject] = {}
+    pending = list(schemas)[::-1]
+    while pending:
+        schema = pending.pop()
+        if isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = well_formed(schema)
+            pending += reversed(list(successors(schema)))
+    return list(found.values())
 
 
 def item_schema(array: JsonObject, index: int) -> Any:
