@@ -32,7 +32,8 @@ from skillrack.view import View, scope_of, target_tool
 log = logging.getLogger("skillrack")
 
 _CANNOT_ASK_HINT = "Tell the user. They can approve it in an MCP client that supports elicitation."
-_CANNOT_ASK_ADVICE = 'The client cannot ask. List the tool under "auto_approve", or choose another --tier.'
+_CANNOT_ASK_ADVICE = 'The operator can list the tool under "auto_approve", or name an approver with --approver.'
+_UNATTENDED_HINT = f"Nobody can be asked for approval here. {_CANNOT_ASK_ADVICE}"
 _OUTDATED_ADVICE = "If a fixed argument has a new value for each call, give it a stable one, or pass approve=."
 
 # Past either of these limits on paused calls and their requests, further questions are cancelled.
@@ -126,7 +127,7 @@ async def call_unattended(view: View, name: str, arguments: Any, *, repeated: bo
     """Run a call for a client that cannot be asked anything."""
     if repeated and (refusal := _refuse_repeat(view, name, arguments)):
         return refusal
-    return _without_digest(await view.call(name, arguments))
+    return _without_digest(await view.call(name, arguments), _UNATTENDED_HINT)
 
 
 def plain_value(result: Result) -> Any:

@@ -4,8 +4,8 @@ A change that its view cannot see causes no notification.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import ExitStack, aclosing, closing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 
 from skillrack.model.events import CatalogChanged, Event
 from skillrack.model.tool import Tool
@@ -33,41 +33,31 @@ def subscription(request: ClientRequest) -> AsyncGenerator[JsonObject]:
     wanted = request.param("notifications", dict)
     lists = [each for each in _LISTS if wanted.get(f"{each}ListChanged") is True]
     uris = wanted.get("resourceSubscriptions")
-    uris = list(dict.fromkeys(uri for uri in uris if isinstance(uri, str))) if isinstance(uris, list) else []
-    return _subscription(request, lists, uris[:MAX_SUBSCRIPTIONS])
+    uris = [uri for uri in uris if isinstance(uri, str) and len(uri) <= MAX_PARAM_CHARS] if type(uris) is list else []
+    return _subscription(request, lists, list(dict.fromkeys(uris))[:MAX_SUBSCRIPTIONS])
 
 
 async def _subscription(request: ClientRequest, lists: list[str], uris: list[str]) -> AsyncGenerator[JsonObject]:
     view = request.view
-    subscriptions = ResourceSubscriptions()
-    first_pages = resources.FirstPages(view)
-
-    async def subscribe(uri: str) -> str | None:
-        found = await resources.find(view, uri, first_pages) if len(uri) <= MAX_PARAM_CHARS else None
-        return uri if found and not (await subscriptions.add(view, uri, *found)).error else None
-
-    with closing(subscriptions):
-        granted: JsonObject = {f"{each}ListChanged": True for each in lists}
-        if subscribed := list(filter(None, await gather_gradually(subscribe, uris))):
+    found = await resources.find(view, *uris)
+    granted: JsonObject = {f"{each}ListChanged": True for each in lists}
+    params = {"_meta": {"io.modelcontextprotocol/subscriptionId": request.id}}
+    with closing(ResourceSubscriptions()) as subscriptions:
+        results = await gather_gradually(lambda uri: subscriptions.add(view, uri, *found[uri]), found)
+        if subscribed := [uri for uri, result in zip(found, results, strict=True) if not result.error]:
             granted["resourceSubscriptions"] = subscribed
-        params = {"_meta": {"io.modelcontextprotocol/subscriptionId": request.id}}
-        first = jsonrpc.notification("notifications/subscriptions/acknowledged", {"notifications": granted} | params)
-        async with aclosing(notifications(view, lists, params, first, subscriptions=subscriptions)) as stream:
-            async for notification in stream:
+        with watching(view, subscriptions, lists, params) as notifications:
+            yield jsonrpc.notification("notifications/subscriptions/acknowledged", {"notifications": granted} | params)
+            async for notification in notifications:
                 yield notification
 
 
-async def notifications(
-    view: View,
-    lists: Iterable[str] = _LISTS,
-    params: JsonObject | None = None,
-    first: JsonObject | None = None,
-    *,
-    subscriptions: ResourceSubscriptions | None = None,
-) -> AsyncGenerator[JsonObject]:
-    """Yield a notification for each change, without end. `first` is yielded once no change can be missed."""
+@contextmanager
+def watching(
+    view: View, subscriptions: ResourceSubscriptions, lists: Iterable[str] = _LISTS, params: JsonObject | None = None
+) -> Iterator[AsyncIterator[JsonObject]]:
+    """Yield an endless stream, which has a notification with `params` for each change since the block began."""
     loop = asyncio.get_running_loop()
-    subscriptions = subscriptions or ResourceSubscriptions()
     wakeup = asyncio.Event()
     edited_names: set[str] = set()
 
@@ -78,12 +68,7 @@ async def notifications(
                 loop.call_soon_threadsafe(edited_names.update, event.changed)
                 loop.call_soon_threadsafe(wakeup.set)
 
-    with ExitStack() as stack:
-        stack.callback(scope_of(view).subscribe(on_event))
-        stack.enter_context(subscriptions.streaming(wakeup))
-        known = {each: _listed(view, each) for each in lists}
-        if first:
-            yield first
+    async def notifications(known: dict[str, Sequence[Tool]]) -> AsyncIterator[JsonObject]:
         while await wakeup.wait():
             wakeup.clear()
             for uri in subscriptions.take_updates():
@@ -94,6 +79,11 @@ async def notifications(
                 now = known[each] = _listed(view, each)
                 if now != before or (edited and any(_is_edited(view, each, tool, edited) for tool in now)):
                     yield jsonrpc.notification(f"notifications/{each}/list_changed", params or {})
+
+    with ExitStack() as stack:
+        stack.callback(scope_of(view).subscribe(on_event))
+        stack.enter_context(subscriptions.streaming(wakeup))
+        yield notifications({each: _listed(view, each) for each in lists})
 
 
 def _listed(view: View, list_name: str) -> Sequence[Tool]:

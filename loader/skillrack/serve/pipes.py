@@ -1,23 +1,18 @@
 """The process's stdin and stdout, reserved for the protocol. What waits to be handled or written is bounded.
 
-Where it can, the loop reads and writes them itself. With a thread for each, the gateway serves half as many calls.
+The loop reads and writes a pipe or a socket itself, because with threads the gateway serves half as many calls. Any
+other file, and a pipe on Windows, needs a thread.
 """
 
 import asyncio
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
-from queue import SimpleQueue
-from typing import Any
 
 from skillrack.sources.mcp.transports.framing import split_lines
 from skillrack.support import limits, system
-from skillrack.support.threads import resolve_future
+from skillrack.support.threads import ThreadPool, resolve_future
 
 # While more than this waits for the client to read it, no further request is read or started. It is enough for a
 # client that writes thousands of requests before it reads the first response.
@@ -29,84 +24,16 @@ _CHUNK_BYTES = 64 * limits.KIB
 _MAX_EARLY_BYTES = limits.MIB
 
 
-class _PolledFile:
-    """A pipe or a socket for which the loop waits. `add` and `remove` are the loop's methods for one direction."""
-
-    def __init__(self, fd: int, add: Callable[..., object], remove: Callable[[int], object]) -> None:
-        self.read = partial(os.read, fd)
-        self.write = partial(os.write, fd)
-        self.watch = partial(add, fd)
-        self.unwatch = partial(remove, fd)
-
-
-class _ThreadedFile:
-    """Gives any other file, and a pipe on Windows, the same methods.
-
-    `read` and `write` start the operation on a thread and raise BlockingIOError. Called again when it has ended, they
-    return its result. The callback of `watch` is called for as long as no operation is running.
-    """
-
-    def __init__(self, fd: int) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._callback: Callable[[], None] | None = None
-        self._operation: Future[Any] | None = None
-        self._queue: SimpleQueue[tuple[Future[Any], Callable[..., Any], Any]] = SimpleQueue()
-        threading.Thread(target=self._work, args=(fd,), name="skillrack-pipe", daemon=True).start()
-
-    def read(self, size: int) -> Any:
-        return self._attempt(os.read, size)
-
-    def write(self, data: bytearray) -> Any:
-        return self._attempt(os.write, data[:_CHUNK_BYTES])
-
-    def watch(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
-        self._loop.call_soon(self._notify)
-
-    def unwatch(self) -> None:
-        self._callback = None
-
-    def _attempt(self, function: Callable[..., Any], argument: Any) -> Any:
-        operation = self._operation
-        if operation and operation.done():
-            self._operation = None
-            return operation.result()
-        if operation is None:
-            self._operation = Future()
-            self._queue.put((self._operation, function, argument))
-        raise BlockingIOError
-
-    def _notify(self) -> None:
-        if self._callback and (self._operation is None or self._operation.done()):
-            self._loop.call_soon(self._notify)
-            self._callback()
-
-    def _work(self, fd: int) -> None:
-        while True:
-            operation, function, argument = self._queue.get()
-            try:
-                operation.set_result(function(fd, argument))
-            except OSError as error:
-                operation.set_exception(error)
-            with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._notify)
-
-
 class Pipes:
     """Once this is created, the rest of the process and its children read nothing from stdin and print to stderr."""
 
     def __init__(self) -> None:
-        self._loop = loop = asyncio.get_running_loop()
-        input, output = os.dup(0), os.dup(1)
-        self._input: _PolledFile | _ThreadedFile = (
-            _PolledFile(input, loop.add_reader, loop.remove_reader) if system.can_poll(input) else _ThreadedFile(input)
-        )
-        self._output: _PolledFile | _ThreadedFile
-        if system.can_poll(output):
-            os.set_blocking(output, False)  # type: ignore[attr-defined, unused-ignore]
-            self._output = _PolledFile(output, loop.add_writer, loop.remove_writer)
-        else:
-            self._output = _ThreadedFile(output)
+        self._loop = asyncio.get_running_loop()
+        self._threads = ThreadPool()
+        self._input, self._output = os.dup(0), os.dup(1)
+        self._polls_input, self._polls_output = system.can_poll(0), system.can_poll(1)
+        if self._polls_output:
+            os.set_blocking(self._output, False)  # type: ignore[attr-defined, unused-ignore]
         null = os.open(os.devnull, os.O_RDONLY)
         os.dup2(null, 0)
         os.close(null)
@@ -119,10 +46,11 @@ class Pipes:
         self._partial_line = bytearray()
         self._skipping_line = False
         self._early_input = bytearray()
-        self._is_reading = False
+        self._may_read = asyncio.Event()
+        self._reader = None if self._polls_input else asyncio.create_task(self._read_on_thread())
         self._unsent = bytearray()
-        self._is_waiting_to_write = False
-        self._last_progress = 0.0
+        self._waiting_since: float | None = None
+        """When the write began that the client has not yet accepted."""
         self._drained = asyncio.Event()
         self._drained.set()
         # Reading begins before `start`, so that a client that leaves while the registry opens is noticed.
@@ -146,9 +74,9 @@ class Pipes:
             self._update_reading()
         elif more_may_follow:
             self._drained.clear()
-            self._loop.call_soon(self._write_unsent)
+            self._loop.call_soon(self._flush)
         else:
-            self._write_unsent()
+            self._flush()
 
     async def drain(self) -> None:
         """Wait until everything has been written."""
@@ -164,27 +92,37 @@ class Pipes:
         if len(self._unsent) <= limits.UNSENT_BYTES:
             return False
         # The delay may be ours, if the loop was busy.
-        self._write_unsent()
-        return time.monotonic() - self._last_progress > _STALLED_SECONDS
+        self._write_without_waiting()
+        now = time.monotonic()
+        return now - (self._waiting_since or now) > _STALLED_SECONDS
 
     def _update_reading(self) -> None:
         has_room = len(self._unsent) <= MAX_BACKLOG_BYTES and len(self._early_input) <= _MAX_EARLY_BYTES
-        should_read = has_room and not self.closed.done()
-        if should_read == self._is_reading:
-            return
-        self._is_reading = should_read
-        if should_read:
-            self._input.watch(self._read)
-        else:
-            self._input.unwatch()
+        if not has_room or self.closed.done():
+            self._may_read.clear()
+            if self._polls_input:
+                self._loop.remove_reader(self._input)
+        elif not self._may_read.is_set():
+            self._may_read.set()
+            if self._polls_input:
+                self._loop.add_reader(self._input, lambda: self._receive(self._read()))
 
-    def _read(self) -> None:
+    async def _read_on_thread(self) -> None:
+        while await self._may_read.wait():
+            self._receive(await self._threads.run(self._read))
+
+    def _read(self) -> bytes | None:
+        """Return no bytes at the end of the input, and None if there is nothing to read yet."""
         try:
-            data = self._input.read(_CHUNK_BYTES)
+            return os.read(self._input, _CHUNK_BYTES)
         except BlockingIOError:
-            return
+            return None
         except OSError:
-            data = b""
+            return b""
+
+    def _receive(self, data: bytes | None) -> None:
+        if data is None:
+            return
         if not data:
             # The last line may lack its line break.
             data = b"\n"
@@ -206,28 +144,43 @@ class Pipes:
             self._partial_line.clear()
             self._skipping_line = True
 
-    def _write_unsent(self) -> None:
-        try:
-            while self._unsent:
-                count = self._output.write(self._unsent)
-                del self._unsent[:count]
-                self._last_progress = time.monotonic()
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()
-            self._close()
-        if self._unsent and not self._is_waiting_to_write:
-            self._is_waiting_to_write = True
-            self._last_progress = time.monotonic()
+    def _flush(self) -> None:
+        self._write_without_waiting()
+        if self._unsent:
             self._drained.clear()
-            self._output.watch(self._write_unsent)
-        elif not self._unsent:
+            self._writer = asyncio.create_task(self._write_backlog())
+        else:
             self._drained.set()
-            if self._is_waiting_to_write:
-                self._is_waiting_to_write = False
-                self._output.unwatch()
+
+    async def _write_backlog(self) -> None:
+        while self._unsent:
+            if self._polls_output:
+                writable = self._loop.create_future()
+                self._loop.add_writer(self._output, resolve_future, writable, None)
+                await writable
+                self._loop.remove_writer(self._output)
+            else:
+                del self._unsent[: await self._threads.run(self._write, self._unsent[:_CHUNK_BYTES])]
+            self._write_without_waiting()
+        self._drained.set()
+
+    def _write_without_waiting(self) -> None:
+        while self._polls_output and self._unsent and (count := self._write(self._unsent)):
+            del self._unsent[:count]
         self._update_reading()
+
+    def _write(self, data: bytearray) -> int:
+        """Return how many bytes were written. If the client has closed the pipe, all count as written."""
+        self._waiting_since = self._waiting_since or time.monotonic()
+        try:
+            count = os.write(self._output, data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            count = len(data)
+            self._loop.call_soon_threadsafe(self._close)
+        self._waiting_since = None
+        return count
 
     def _close(self) -> None:
         resolve_future(self.closed, None)

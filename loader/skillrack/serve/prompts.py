@@ -67,7 +67,7 @@ async def complete(request: ClientRequest) -> JsonObject:
             reference = {"type": "ref/prompt", "name": prompt.tool.original_name}
             completion = await upstream.complete(view, prompt, params | {"ref": reference})
     elif found := await resources.find(request.view, request.param("ref.uri", str, "")):
-        reader, template = found
+        [(reader, template)] = found.values()
         reference = {"type": "ref/resource", "uri": template}
         completion = await upstream.complete(request.view, reader, params | {"ref": reference}, uri=template)
     return {"completion": completion}

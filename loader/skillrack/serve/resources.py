@@ -22,33 +22,6 @@ _Cursors = Mapping[str, str | None]
 """By server id, the cursor of its next page, or None for its first."""
 
 
-class FirstPages:
-    """The first page of each server's resources and templates, which are fetched once for any number of URIs."""
-
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._lock = asyncio.Lock()
-        self._listed: dict[str, tuple[set[str], tuple[str, ...]]] | None = None
-        """By server id, its URIs and the starts of its templates."""
-
-    async def servers_that_list(self, uri: str) -> list[str]:
-        """The URI itself is sent to no server, as it may be another's secret."""
-        async with self._lock:
-            if self._listed is None:
-                self._listed = await self._fetch()
-        return [server for server, (uris, starts) in self._listed.items() if uri in uris or uri.startswith(starts)]
-
-    async def _fetch(self) -> dict[str, tuple[set[str], tuple[str, ...]]]:
-        resources, templates = await asyncio.gather(*(_pages(self._view, method, None) for method in metadata.LISTS))
-        listed = {}
-        for server, page in resources.items():
-            uris = {str(each.get("uri")) for each in metadata.objects(page.get("resources"))}
-            summaries = metadata.resource_summaries(templates.get(server, {}).get("resourceTemplates"), "uriTemplate")
-            # A template that starts with a variable would claim every URI.
-            listed[server] = uris, tuple(filter(None, (each["uriTemplate"].partition("{")[0] for each in summaries)))
-        return listed
-
-
 async def list_page(request: ClientRequest) -> JsonObject:
     """Answer `resources/list` or `resources/templates/list`, with one page of each server that has any left."""
     key, address_key = metadata.LISTS[request.method]
@@ -96,26 +69,40 @@ async def unsubscribe(request: ClientRequest) -> JsonObject:
     return {}
 
 
-async def find(view: View, uri: str, first_pages: FirstPages | None = None) -> tuple[ToolPolicy, str] | None:
-    """Return the reader for a URI or a template, and the server's own form of it.
+async def find(view: View, *uris: str) -> dict[str, tuple[ToolPolicy, str]]:
+    """Return the reader for each URI or template that has one, with the server's own form of it.
 
     Texts name a server's own URIs, so one of those is accepted if only one server can be meant.
     """
-    server, own_uri = split_server_uri(uri)
-    if not own_uri or skills.is_skill_uri(uri):
-        return None
-    if server is None:
-        candidates = list(upstream.readers(view))
-        if len(candidates) > 1:
-            candidates = await (first_pages or FirstPages(view)).servers_that_list(uri)
-        server = candidates[0] if len(candidates) == 1 else None
-    reader = None if server is None else upstream.reader(view, server)
-    return (reader, own_uri) if reader else None
+    parts = {uri: split_server_uri(uri) for uri in uris if uri and not skills.is_skill_uri(uri)}
+    candidates = list(upstream.readers(view)) if any(server is None for server, _ in parts.values()) else []
+    # The URI itself is sent to no server, as it may be another's secret.
+    listed = await _listed_uris(view) if len(candidates) > 1 else {}
+    found = {}
+    for uri, (server, own_uri) in parts.items():
+        servers = candidates if server is None else [server]
+        if len(servers) > 1:
+            servers = [each for each, (known, starts) in listed.items() if uri in known or uri.startswith(starts)]
+        if own_uri and len(servers) == 1 and (reader := upstream.reader(view, servers[0])):
+            found[uri] = reader, own_uri
+    return found
+
+
+async def _listed_uris(view: View) -> dict[str, tuple[set[str], tuple[str, ...]]]:
+    """Return, by server id, the URIs on its first page of resources and the starts of its first templates."""
+    resources, templates = await asyncio.gather(*(_pages(view, method, None) for method in metadata.LISTS))
+    listed = {}
+    for server, page in resources.items():
+        uris = {str(each.get("uri")) for each in metadata.objects(page.get("resources"))}
+        summaries = metadata.resource_summaries(templates.get(server, {}).get("resourceTemplates"), "uriTemplate")
+        # A template that starts with a variable would claim every URI.
+        listed[server] = uris, tuple(filter(None, (each["uriTemplate"].partition("{")[0] for each in summaries)))
+    return listed
 
 
 async def _locate(request: ClientRequest, uri: str) -> tuple[ToolPolicy, str]:
     if found := await find(request.view, uri):
-        return found
+        return found[uri]
     message = f"No server has the resource {shorten(uri)!r}. Use a URI as it is listed or linked."
     raise request.resource_error(uri, ToolError("not_found", message))
 

@@ -1,7 +1,7 @@
 """MCP on stdio, for one client, which may use either era in any request."""
 
 import asyncio
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import partial
 
 from skillrack.serve import changes, gateway
@@ -110,6 +110,6 @@ class StdioServer:
 
     async def _notify_of_changes(self) -> None:
         """A client that has made the handshake is notified without subscribing."""
-        async with aclosing(changes.notifications(self._view, subscriptions=self._session.subscriptions)) as stream:
-            async for notification in stream:
+        with changes.watching(self._view, self._session.subscriptions) as notifications:
+            async for notification in notifications:
                 await self._send(notification)

@@ -7,7 +7,7 @@ is authenticated, and a client can declare any capabilities in any case.
 import asyncio
 import re
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -114,8 +114,8 @@ class StreamableHttp:
         if _has_modern_header(http):
             raise HttpError(405, f"To be notified of changes, POST {changes.LISTEN}.", {"Allow": "POST"})
         _session_capabilities(http)
-        subscriptions = self._session(http, view).subscriptions
-        await _stream_notifications(http, changes.notifications(view, subscriptions=subscriptions), send)
+        with changes.watching(view, self._session(http, view).subscriptions) as notifications:
+            await _stream_notifications(http, notifications, send)
 
     async def post(self, http: Request, view: View, send: Send) -> None:
         body = await guard.read_body(http)
@@ -138,7 +138,8 @@ class StreamableHttp:
         reply = _Reply(http, send)
         request = _client_request(http, message, client, view, self._session(http, view), reply)
         if client.modern and request.method == changes.LISTEN:
-            await _stream_notifications(http, changes.subscription(request), send)
+            async with aclosing(changes.subscription(request)) as notifications:
+                await _stream_notifications(http, notifications, send)
             return
         # From 2026 on, a client cancels by closing the connection. In earlier versions, that does not cancel.
         response = await reply.keep_alive(self._gateway.respond(request), request.cancel if client.modern else None)
@@ -214,14 +215,12 @@ def _session_capabilities(http: Request) -> ClientCapabilities:
     return ClientCapabilities(match["version"], tuple(match["modes"].split(".")[1:]))
 
 
-async def _stream_notifications(http: Request, notifications: AsyncGenerator[JsonObject], send: Send) -> None:
+async def _stream_notifications(http: Request, notifications: AsyncIterator[JsonObject], send: Send) -> None:
     """EventSourceResponse ends the stream when uvicorn stops. A host's own uvicorn would otherwise wait for ever."""
     if not _accepts_streams(http):
         raise HttpError(406, "The response is a stream. Send the header Accept: text/event-stream.")
-
     events = (_sse_event(jsonrpc.encode_message(notification)) async for notification in notifications)
-    async with aclosing(notifications):
-        await EventSourceResponse(events, ping=PING_SECONDS)(http.scope, http.receive, send)
+    await EventSourceResponse(events, ping=PING_SECONDS)(http.scope, http.receive, send)
 
 
 def _check_routing_headers(headers: Headers, message: JsonObject, view: View) -> None:

@@ -112,17 +112,16 @@ def _uv_tables() -> Iterator[dict[str, Any]]:
 
 def _pip_settings() -> dict[str, str]:
     """Return the settings that `pip install` would have, by the names of its options."""
-    sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
+    parser = configparser.RawConfigParser(strict=False)
+    parser.optionxform = _option_name  # type: ignore[method-assign, assignment]
     for file in _pip_files():
-        parser = configparser.RawConfigParser(strict=False)
         try:
             parser.read(file, "utf-8-sig")
         except (configparser.Error, UnicodeDecodeError):
             raise _unreadable(file) from None
-        for name in filter(parser.has_section, sections):
-            sections[name] |= {_option_name(key): value for key, value in parser.items(name)}
-    variables = {_option_name(name[4:]): value for name, value in os.environ.items() if name.startswith("PIP_")}
-    return {key: value for settings in (*sections.values(), variables) for key, value in settings.items() if value}
+    sections = [parser[name] for name in ("global", "install") if name in parser]
+    variables = {_option_name(name[4:]): os.environ[name] for name in os.environ if name.startswith("PIP_")}
+    return {key: value for settings in (*sections, variables) for key, value in settings.items() if value}
 
 
 def _pip_files() -> list[str]:

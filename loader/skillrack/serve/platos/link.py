@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import aclosing
 
 import aiohttp
 from aiohttp import ClientWebSocketResponse, WSCloseCode, WSMsgType
@@ -14,6 +13,7 @@ from skillrack.serve.platos.calls import Outbox, PlatformCalls
 from skillrack.serve.platos.platform import CLOSE_SECONDS, HEARTBEAT, Platform, describe_error, encode_registration
 from skillrack.serve.readiness import wait_for_opening
 from skillrack.serve.request import MAX_ID_CHARS, TOO_MANY_VALUES, has_too_many_values
+from skillrack.serve.upstream import ResourceSubscriptions
 from skillrack.sources.mcp.protocol import jsonrpc
 from skillrack.support.backoff import Backoff
 from skillrack.support.errors import require_type
@@ -154,11 +154,9 @@ class PlatosLink:
 
     async def _wait_for_change(self, registration: bytes) -> None:
         """The platform may not accept a second registration on one connection, so a change needs a new one."""
-        # The first item arrives at once, and covers a change since `registration` was made.
-        async with aclosing(changes.notifications(self._view, ["tools"], first={"subscribed": True})) as stream:
-            async for _ in stream:
-                if encode_registration(self._view) != registration:
-                    break
+        with changes.watching(self._view, ResourceSubscriptions(), ["tools"]) as notifications:
+            while encode_registration(self._view) == registration:
+                await anext(notifications)
         await self._calls.wait_until_answered(_IDLE_WAIT_SECONDS)
 
     async def _send_heartbeats(self, socket: ClientWebSocketResponse) -> None:
