@@ -202,3 +202,21 @@ async def test_a_footer_says_how_to_run_scripts_and_counts_schema_files(kit):
         text = (await registry.call("kit")).text
     assert "- run.py\n- schemas/ (30 schema files)" in text
     assert 'run_skill_script(skill="kit"' in text
+
+
+@pytest.mark.parametrize("command", [False, True])
+@pytest.mark.parametrize("denied", ["run_skill_script", "read_skill_file"])
+async def test_a_footer_names_only_the_tools_that_the_caller_has(kit, denied, command):
+    kit.write({"run.py": ""})
+    async with kit.registry(Policy(deny=denied)) as registry:
+        text = (await (registry.expand("/kit") if command else registry.call("kit"))).text
+    assert "- run.py" in text
+    assert "no sandbox" not in text
+    assert {name for name in ("run_skill_script", "read_skill_file") if name not in text} == {denied}
+
+
+@pytest.mark.parametrize("is_denied", [False, True])
+async def test_the_hint_about_uv_names_the_script_runner_only_if_the_caller_has_it(kit, is_denied):
+    async with kit.registry(Policy(tier="full", deny=["run_skill_script"] * is_denied), shell=True) as registry:
+        result = await registry.call("run_command", {"command": "echo 'uv: command not found'; exit 127"})
+    assert ("run_skill_script" in result.error.hint) is not is_denied

@@ -56,6 +56,13 @@ async def test_a_digest_approves_nothing(url, registry, runs):
     assert not runs.exists()
 
 
+async def test_the_plain_route_tells_the_operator_how_to_allow_a_call(url, runs):
+    async with rig.http(url) as client:
+        error = (await client.post(**rig.plain("append", path=str(runs)))).json()["error"]
+    assert "auto_approve" in error
+    assert "--approver" in error
+
+
 async def approval_of(url, arguments):
     return {"requestState": (await call(url, "append", arguments))["requestState"], "inputResponses": YES}
 

@@ -119,6 +119,15 @@ def test_requests_can_come_from_a_file_and_the_sdk_is_not_imported(folder):
     assert imported & {"mcp", "mcp_types", "starlette"} == set()
 
 
+def test_responses_can_go_to_a_file(folder):
+    sizes = (1, MIB, 2)
+    requests = "".join(line(size, "tools/call", name="repeat", arguments={"size": size}) for size in sizes)
+    with open(folder / "responses", "w") as stdout:
+        subprocess.run(rig.SERVE, cwd=folder, input=requests, stdout=stdout, text=True, timeout=60, check=True)
+    responses = map(json.loads, (folder / "responses").read_text().splitlines())
+    assert {each["id"]: len(each["result"]["content"][0]["text"]) for each in responses} == {n: n for n in sizes}
+
+
 def test_a_batch_on_stdio_gets_one_array(piped):
     piped.stdin.write(json.dumps([json.loads(line(id, "ping")) for id in (1, 2)]) + "\n")
     assert [each["id"] for each in json.loads(piped.stdout.readline())] == [1, 2]

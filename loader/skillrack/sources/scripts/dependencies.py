@@ -19,8 +19,9 @@ from skillrack.backends.sandbox.packages import MAX_PACKAGES, NPM_PREFIX, Packag
 from skillrack.backends.sandbox.sandbox import Needs, Sandbox
 from skillrack.core.conversation import MAX_KEPT_PACKAGES
 from skillrack.core.scope import Scope
-from skillrack.model.binding import Caller, ToolArguments, ToolLookup
+from skillrack.model.binding import Caller, Invocation, ToolArguments, ToolLookup
 from skillrack.sources.scripts.files import run_in_sandbox
+from skillrack.sources.skill_files import SCRIPT_RUNNER
 from skillrack.sources.skills.access import Access, resolve
 from skillrack.sources.skills.interpreters import interpreter_of
 from skillrack.support import limits
@@ -210,17 +211,14 @@ def _except_named(texts: Sequence[str], others: Sequence[Package]) -> list[Packa
 
 
 async def add_hints(
-    error: ToolError,
-    completed: Completed,
-    sandbox: Sandbox,
-    argv: Sequence[str],
-    needs: Needs,
-    requested: Sequence[Package],
+    error: ToolError, completed: Completed, sandbox: Sandbox, argv: Sequence[str], needs: Needs, call: Invocation
 ) -> None:
     """Say in `error` how to add the modules whose absence made a command fail, if that is why it failed."""
     output = f"{completed.stderr}\n{completed.stdout}"
     if _UV_ERROR.search(output):
-        error.hint = "uv cannot install here. Use run_skill_script for a skill's script, and otherwise python3."
+        runner = call.view.name_of(SCRIPT_RUNNER)
+        instead = f"{runner} for a skill's script, and otherwise python3" if runner else "python3"
+        error.hint = f"uv cannot install here. Use {instead}."
         return
     if match := _PYTHON_ERROR.search(output):
         scripts = [path for path in _TRACEBACK_FILE.findall(output) if "/site-packages/" not in path][:1]
@@ -240,7 +238,7 @@ async def add_hints(
     missing = f"The modules {names} are missing" if modules[1:] else f"The module {names} is missing"
     it = "them" if modules[1:] else "it"
     if sandbox.install:
-        listed = json.dumps(list(dict.fromkeys([*map(str, requested), *packages])))
+        listed = json.dumps(list(dict.fromkeys([*map(str, call.arguments["packages"]), *packages])))
         error.hint = f"{missing}. Add what has {it}, probably with packages={listed}."
     else:
         error.hint = f"{missing}, and cannot be installed here. Do without {it}, or tell the user."

@@ -16,7 +16,7 @@ from skillrack.model.result import Result, raw_content, replace_result
 from skillrack.model.tool import Tool, builtin_tool
 from skillrack.sources.scripts import dependencies, files
 from skillrack.sources.scripts.digest import files_digest
-from skillrack.sources.skill_files import FILE_PARAMETERS, FileArguments
+from skillrack.sources.skill_files import FILE_PARAMETERS, SCRIPT_RUNNER, FileArguments
 from skillrack.sources.skills.access import Access, Location, SkillLookup, locate, locate_again
 from skillrack.sources.skills.interpreters import command_for, interpreter_of
 from skillrack.support.errors import ToolError
@@ -87,7 +87,7 @@ class SandboxTools:
         start = "Run a script that comes with a skill, in a sandbox whose workspace is the working folder."
         end = f"It is stopped after {self.sandbox.timeout:g} s, and the processes that it starts end with it."
         parameters = {**FILE_PARAMETERS, "args": _STRINGS}
-        define = partial(self._definition, "run_skill_script", [*FILE_PARAMETERS], parameters)
+        define = partial(self._definition, SCRIPT_RUNNER.name, [*FILE_PARAMETERS], parameters)
         builtin = self._builtin_part(define(start, _APPROVED_PACKAGES))
         tool = define(f"{start} {end}", _PACKAGES)
         return ToolBinding(tool, run, convert_arguments=convert_arguments, builtin=builtin)
@@ -159,7 +159,7 @@ async def _run(sandbox: Sandbox, invocation: Invocation, prepare: Callable[[], _
     after = await invocation.in_thread(files.list_files, sandbox.workspace)
     result = _with_files(completed.as_result(), after.changed_since(before), is_complete=after.is_complete)
     if result.error:
-        await dependencies.add_hints(result.error, completed, sandbox, argv, needs, requested)
+        await dependencies.add_hints(result.error, completed, sandbox, argv, needs, invocation)
     return result
 
 

@@ -6,8 +6,10 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from skillrack.model.binding import ToolLookup
 from skillrack.model.result import Result
 from skillrack.model.words import FREE_TEXT, appended_text, join_words, split_words
+from skillrack.sources.skill_files import READER, SCRIPT_RUNNER
 from skillrack.sources.skills import body
 from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.sources.skills.skill import Skill
@@ -55,25 +57,30 @@ async def fill(skill: Skill, arguments: JsonObject, renderer: WorkerPool) -> str
     return f"{text}\n\n{appended_text(unplaced)}" if skill.appends_free_text and unplaced else text
 
 
-def result(text: str, skill: Skill, name: str, files: Sequence[str], *, has_sandbox: bool) -> Result:
-    """Return `text`, followed by how to read the first of the skill's `files`. `name` is its name in the catalog."""
+def result(text: str, skill: Skill, view: ToolLookup, files: Sequence[str], *, has_sandbox: bool) -> Result:
+    """Return `text`, followed by the first of the skill's `files`, and by the tools of `view` that read or run them."""
+    name = view.name_of(skill.identity) or skill.tool.name
+    reader = view.name_of(READER)
     # A model is not shown a user-only skill, so it does not know the name.
-    reader = f'read_skill_file(skill="{name}")' if "model" in skill.hidden_from else "read_skill_file"
+    if reader and "model" in skill.hidden_from:
+        reader += f'(skill="{name}")'
     parts = [text]
     if skill.plugin and (b"../" in skill.content or any(slot.name == body.PLUGIN_ROOT for slot in skill.slots)):
-        parts.append(f"\nThis plugin's folder is {skill.plugin.folder}. Read its shared files with {reader}.")
+        how = f" Read its shared files with {reader}." if reader else ""
+        parts.append(f"\nThis plugin's folder is {skill.plugin.folder}.{how}")
     if files:
         listing = "".join(f"\n- {path}" for path in _without_schemas(files[:MAX_LISTED_FILES]))
         if len(files) > MAX_LISTED_FILES:
             listing += f"\n(Only the first {MAX_LISTED_FILES} are listed.)"
-        parts.append(f"\nThis skill's folder is {skill.folder}. Read its files with {reader}:{listing}")
+        heading = f"Read its files with {reader}" if reader else "Its files are"
+        parts.append(f"\nThis skill's folder is {skill.folder}. {heading}:{listing}")
     has_scripts = any(os.path.splitext(path)[1] in INTERPRETERS for path in files)
-    if has_scripts and has_sandbox:
+    if has_scripts and (runner := view.name_of(SCRIPT_RUNNER)):
         parts.append(
-            f'\nRun its scripts with run_skill_script(skill="{name}", path=..., args=[...]). The working folder is the '
+            f'\nRun its scripts with {runner}(skill="{name}", path=..., args=[...]). The working folder is the '
             "sandbox's workspace, so a command needs a script's full path."
         )
-    elif has_scripts:
+    elif has_scripts and not has_sandbox:
         parts.append(_NO_SANDBOX)
         log.info("%s: %s", name, _SANDBOX_ADVICE)
     return Result(parts)

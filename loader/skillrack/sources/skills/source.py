@@ -113,9 +113,9 @@ class SkillSource(SkillLookup, Source):
         await record_invocation(invocation, skill.identity, skill.hidden_from)
         if skill.folder:
             self.last_called[skill.identity] = time.monotonic()
-        name = invocation.view.name_of(skill.identity) or skill.tool.name
         files = self.files(skill, instructions.MAX_LISTED_FILES + 1)
-        return instructions.result(text, skill, name, files, has_sandbox=self._context.sandbox.current is not None)
+        has_sandbox = self._context.sandbox.current is not None
+        return instructions.result(text, skill, invocation.view, files, has_sandbox=has_sandbox)
 
 
 def _problems(active: Skill, others: Iterable[Skill]) -> Iterator[Diagnostic]:
