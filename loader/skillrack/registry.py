@@ -247,7 +247,7 @@ class Registry(EditableView):
     async def _reload(self) -> None:
         await self._sources.reload()
         if self._indexer:
-            await self._indexer.load()
+            self._indexer.restart()
 
     async def indexed(self) -> None:
         """Wait until the embedder, if there is one, has embedded the current tools or has failed with a diagnostic."""
@@ -309,7 +309,7 @@ class Registry(EditableView):
                     self._indexer = indexer
                     state.search = ToolSearch(indexer.new_ranker)
                     self._resources.push_async_callback(indexer.aclose)
-                    await indexer.load()
+                    indexer.restart()
         except BaseException:
             await self._close()
             raise

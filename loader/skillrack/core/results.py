@@ -1,6 +1,7 @@
 """Results that are too long for a model: stored in full, shown as a preview, and read with `read_result`.
 
-A result's key in the store includes the user and the tenant, so nobody else can find it.
+A result's key in the store includes the user and the tenant, so nobody else can find it. Its value is the text, after
+a line of JSON with the tools that a view needs to read it, the model's name for `read_result`, and the size of a page.
 """
 
 import json
@@ -8,7 +9,7 @@ import os
 import threading
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from skillrack.core.scope import Scope
@@ -56,16 +57,6 @@ _USAGE_LOCK = threading.Lock()
 _READERS = threading.Semaphore(2)
 
 
-class _StoredResult(NamedTuple):
-    tools: list[Identity]
-    """Only a view that has all of these tools can read the result."""
-    reader_name: str
-    """The name under which the model knows `read_result`."""
-    page_chars: int
-    """How much of the text one call of `read_result` returns."""
-    text: str
-
-
 async def store_and_preview(
     scope: Scope, name: str, result: Result, text: str, max_chars: int, reader_name: str | None
 ) -> str | None:
@@ -86,8 +77,8 @@ async def store_and_preview(
     read_call = None
     if tool and tool != READ_RESULT and (own_name := scope.name_of(READ_RESULT)):
         reader_name = reader_name or own_name
-        stored = _StoredResult(_source_tools(scope, tool, result), reader_name, max(max_chars, _MIN_PAGE_CHARS), text)
-        if id := await _save(scope.state.store, scope.context, stored):
+        header = jsondata.compact([_source_tools(scope, tool, result), reader_name, max(max_chars, _MIN_PAGE_CHARS)])
+        if id := await _save(scope.state.store, scope.context, f"{header}\n{text}".encode(errors="replace")):
             read_call = f'{reader_name}(id="{id}")'
     data = None if result.is_error else result.structured
     return await scope.state.runner.threads.run(_preview, text, data, max(max_chars, 0), read_call)
@@ -104,10 +95,8 @@ def _source_tools(scope: Scope, tool: Identity, result: Result) -> list[Identity
     return [tool, *(found.entry.identity for found in map(scope.find, inner_names) if found)]
 
 
-async def _save(store: Store, context: Context, result: _StoredResult) -> str | None:
+async def _save(store: Store, context: Context, value: bytes) -> str | None:
     """Return the result's id, or None if it cannot be stored."""
-    header = jsondata.compact([result.tools, result.reader_name, result.page_chars])
-    value = f"{header}\n{result.text}".encode(errors="replace")
     user = user_key(context)
     if len(value) > (_MAX_USER_BYTES if any(user) else MAX_STORED_BYTES):
         return None
@@ -133,12 +122,6 @@ def _make_room(store: Store, user: UserKey, key: str, size: int) -> list[str]:
             replaced.append(next(iter(sizes)))
             del sizes[replaced[-1]]
         return replaced
-
-
-def _decode(value: bytes) -> _StoredResult:
-    header, _, text = value.decode().partition("\n")
-    tools, reader_name, page_chars = json.loads(header)
-    return _StoredResult([Identity(*tool) for tool in tools], reader_name, page_chars, text)
 
 
 def _key(id: str, context: Context) -> str:
@@ -167,32 +150,31 @@ async def _read(invocation: Invocation) -> Result:
 
 def _read_value(invocation: Invocation, value: bytes | None) -> Result:
     with _READERS:
-        return _page(invocation, _decode(value) if value else None)
+        if value:
+            header, _, text = value.decode().partition("\n")
+            tools, reader_name, page_chars = json.loads(header)
+            if all(invocation.view.may_read_result_of(Identity(*tool)) for tool in tools):
+                return Result(_page(text, page_chars, reader_name, **invocation.arguments))
+    message = f"There is no result {shorten(invocation.arguments['id'])!r}. It has expired, or the id is wrong."
+    raise ToolError(
+        "not_found", message, hint="A result is kept for up to an hour. Call the tool again if that is safe."
+    )
 
 
-def _page(invocation: Invocation, result: _StoredResult | None) -> Result:
-    arguments = invocation.arguments
-    id = arguments["id"]
-    if result is None or not all(map(invocation.view.may_read_result_of, result.tools)):
-        message = f"There is no result {shorten(id)!r}. It has expired, or the id is wrong."
-        raise ToolError(
-            "not_found", message, hint="A result is kept for up to an hour. Call the tool again if that is safe."
-        )
-    offset = int(arguments.get("offset", 0))
-    call = f"{result.reader_name}(id={jsondata.readable(id)}"
-    if pattern := arguments.get("pattern"):
-        return Result(_matching_lines(result, offset, pattern, call))
-    end = offset + result.page_chars
-    if end >= len(result.text):
-        return Result(f"{result.text[offset:]}\n[End of the result, at offset {len(result.text)}.]")
-    return Result(f"{result.text[offset:end]}\n[{len(result.text) - end:,} more characters: {call}, offset={end})]")
+def _page(text: str, page_chars: int, reader_name: str, id: str, offset: int = 0, pattern: str | None = None) -> str:
+    offset = int(offset)
+    call = f"{reader_name}(id={jsondata.readable(id)}"
+    if pattern:
+        return _matching_lines(text, page_chars, offset, pattern, call)
+    end = offset + page_chars
+    if end >= len(text):
+        return f"{text[offset:]}\n[End of the result, at offset {len(text)}.]"
+    return f"{text[offset:end]}\n[{len(text) - end:,} more characters: {call}, offset={end})]"
 
 
-def _matching_lines(result: _StoredResult, offset: int, pattern: str, call: str) -> str:
-    text = result.text
+def _matching_lines(text: str, room: int, offset: int, pattern: str, call: str) -> str:
     searched, wanted = _search_terms(text, pattern)
     lines: list[str] = []
-    room = result.page_chars
     while (match_start := searched.find(wanted, offset)) >= 0:
         match_end = match_start + len(wanted)
         earliest = max(match_start - _CONTEXT_CHARS, offset)
@@ -207,10 +189,9 @@ def _matching_lines(result: _StoredResult, offset: int, pattern: str, call: str)
             break
         lines.append(line)
         offset = end
-    return (
-        "\n".join(lines)
-        or f"No line contains {shorten(pattern)!r}. The pattern is plain text, not a regular expression."
-    )
+    if not lines:
+        return f"No line contains {shorten(pattern)!r}. The pattern is plain text, not a regular expression."
+    return "\n".join(lines)
 
 
 def _search_terms(text: str, pattern: str) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from skillrack.core.search.signatures import signature
-from skillrack.model.binding import BuiltinPart, Invocation, ToolBinding, ToolLookup
+from skillrack.model.binding import BuiltinPart, Invocation, ToolBinding
 from skillrack.model.result import Result
 from skillrack.model.tool import SEARCH_KINDS, Identity, Tool, builtin_tool, listed_server
 from skillrack.support import jsondata
@@ -77,23 +77,20 @@ async def _search(invocation: Invocation) -> Result:
     return await invocation.in_thread(_search_result, invocation)
 
 
-def find_tools(view: ToolLookup, arguments: dict[str, Any]) -> list[Tool]:
-    """Return what a call of search_tools finds. Each query adds its best matches that no earlier one has found."""
+def _search_result(invocation: Invocation) -> Result:
+    """Each query adds its best matches that no earlier one has found."""
+    arguments = invocation.arguments
     queries = list(dict.fromkeys(filter(None, [arguments.get("query"), *arguments.get("queries", ())])))
     if not arguments.keys() & {"query", "queries", "server"}:
         raise invalid_arguments([("query", "it is required, unless queries or server is given")])
     limit = int(arguments.get("limit", 5))
-    found: dict[str, Tool] = {}
+    found: list[Tool] = []
     for query in queries or [""]:
-        matches = view.search(query, limit + len(found), arguments.get("kind"), arguments.get("server"))
-        found |= [(tool.name, tool) for tool in matches if tool.name not in found][:limit]
-    return list(found.values())
-
-
-def _search_result(invocation: Invocation) -> Result:
-    found = find_tools(invocation.view, invocation.arguments)
+        matches = invocation.view.search(query, limit + len(found), arguments.get("kind"), arguments.get("server"))
+        earlier = {tool.name for tool in found}
+        found += [tool for tool in matches if tool.name not in earlier][:limit]
     if not found:
-        filters = " or ".join(name for name in ("kind", "server") if invocation.arguments.get(name))
+        filters = " or ".join(name for name in ("kind", "server") if arguments.get(name))
         return Result(f"No tool matches. Try other words{filters and f', or leave out {filters}'}.")
     if invocation.view.has(RUN_CODE):
         return Result("\n\n".join(map(signature, found)))

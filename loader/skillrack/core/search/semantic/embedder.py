@@ -9,8 +9,9 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
 from hashlib import sha256
 
 import numpy as np
@@ -29,6 +30,8 @@ _PROBE = "Find the tool that reads a file, sends a message or looks up tomorrow'
 _MAX_PROBE_DISTANCE = 0.02
 # A trained model's vector has hundreds of distinct values. One with few, such as word counts, identifies no embedder.
 _MIN_DISTINCT_PROBE_VALUES = 32
+# Each batch is cached as it is done, so little is lost when the registry closes or the embedder fails.
+_BATCH_SIZE = 32
 # The largest models have a few thousand dimensions.
 MAX_DIMENSIONS = 16_384
 _STORED_TYPE = np.dtype("<f4")
@@ -39,6 +42,7 @@ MAX_CACHE_BYTES = 256 << 20
 _FILE = "v1.sqlite3"
 _SCHEMA = """CREATE TABLE IF NOT EXISTS vectors
     (key BLOB PRIMARY KEY, day_used INTEGER NOT NULL, checksum INTEGER NOT NULL, vector BLOB NOT NULL)"""
+_SELECT = "SELECT day_used, checksum, CAST(vector AS BLOB) FROM vectors WHERE key = ?"
 _EVICT = """DELETE FROM vectors WHERE rowid IN
     (SELECT rowid FROM vectors ORDER BY day_used, rowid LIMIT (SELECT count(*) / 4 + 1 FROM vectors))"""
 _USED_BYTES = """SELECT (page_count - freelist_count) * page_size
@@ -62,12 +66,11 @@ class CachedEmbedder:
 
     def __init__(self, embedder: Embedder) -> None:
         self._embedder = embedder
-        self.cache = _VectorCache()
         named = embedder if hasattr(embedder, "__qualname__") else type(embedder)
         self._cache_key = getattr(embedder, "cache_key", None)
         identity = getattr(named, "__module__", ""), named.__qualname__, self._cache_key
         self._identity = sha256(ascii(identity).encode()).digest()
-        stored = self.cache.read(self._identity, [_PROBE])
+        stored = _read_cache(self._identity, [_PROBE])
         self._probe = stored.get(_PROBE, np.empty(0, _STORED_TYPE))
         self._is_verified = False
         self._lock = threading.Lock()
@@ -80,10 +83,15 @@ class CachedEmbedder:
         """Vectors can be compared only if they are from the same namespace."""
         return sha256(self._identity + self._probe.tobytes()).digest()
 
-    def embed_and_cache(self, namespace: bytes, texts: Sequence[str]) -> dict[str, Vectors]:
-        vectors = dict(zip(texts, self.embed(namespace, texts), strict=True))
-        self._store(namespace, vectors)
-        return vectors
+    def embed_all(self, namespace: bytes, texts: list[str]) -> Iterator[dict[str, Vectors]]:
+        """Yield the vectors of `texts`: first those in the cache, and then the others a batch at a time."""
+        yield (cached := _read_cache(namespace, texts))
+        missing = [text for text in texts if text not in cached]
+        for start in range(0, len(missing), _BATCH_SIZE):
+            batch = missing[start : start + _BATCH_SIZE]
+            vectors = dict(zip(batch, self.embed(namespace, batch), strict=True))
+            self._store(namespace, vectors)
+            yield vectors
 
     def embed(self, namespace: bytes, texts: Sequence[str]) -> Vectors:
         """Return a row for each text. Raises EmbedderChangedError if they would not belong to `namespace`."""
@@ -113,7 +121,7 @@ class CachedEmbedder:
     def _store(self, namespace: bytes, vectors: Mapping[str, Vectors]) -> None:
         """Write vectors to disk, unless another embedder might have the same namespace and take them for its own."""
         if self._cache_key is not None or len(np.unique(self._probe)) >= _MIN_DISTINCT_PROBE_VALUES:
-            self.cache.write(namespace, vectors)
+            _use_cache(partial(_write_cache, namespace, vectors))
 
     def _call(self, texts: Sequence[str]) -> Vectors:
         result = self._embedder(list(texts))
@@ -135,66 +143,57 @@ class CachedEmbedder:
         return (vectors / np.where(lengths > 0, lengths, 1)).astype(_STORED_TYPE)
 
 
-class _VectorCache:
-    """Vectors in one SQLite file that a user's processes share. Any problem with the file is only a miss.
+def _read_cache(namespace: bytes, texts: Iterable[str]) -> dict[str, Vectors]:
+    """Return the vectors of those texts that have one."""
+    found = {}
+    today = _today()
 
-    A vector's key is a hash of its namespace and its text, so no text is stored. Any thread may use the cache.
-    """
+    def read(database: sqlite3.Connection) -> None:
+        used = []
+        for text in texts:
+            key = _key(namespace, text)
+            for day_used, checksum, vector in database.execute(_SELECT, (key,)):
+                if vector and checksum == zlib.crc32(key + vector):
+                    found[text] = np.frombuffer(vector, _STORED_TYPE)
+                    if day_used != today:
+                        used.append((today, key))
+        database.executemany("UPDATE vectors SET day_used = ? WHERE key = ?", used)
 
-    def __init__(self) -> None:
-        self._path = user_cache_path("skillrack", appauthor=False) / "vectors" / _FILE
+    _use_cache(read)
+    return found
 
-    def read(self, namespace: bytes, texts: Iterable[str]) -> dict[str, Vectors]:
-        """Return the vectors of those texts that have one."""
-        found = {}
-        today = _today()
-        with self._ignoring_errors(), closing(self._connect()) as database, database:
+
+def _write_cache(namespace: bytes, vectors: Mapping[str, Vectors], database: sqlite3.Connection) -> None:
+    """Store the vectors, and evict those that were used least recently once the file is past its limit."""
+    keyed = ((_key(namespace, text), vector.tobytes()) for text, vector in vectors.items())
+    rows = [(key, _today(), zlib.crc32(key + vector), vector) for key, vector in keyed]
+    database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?, ?)", rows)
+    if database.execute(_USED_BYTES).fetchone()[0] > MAX_CACHE_BYTES:
+        database.execute(_EVICT)
+
+
+def _use_cache(action: Callable[[sqlite3.Connection], None]) -> None:
+    """Run `action` on the SQLite file that a user's processes share. Any problem with the file is only a miss."""
+    path = user_cache_path("skillrack", appauthor=False) / "vectors" / _FILE
+    try:
+        if not path.exists():
+            path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            path.touch(mode=0o600)
+        # Each use has its own connection, so that none is shared between threads or kept across a fork.
+        with closing(sqlite3.connect(path)) as database, database:
             database.execute(_SCHEMA)
-            used = []
-            for text in texts:
-                key = _key(namespace, text)
-                query = "SELECT day_used, checksum, CAST(vector AS BLOB) FROM vectors WHERE key = ?"
-                for day_used, checksum, vector in database.execute(query, (key,)):
-                    if vector and checksum == zlib.crc32(key + vector):
-                        found[text] = np.frombuffer(vector, _STORED_TYPE)
-                        if day_used != today:
-                            used.append((today, key))
-            if used:
-                database.executemany("UPDATE vectors SET day_used = ? WHERE key = ?", used)
-        return found
-
-    def write(self, namespace: bytes, vectors: Mapping[str, Vectors]) -> None:
-        """Store the vectors, and evict those that were used least recently once the file is past its limit."""
-        keyed = ((_key(namespace, text), vector.tobytes()) for text, vector in vectors.items())
-        rows = [(key, _today(), zlib.crc32(key + vector), vector) for key, vector in keyed]
-        with self._ignoring_errors(), closing(self._connect()) as database, database:
-            database.execute(_SCHEMA)
-            database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?, ?)", rows)
-            if database.execute(_USED_BYTES).fetchone()[0] > MAX_CACHE_BYTES:
-                database.execute(_EVICT)
-
-    def _connect(self) -> sqlite3.Connection:
-        """Return a connection for one use, so that none is shared between threads or kept across a fork."""
-        # A damaged file is deleted, so each connection may have to create it.
-        if not self._path.exists():
-            self._path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.parent.mkdir(mode=0o700, exist_ok=True)
-            self._path.touch(mode=0o600)
-        return sqlite3.connect(self._path)
-
-    @contextmanager
-    def _ignoring_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
-            log.debug("The vector cache %s cannot be used: %s", self._path, error)
-            # SQLite's message quotes a damaged schema, and is then not always UTF-8.
-            if isinstance(error, UnicodeDecodeError) or getattr(error, "sqlite_errorcode", None) in _DAMAGED:
-                with suppress(OSError):
-                    self._path.unlink()
+            action(database)
+    except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
+        log.debug("The vector cache %s cannot be used: %s", path, error)
+        # SQLite's message quotes a damaged schema, and is then not always UTF-8.
+        if isinstance(error, UnicodeDecodeError) or getattr(error, "sqlite_errorcode", None) in _DAMAGED:
+            with suppress(OSError):
+                path.unlink()
 
 
 def _key(namespace: bytes, text: str) -> bytes:
+    """The key is a hash, so that no text is stored."""
     return sha256(namespace + text.encode()).digest()
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import compress
 
@@ -24,8 +25,6 @@ log = logging.getLogger("skillrack")
 
 # A tool's text or a query is cut to this length, which embedding services accept.
 _MAX_TEXT_LENGTH = 2000
-# Each batch is cached as it is done, so little is lost when the registry closes or the embedder fails.
-_BATCH_SIZE = 32
 # After a failure, a search starts another attempt once this time has passed.
 _RETRY_SECONDS = 30.0
 # A thread that is still in a model's native code can crash the interpreter's exit.
@@ -58,13 +57,14 @@ class Indexer:
         self._runner = runner
         self._task: asyncio.Task[None] | None = None
         self._attempted: Snapshot | None = None
-        self._failed_at: float | None = None
+        self._retry_at = math.inf
         self._closed = False
         self._unsubscribe = subscribers.add(lambda _: self._start())
 
-    async def load(self) -> None:
-        """Start indexing, even if the last attempt at the same tools has failed."""
-        self._restart()
+    def restart(self) -> None:
+        """Index again, even if the catalog has not changed. Safe to call from any thread."""
+        self._attempted = None
+        self._runner.call_soon(self._start)
 
     async def aclose(self) -> None:
         self._closed = True
@@ -84,10 +84,9 @@ class Indexer:
 
     def retry_if_due(self) -> None:
         """Index again if the last attempt failed long enough ago. Safe to call from any thread."""
-        failed_at = self._failed_at
-        if failed_at is not None and time.monotonic() - failed_at > _RETRY_SECONDS:
-            self._failed_at = None
-            self._restart()
+        if time.monotonic() > self._retry_at:
+            self._retry_at = math.inf
+            self.restart()
 
     def similarities(self, index: VectorIndex, query: str) -> Vectors | None:
         """Return the cosine of the query with each tool, or None if the embedder fails. Blocks."""
@@ -95,7 +94,7 @@ class Indexer:
             (vector,) = index.embedder.embed(index.namespace, [_embeddable(query)])
         except EmbedderChangedError:
             self.index = None
-            self._restart()
+            self.restart()
             return None
         except (Exception, SystemExit) as error:
             self._report(error)
@@ -109,11 +108,6 @@ class Indexer:
         """Start indexing if the catalog has changed."""
         if self._is_outdated() and (self._task is None or self._task.done()):
             self._task = self._runner.spawn(self._run())
-
-    def _restart(self) -> None:
-        """Index again, even if the catalog has not changed. Safe to call from any thread."""
-        self._attempted = None
-        self._runner.call_soon(self._start)
 
     def _is_outdated(self) -> bool:
         return not self._closed and self._attempted is not self._catalog.snapshot
@@ -131,10 +125,10 @@ class Indexer:
             except EmbedderChangedError:
                 self.index = self._build(texts)
         except (Exception, SystemExit) as error:
-            self._failed_at = time.monotonic()
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._report(error)
         else:
-            self._failed_at = None
+            self._retry_at = math.inf
             self._catalog.report(self)
 
     def _build(self, texts: list[str]) -> VectorIndex | None:
@@ -144,12 +138,10 @@ class Indexer:
         known: dict[str, Vectors] = {}
         if (previous := self.index) and previous.namespace == namespace:
             known.update(zip(previous.texts, previous.vectors, strict=True))
-        known |= embedder.cache.read(namespace, _missing(texts, known))
-        missing = _missing(texts, known)
-        for start in range(0, len(missing), _BATCH_SIZE):
+        for vectors in embedder.embed_all(namespace, [text for text in dict.fromkeys(texts) if text not in known]):
             if self._closed:
                 return None
-            known |= embedder.embed_and_cache(namespace, missing[start : start + _BATCH_SIZE])
+            known |= vectors
         return VectorIndex(embedder, namespace, texts, np.array([known[text] for text in texts]))
 
     def _report(self, error: BaseException) -> None:
@@ -159,8 +151,7 @@ class Indexer:
             hint = 'For the traceback, set the logger "skillrack" to DEBUG.'
             error = ConfigError(f"The embedder raised {type(error).__name__}.", hint)
         message = f"{error.message} Search matches words only."
-        diagnostic = Diagnostic("warning", "embedder_failed", "", message, error.hint)
-        self._catalog.report(self, [diagnostic])
+        self._catalog.report(self, [Diagnostic("warning", "embedder_failed", "", message, error.hint)])
 
 
 class _HybridRanker(Bm25Ranker):
@@ -208,7 +199,3 @@ def _tool_text(tool: Tool) -> str:
 
 def _embeddable(text: str) -> str:
     return replace_surrogates(text[:_MAX_TEXT_LENGTH])
-
-
-def _missing(texts: Sequence[str], known: dict[str, Vectors]) -> list[str]:
-    return [text for text in dict.fromkeys(texts) if text not in known]
