@@ -32,7 +32,7 @@ from skillrack.view import View, scope_of, target_tool
 log = logging.getLogger("skillrack")
 
 _CANNOT_ASK_HINT = "Tell the user. They can approve it in an MCP client that supports elicitation."
-_CANNOT_ASK_ADVICE = 'The operator can list the tool under "auto_approve", or name an approver with --approver.'
+_CANNOT_ASK_ADVICE = 'The operator can list the tool under "auto_approve", pass --approver, or choose another --tier.'
 _UNATTENDED_HINT = f"Nobody can be asked for approval here. {_CANNOT_ASK_ADVICE}"
 _OUTDATED_ADVICE = "If a fixed argument has a new value for each call, give it a stable one, or pass approve=."
 
