@@ -33,7 +33,6 @@ _MAX_QUESTION_CHARS = 1_000_000
 # The pages in one error are limited, because each is shown to a person.
 _MAX_URLS = 10
 
-_RELATED_TASK_KEY = "io.modelcontextprotocol/related-task"
 _RUNNING = ("working", "input_required")
 _DEFAULT_POLL_SECONDS = 0.5
 _MIN_POLL_SECONDS = 0.05
@@ -87,8 +86,7 @@ async def answer_question(
         raise RpcError(METHOD_NOT_FOUND, f"This client does not offer {shorten(str(method))}.")
     if jsondata.too_deep(params) or len(jsondata.compact(params)) > _MAX_QUESTION_CHARS:
         return {"action": "decline"}
-    question = elicitation.parse_question(server_id, params if isinstance(params, dict) else {})
-    question = replace(question, key=key)
+    question = elicitation.parse_question(server_id, params if isinstance(params, dict) else {}, key)
     try:
         return elicitation.answer_result(question, await ask(question) if ask else None)
     except Exception:
@@ -177,10 +175,10 @@ class RecentCallers:
 
 def related_task_id(params: JsonObject) -> str | None:
     """Return the task that a server's request says it belongs to."""
-    meta = params.get("_meta")
-    related = meta.get(_RELATED_TASK_KEY) if isinstance(meta, dict) else None
-    id = related.get("taskId") if isinstance(related, dict) else None
-    return id if isinstance(id, str) else None
+    match params:
+        case {"_meta": {"io.modelcontextprotocol/related-task": {"taskId": str(id)}}}:
+            return id
+    return None
 
 
 @dataclass(eq=False)
@@ -226,8 +224,7 @@ class TaskPoller:
             await self._poll()
         if self._task.get("error") is not None:
             raise RpcError.from_json(self._task["error"])
-        result = self._task.get("result")
-        if not isinstance(result, dict):
+        if not isinstance(result := self._task.get("result"), dict):
             raise self._no_result()
         return result
 
@@ -252,8 +249,7 @@ class TaskPoller:
                 raise self._no_result() from None
             raise
         finally:
-            if not result.cancel() and not result.cancelled():
-                result.exception()
+            result.cancel()
 
     async def _poll(self) -> None:
         for attempt in range(1, _MAX_FAILED_POLLS + 1):
@@ -286,8 +282,6 @@ class TaskPoller:
         status = self._task.get("status")
         message = self._task.get("statusMessage")
         if status not in ("failed", "cancelled"):
-            return ToolError(
-                "invalid_output", f"The server's task has the status {shorten(repr(status))} and no result."
-            )
+            return ToolError("invalid_output", f"The server's task is {shorten(repr(status))} and has no result.")
         outcome = "failed" if status == "failed" else "was cancelled"
         return ToolError("execution", f"The server's task {outcome}{f': {message}' if message else '.'}")

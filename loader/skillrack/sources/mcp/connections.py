@@ -5,8 +5,6 @@ Users get separate connections so that they share no session and no cookie.
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +13,6 @@ from skillrack.model.context import Context, UserKey, user_key
 from skillrack.model.context_values import CONTEXT_VARIABLE, context_value
 from skillrack.sources.config.secrets import credentials
 from skillrack.sources.config.spec import ServerSpec
-from skillrack.sources.mcp.call import Ask
 from skillrack.sources.mcp.context import ServerContext, ServerListener
 from skillrack.sources.mcp.launch import StdioConnector
 from skillrack.sources.mcp.location import Location, locate
@@ -111,11 +108,10 @@ class Connections:
     def ensure_shared(self) -> Supervisor:
         """Return the shared connection's supervisor, which is made anew if the server is stopped."""
         if self.shared is None:
-            connector = self._connector(self.spec, self._context.ask, self._listener.on_list_changed)
             callbacks = self._listener.on_connected, self._listener.on_status_changed
             # The previous process may hold a port or a lock that the new one needs.
             after = None if self.spec.entry.url else self._predecessor
-            self.shared = Supervisor(self.spec, connector, self._context.runner, *callbacks, after)
+            self.shared = Supervisor(self.spec, self._new_connector, self._context.runner, *callbacks, after)
         return self.shared
 
     def require_shared(self) -> Supervisor:
@@ -142,9 +138,8 @@ class Connections:
             if len(self._by_user) >= MAX_USERS:
                 self._make_room(key)
             spec = spec_for_user(shared.spec, filled)
-            connector = self._connector(spec, None, None)
             on_change = partial(self._retire_if_idle, key)
-            self._by_user[key] = Supervisor(spec, connector, self._context.runner, None, on_change)
+            self._by_user[key] = Supervisor(spec, self._new_connector, self._context.runner, None, on_change)
         return self._by_user[key]
 
     def retire_all(self) -> None:
@@ -160,11 +155,15 @@ class Connections:
         if self._retiring:
             await asyncio.wait([supervisor.retire(drain=drain) for supervisor in self._retiring])
 
-    def _connector(self, spec: ServerSpec, ask: Ask | None, on_list_changed: Callable[[str], None] | None) -> Connector:
-        """Choose how to connect."""
-        new_session = partial(Session, spec, self._context.runner, on_list_changed, ask)
+    async def _new_connector(self, supervisor: Supervisor) -> Connector:
+        """Choose how to connect. The modules for aiohttp and the SDK are imported in a thread, as they are slow."""
+        spec = supervisor.spec
+        context = self._context
+        # A user's own connection lists nothing, and has no questions that belong to no call.
+        hooks = (self._listener.on_list_changed, context.ask) if supervisor is self.shared else (None, None)
+        new_session = partial(Session, spec, context.runner, *hooks)
         if spec.entry.command is not None:
-            return StdioConnector(spec, new_session, self._context)
+            return StdioConnector(spec, new_session, context)
 
         def load() -> Connector:
             if spec.client is not None:
@@ -172,11 +171,11 @@ class Connections:
 
                 return ExternalClientConnector(spec.client, new_session)
             from skillrack.sources.mcp.transports.http.connector import HttpConnector
+            from skillrack.sources.mcp.transports.http.endpoint import Endpoint
 
-            context = self._context
-            return HttpConnector(spec, new_session, context.runner.threads, context.owner, context.oauth)
+            return HttpConnector(Endpoint(spec, context.pool(spec), supervisor.tokens, context.oauth), new_session)
 
-        return _LazyConnector(partial(self._context.runner.threads.run, load))
+        return await context.runner.threads.run(load)
 
     def _retire(self, supervisor: Supervisor) -> "asyncio.Task[None]":
         self._retiring.add(supervisor)
@@ -220,18 +219,3 @@ def spec_for_user(spec: ServerSpec, filled: dict[str, str], idle_seconds: float 
         masker=spec.masker.plus(private),
         credential_masker=spec.credential_masker.plus(credentials(entry, filled)),
     )
-
-
-class _LazyConnector(Connector):
-    """Imports aiohttp or the SDK at the first connection, in a thread, since either would block the loop."""
-
-    def __init__(self, load: Callable[[], Awaitable[Connector]]) -> None:
-        self._load = load
-        self._loaded: Connector | None = None
-
-    @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Session]:
-        self._loaded = self._loaded or await self._load()
-        self.secrets = self._loaded.secrets
-        async with self._loaded.connect() as session:
-            yield session

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Callable
 from copy import copy
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 from skillrack.core.catalog import Catalog
 from skillrack.sources import skill_files
 from skillrack.sources.base import SourceContext
+from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.call import Ask
 from skillrack.sources.mcp.hints import HintHistory
 from skillrack.sources.mcp.session import Session
@@ -15,6 +17,7 @@ from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.support.jsondata import JsonObject
 
 if TYPE_CHECKING:
+    from skillrack.sources.mcp.transports.http.network import ConnectionPool
     from skillrack.sources.mcp.transports.http.oauth import OAuth
 
 T = TypeVar("T")
@@ -50,7 +53,6 @@ class ServerContext:
         spawning: Held while a process is spawned. That blocks the loop for milliseconds, and the lock lets the loop
             run between two spawns.
         hint_histories: By server id. A history outlasts its server, so removing and adding an entry keeps it.
-        owner: The context of the registry or tenant, also in a copy for one user.
         oauth: In a copy for one user, that user's login.
         latest_definitions: By server id, what a user was last listed. Users share the definitions that are equal.
     """
@@ -61,11 +63,11 @@ class ServerContext:
         self.sandbox = source.sandbox
         self.state = source.state
         self.ask = ask
-        self.owner = self
         self.oauth: OAuth | None = None
         self.hint_histories: dict[str, HintHistory] = {}
         self.latest_definitions: dict[str, dict[str, JsonObject]] = {}
         self.spawning = asyncio.Lock()
+        self._pools: WeakValueDictionary[str, ConnectionPool] = WeakValueDictionary()
         self._computing = asyncio.Semaphore(_MAX_COMPUTE_THREADS)
         self._need_skill_file_reader: set[object] = set()
 
@@ -78,6 +80,12 @@ class ServerContext:
         own.hint_histories = {}
         own._need_skill_file_reader = set()
         return own
+
+    def pool(self, spec: ServerSpec) -> "ConnectionPool":
+        """Return the sockets that all connections to a remote server share. The first call imports aiohttp."""
+        from skillrack.sources.mcp.transports.http.network import ConnectionPool
+
+        return self._pools.setdefault(spec.id, ConnectionPool(self.runner.threads, spec.guard))
 
     def require_skill_file_reader(self, owner: object, *, required: bool) -> None:
         """Keep `read_skill_file` in the catalog while any owner requires it, even if no local skill does."""

@@ -118,7 +118,7 @@ class FeatureList:
             self._unanswered.clear()
             known = replace(known, has_resources=False)
         instructions, self._problems["instructions"] = features.check_instructions(
-            info.instructions, supervisor.credential_masker()
+            info.result.get("instructions"), supervisor.credential_masker()
         )
         self.features = Features(
             instructions,
@@ -131,7 +131,9 @@ class FeatureList:
         for name in _LISTS:
             if info.declares(name):
                 load = partial(self._list, name, supervisor, session)
-                self._refreshers[name] = listing.Refresher(self._context.runner, load, session.is_open)
+                self._refreshers[name] = listing.Refresher(
+                    self._context.runner, load, lambda: not session.closed.done()
+                )
             else:
                 self._problems.pop(name, None)
         self._not_received = set(self._refreshers)
@@ -227,7 +229,7 @@ class FeatureList:
         await run_on(self._context.runner.loop, list_and_wait())
 
     async def _list(self, name: str, supervisor: Supervisor, session: Session) -> None:
-        if not session.is_open() or self._connection != (supervisor, session):
+        if session.closed.done() or self._connection != (supervisor, session):
             return
         seconds = min(_LISTING_SECONDS, supervisor.spec.entry.timeout_seconds)
         try:

@@ -3,13 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from http import HTTPStatus
 from typing import Any
 
 from skillrack.sources.mcp.protocol import errors, versions
 from skillrack.sources.mcp.protocol.errors import RpcError
 from skillrack.sources.mcp.protocol.versions import HANDSHAKE_VERSIONS, MODERN_VERSION, SKILLS_EXTENSION
-from skillrack.sources.mcp.transport_base import ConnectionLostError, LoginRequiredError, NotSentError, Transport
+from skillrack.sources.mcp.transport_base import (
+    ConnectionLostError,
+    NotSentError,
+    Transport,
+    asks_to_wait,
+    refuses_credentials,
+)
 from skillrack.support.errors import DiagnosticError, ToolError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import shorten
@@ -31,29 +36,29 @@ class ServerInfo:
     """What a server said of itself in `initialize` or `server/discover`."""
 
     protocol_version: str
-    capabilities: Any
+    result: JsonObject
+    """The result of that request, with the "capabilities" and the "instructions"."""
     modern: bool
     """Whether requests carry the envelope. An older server may echo any version in `initialize`."""
-    instructions: Any = None
 
     def declares(self, feature: str, flag: str | None = None) -> bool:
         """Whether it has a capability, or "skills" for that extension, and within it `flag` is true."""
-        declared = self.capabilities
+        declared = self.result.get("capabilities")
         for key in ("extensions", SKILLS_EXTENSION) if feature == "skills" else (feature,):
             declared = declared.get(key) if isinstance(declared, dict) else None
         return isinstance(declared, dict) and (flag is None or declared.get(flag) is True)
 
 
+@dataclass
 class Handshake:
     """One attempt to agree on a protocol version. The modern era is preferred.
 
     For a local server, `has_read_input` says whether it has read all that was sent to it.
     """
 
-    def __init__(self, transport: Transport, has_read_input: Callable[[], bool] | None = None) -> None:
-        self._transport = transport
-        self._has_read_input = has_read_input
-        self._access_error: ToolError | None = None
+    _transport: Transport
+    _has_read_input: Callable[[], bool] | None
+    _access_error: ToolError | None = None
 
     async def run(self, probe_seconds: float | None) -> ServerInfo:
         """Probe with `server/discover`, unless `probe_seconds` is None, and fall back to `initialize`.
@@ -83,8 +88,7 @@ class Handshake:
                 raise LateDiscoveryError("it answered server/discover late")
             return probe.result() or info
         finally:
-            if not probe.cancel() and not probe.cancelled():
-                probe.exception()
+            probe.cancel()
 
     async def _discover(self, *, retry: bool = True) -> ServerInfo | None:
         """Returns None for a server that needs `initialize`."""
@@ -100,10 +104,11 @@ class Handshake:
                 _require_handshake_version(supported)
             return None
         except ToolError as error:
-            if error.details.get("status") == HTTPStatus.TOO_MANY_REQUESTS or "retry_after" in error.details:
+            if asks_to_wait(error):
                 raise
             # Some older servers refuse only this method, so `initialize` is still worth a try.
-            if _is_access_error(error):
+            # A failed OAuth flow has a reason, and no status.
+            if refuses_credentials(error) or "reason" in error.details:
                 self._access_error = error
             return None
         except ConnectionLostError as error:
@@ -115,9 +120,7 @@ class Handshake:
         if not isinstance(supported, list):
             return None
         if MODERN_VERSION in supported:
-            return ServerInfo(
-                MODERN_VERSION, result.get("capabilities"), modern=True, instructions=result.get("instructions")
-            )
+            return ServerInfo(MODERN_VERSION, result, modern=True)
         _require_handshake_version(supported)
         return None
 
@@ -136,16 +139,7 @@ class Handshake:
         # Any version is accepted: tools work alike in all of them, and early servers name one from before the first.
         if not isinstance(version, str):
             raise DiagnosticError("server_start_failed", "its response to initialize names no protocol version.")
-        return ServerInfo(
-            shorten(version), result.get("capabilities"), modern=False, instructions=result.get("instructions")
-        )
-
-
-def _is_access_error(error: ToolError) -> bool:
-    if isinstance(error, LoginRequiredError) or error.code == "denied":
-        return True
-    # A failed OAuth flow has a reason, and no status.
-    return error.details.get("status") == HTTPStatus.UNAUTHORIZED or "reason" in error.details
+        return ServerInfo(shorten(version), result, modern=False)
 
 
 def _require_handshake_version(supported: Any) -> None:
@@ -153,6 +147,4 @@ def _require_handshake_version(supported: Any) -> None:
     if not any(version in named for version in HANDSHAKE_VERSIONS):
         theirs = shorten(", ".join(map(str, named))) or "none"
         message = f"it does not support protocol version {MODERN_VERSION} or an earlier one (it names {theirs})."
-        raise DiagnosticError(
-            "server_start_failed", message, "Upgrade skillrack, or use an older version of the server."
-        )
+        raise DiagnosticError("server_start_failed", message, "Upgrade skillrack, or use an older server.")

@@ -1,8 +1,9 @@
 """Starting a local server: its environment, its program, and what to say when it will not start."""
 
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 
 from skillrack.sources.config.schema import ServerEntry
 from skillrack.sources.config.spec import ServerSpec
@@ -21,6 +22,8 @@ CHAIN = "SKILLRACK_CHAIN"
 
 # Some older servers never answer a request that they do not know.
 _PROBE_SECONDS = 1.0
+# The timeout for the whole start ends a probe before this.
+_UNLIMITED_PROBE_SECONDS = 24 * 3600.0
 
 _INSTALL = {
     "node": "Install Node.js.",
@@ -63,12 +66,8 @@ def program(entry: ServerEntry) -> str:
     if found := system.find_program(os.path.join(cwd, command) if is_path else command, path):
         return os.path.abspath(found)
     if os.path.isfile(beside := os.path.join(cwd, command)):
-        hint = (
-            f'Make it executable and write it as a path, or put its interpreter in "command" and "{command}" in "args".'
-        )
-        raise DiagnosticError(
-            "server_command_missing", f"{beside} is not a program on the PATH, or is not executable.", hint
-        )
+        hint = 'Make it executable and write it as a path, or move it to "args" with its interpreter as "command".'
+        raise DiagnosticError("server_command_missing", f"{beside} is not on the PATH, or is not executable.", hint)
     hint = _INSTALL.get(command, 'Install it, or give its full path as "command".')
     if len(words := command.split()) > 1 and not set(command) & set("\\\"'"):
         split = {"command": words[0], "args": [*words[1:], *(["..."] if entry.args else [])]}
@@ -76,59 +75,48 @@ def program(entry: ServerEntry) -> str:
     raise DiagnosticError("server_command_missing", f'the command "{command}" was not found.', hint)
 
 
+@dataclass
 class StdioConnector(Connector):
     """Starts one server, as often as it is asked to."""
 
-    def __init__(self, spec: ServerSpec, new_session: Callable[[], Session], context: ServerContext) -> None:
-        self._spec = spec
-        self._new_session = new_session
-        self._context = context
-        self._probe_seconds: float | None = _PROBE_SECONDS
-        self._transport: StdioTransport | None = None
+    _spec: ServerSpec
+    _new_session: Callable[[], Session]
+    _context: ServerContext
+    _probe_seconds: float | None = _PROBE_SECONDS
+    _transport: StdioTransport | None = None
 
     def stderr_tail(self) -> str:
         return self._transport.stderr_tail() if self._transport else ""
 
-    @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Session]:
+    async def connect(self, stack: AsyncExitStack) -> Session:
         self._transport = None
         argv, env = await self._command()
         probe_seconds = self._probe_seconds
         # The probe time that worked for the previous process is kept only if this start succeeds too.
         self._probe_seconds = _PROBE_SECONDS
-        may_retry = probe_seconds == _PROBE_SECONDS
         while True:
             session = self._new_session()
             transport = self._transport = StdioTransport(session, self._spec.masker)
-            opened = False
             try:
                 await self._spawn(transport, argv, env)
                 session.pid = transport.pid
-                try:
-                    await session.open(transport, probe_seconds=probe_seconds, has_read_input=transport.has_read_input)
-                except ConnectionLostError as error:
-                    if not may_retry:
-                        raise
-                    may_retry = False
-                    # Either wait for the probe as long as it takes, or skip it: some older servers exit on it.
-                    is_late = isinstance(error, LateDiscoveryError)
-                    probe_seconds = self._spec.entry.startup_timeout_seconds if is_late else None
-                    continue
-                opened = True
+                await session.open(transport, probe_seconds=probe_seconds, has_read_input=transport.has_read_input)
+            except BaseException as error:
+                await transport.stop(gently=False)
+                if not isinstance(error, ConnectionLostError) or probe_seconds != _PROBE_SECONDS:
+                    raise
+                # Either wait for the probe as long as it takes, or skip it: some older servers exit on it.
+                probe_seconds = _UNLIMITED_PROBE_SECONDS if isinstance(error, LateDiscoveryError) else None
+            else:
+                stack.push_async_callback(transport.stop)
                 self._probe_seconds = probe_seconds
-                yield session
-                return
-            finally:
-                session.close()
-                await transport.stop(gently=opened)
+                return session
 
     async def _command(self) -> tuple[list[str], dict[str, str]]:
         entry = self._spec.entry
         if is_running_inside(self._spec):
             message = "it is the gateway that is reading this config, and would start itself for ever."
-            raise DiagnosticError(
-                "server_is_gateway", message, "Give the gateway a config of its own, without this entry."
-            )
+            raise DiagnosticError("server_is_gateway", message, "Give the gateway a config without this entry.")
         argv = [program(entry), *entry.args]
         own = system.variables(entry.env) | {CHAIN: " ".join([*_chain(), _launch_id(self._spec)])}
         if entry.sandbox is None:
@@ -152,9 +140,8 @@ class StdioConnector(Connector):
             sandbox = self._context.sandbox.for_server(sandbox)
             argv = await sandbox.command(argv, readable=[*entry.sandbox.readable, *files], cwd=cwd)
         except ToolError as error:
-            raise DiagnosticError(
-                "server_sandbox_unavailable", error.message, error.developer_hint or error.hint
-            ) from None
+            hint = error.developer_hint or error.hint
+            raise DiagnosticError("server_sandbox_unavailable", error.message, hint) from None
         return argv, sandbox.environment(own)
 
     async def _spawn(self, transport: StdioTransport, argv: list[str], env: dict[str, str]) -> None:

@@ -311,13 +311,11 @@ class MultiUserServer(Server, UserSource):
     def _new_oauth_client(self, spec: ServerSpec) -> "OAuthClient":
         """This method runs in a thread, because importing the SDK would stall the loop."""
         from skillrack.sources.mcp.transports.http.login_store import login_store
-        from skillrack.sources.mcp.transports.http.network import ConnectionPool
         from skillrack.sources.mcp.transports.http.oauth_client import OAuthClient
 
         state = self._context.state
-        threads = state.runner.threads
         store = login_store(None if isinstance(state.store.backend, MemoryStore) else state.store, state.secret or "")
-        return OAuthClient(spec, ConnectionPool(threads, spec.guard), threads, store)
+        return OAuthClient(spec, self._context.pool(spec), state.runner.threads, store)
 
     @contextmanager
     def _masked_errors(self) -> Iterator[None]:

@@ -164,7 +164,11 @@ class Requester:
         try:
             with supervisor:
                 session = await supervisor.acquire()
-            async with session.resource_updates.subscribed(uri, on_update):
+            async with (
+                asyncio.timeout(supervisor.spec.entry.timeout_seconds) as subscribing,
+                session.resource_updates.subscribed(uri, on_update),
+            ):
+                subscribing.reschedule(None)
                 if started.done():
                     # The resource may have changed while nobody was listening.
                     on_update(uri)
@@ -174,6 +178,8 @@ class Requester:
                     supervisor.last_used = time.monotonic()
                     idle_timeout = supervisor.spec.entry.idle_timeout_seconds
                     await asyncio.wait([session.closed], timeout=idle_timeout and idle_timeout / 2)
+        except TimeoutError:
+            raise ToolError("timeout", "The server did not answer the subscription in time.") from None
         except (RpcError, ConnectionLostError) as error:
             raise mask_error(self._tool_error(error, "resources/subscribe", {"uri": uri}), supervisor.masker) from None
 

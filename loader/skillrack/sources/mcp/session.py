@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from skillrack.model.context import UserKey, user_key
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.call import (
     Ask,
@@ -22,10 +21,10 @@ from skillrack.sources.mcp.call import (
     required_pages,
 )
 from skillrack.sources.mcp.handshake import ENVELOPE, Handshake, ServerInfo
-from skillrack.sources.mcp.protocol import errors, headers, requests, trace, versions
+from skillrack.sources.mcp.protocol import errors, requests, trace
 from skillrack.sources.mcp.protocol.errors import RpcError
 from skillrack.sources.mcp.subscriptions import ResourceUpdates, Subscription
-from skillrack.sources.mcp.transport_base import ConnectionLostError, Transport
+from skillrack.sources.mcp.transport_base import REQUEST_ERRORS, ConnectionLostError, Transport
 from skillrack.support.errors import ToolError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.loop import LoopRunner
@@ -52,7 +51,7 @@ class _HealthCheck:
 
     Attributes:
         state: "silent" while the probe is overdue, and "dead" once no earlier call explains that.
-        on_change: Called when `state` changes.
+        on_change: Called when `state` may have changed.
     """
 
     def __init__(self, probe: Callable[[], Awaitable[object]], running: Collection[ServerCall]) -> None:
@@ -61,44 +60,38 @@ class _HealthCheck:
         self._probe = probe
         self._running = running
         """A live view of the calls in flight."""
-        self._check: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
         """Begin a check, unless one is under way."""
-        if self._check is None:
-            self._check = asyncio.create_task(self._run(list(self._running)), context=contextvars.Context())
+        if not self._tasks:
+            steps = self._await_answer(), self._time_silence(list(self._running))
+            self._tasks = [asyncio.create_task(step, context=contextvars.Context()) for step in steps]
 
     def stop(self) -> None:
         """End the check, because the server has shown that it responds, or the session has closed."""
-        if self._check is not None:
-            self._check.cancel()
-            self._check = None
+        while self._tasks:
+            self._tasks.pop().cancel()
             self._set("responsive")
 
-    async def _run(self, earlier: list[ServerCall]) -> None:
-        """Wait for the probe. Only this task sets "silent" or "dead", so neither can follow a call of `stop`."""
-        probe = asyncio.ensure_future(self._probe())
-        began = busy_at = time.monotonic()
-        try:
-            while not probe.done():
-                now = time.monotonic()
-                if any(now < call.protected_until or call in self._running for call in earlier):
-                    busy_at = now
-                if now >= busy_at + PROBE_SECONDS:
-                    self._set("dead")
-                    return
-                if now >= began + PROBE_SECONDS:
-                    self._set("silent")
-                await asyncio.wait([probe], timeout=_POLL_SECONDS)
-        finally:
-            probe.cancel()
-        self._check = None
-        self._set("responsive")
+    async def _await_answer(self) -> None:
+        await self._probe()
+        self.stop()
+
+    async def _time_silence(self, earlier: list[ServerCall]) -> None:
+        now = began = busy_at = time.monotonic()
+        while now < busy_at + PROBE_SECONDS:
+            if now >= began + PROBE_SECONDS:
+                self._set("silent")
+            await asyncio.sleep(_POLL_SECONDS)
+            now = time.monotonic()
+            if any(now < call.protected_until or call in self._running for call in earlier):
+                busy_at = now
+        self._set("dead")
 
     def _set(self, state: Literal["responsive", "silent", "dead"]) -> None:
-        if state != self.state:
-            self.state = state
-            self.on_change()
+        self.state = state
+        self.on_change()
 
 
 class HeaderMismatchError(RpcError):
@@ -107,7 +100,10 @@ class HeaderMismatchError(RpcError):
 
 @dataclass(eq=False)
 class Session:
-    """Sends requests in the form that the server's era needs, and is its transport's MessageHandler."""
+    """Sends requests in the form that the server's era needs, and is its transport's MessageHandler.
+
+    It ends when its transport closes.
+    """
 
     _spec: ServerSpec
     _runner: LoopRunner
@@ -119,24 +115,16 @@ class Session:
     def __post_init__(self) -> None:
         self.protocol_version: str | None = None
         self.pid: int | None = None
-        self.uses_param_headers = False
-        self.resource_updates = ResourceUpdates(self._request_in_time, self._runner)
+        self.resource_updates = ResourceUpdates(self._send, self._runner)
         self._from_tenant = self._spec.from_tenant
         self._announced_lists: list[str] = []
         self._subscription = Subscription(self._report_gap)
         self._envelope: JsonObject = {}
         self._progress_tokens = requests.random_ids()
-        self._calls: dict[int | None, ServerCall] = {}
+        self._calls: dict[object, ServerCall] = {}
         self._recent_callers = RecentCallers()
         # The probe is not `ping`, which the modern era has dropped and some older servers ignore.
         self.health = _HealthCheck(lambda: self._send_quietly("tools/list", {}), self._calls.values())
-
-    @property
-    def closed(self) -> asyncio.Future[str]:
-        return self.transport.closed
-
-    def is_open(self) -> bool:
-        return not self.closed.done()
 
     @property
     def hears_of_changes(self) -> bool:
@@ -149,33 +137,28 @@ class Session:
         self, transport: Transport, *, probe_seconds: float | None, has_read_input: Callable[[], bool] | None = None
     ) -> None:
         """Make the handshake. The arguments and errors are those of `Handshake`."""
-        self.transport = transport
-        info = await Handshake(transport, has_read_input).run(probe_seconds)
-        await self.attach(transport, info)
-        if not info.modern:
-            await transport.notify("notifications/initialized", {})
+        await self.attach(transport, await Handshake(transport, has_read_input).run(probe_seconds))
 
     async def attach(self, transport: Transport, info: ServerInfo) -> None:
-        """Use a transport whose handshake has been made."""
+        """Use a transport whose server has introduced itself."""
         self.transport = transport
+        self.closed = transport.closed
+        self.closed.add_done_callback(self._close)
         self.info = info
         self.uses_param_headers = info.modern and self._spec.entry.url is not None
         self.protocol_version = info.protocol_version
         self._envelope = ENVELOPE if info.modern else {}
-        self.resource_updates.attach(transport, self._envelope)
+        self.resource_updates.modern = info.modern
         if self._on_list_changed:
             self._announced_lists = [name for name in _LISTS if info.declares(name, "listChanged")]
-        if not self._announced_lists:
-            return
-        if info.modern:
-            wanted = {f"{name}ListChanged": True for name in self._announced_lists}
-            await self._subscription.listen(transport, {"notifications": wanted, "_meta": ENVELOPE})
-        elif self._spec.entry.command is not None:
-            self._subscription.opened()
-        else:
-            self._subscription.start()
+        if not info.modern:
+            # A local server announces its changes on stdout. A remote one opens a stream after the handshake.
+            self._subscription.set_open(self._spec.entry.command is not None)
+            await transport.confirm_handshake()
+        elif self._announced_lists:
+            await self._subscription.listen(self._send, {f"{name}ListChanged": True for name in self._announced_lists})
 
-    def close(self) -> None:
+    def _close(self, _: object) -> None:
         self._subscription.stop()
         self.resource_updates.close()
         self.health.stop()
@@ -225,20 +208,13 @@ class Session:
         self.health.stop()
         return result
 
-    async def _request_in_time(self, method: str, params: JsonObject) -> JsonObject:
-        """Like `request`, for one that no timeout of a caller or of a listing covers."""
-        try:
-            return await asyncio.wait_for(self.request(method, params), self._spec.entry.timeout_seconds)
-        except TimeoutError:
-            raise ToolError("timeout", f"The server did not answer {method} in time.") from None
-
     async def _send(self, method: str, params: JsonObject) -> JsonObject:
         meta = self._envelope | (self._trace_context() or {})
         return await self.transport.request(method, params | {"_meta": meta} if meta else params)
 
     async def _send_quietly(self, method: str, params: JsonObject, seconds: float | None = None) -> None:
         # An error is a response too, and a lost connection is the supervisor's to handle.
-        with suppress(RpcError, ToolError, ConnectionLostError, TimeoutError):
+        with suppress(*REQUEST_ERRORS, TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._send(method, params)
 
@@ -297,8 +273,7 @@ class Session:
             return await (poller.modern_result() if self.info.modern else poller.legacy_result())
         except BaseException:
             if poller.running and not self.closed.done():
-                cancelling = self._send_quietly("tasks/cancel", poller.params, _CANCEL_TASK_SECONDS)
-                self._runner.spawn(cancelling)
+                self._runner.spawn(self._send_quietly("tasks/cancel", poller.params, _CANCEL_TASK_SECONDS))
             raise
 
     def _require_complete(self, result: JsonObject) -> None:
@@ -312,26 +287,17 @@ class Session:
         if not self.closed.done():
             self.health.start()
 
-    # MessageHandler
+    # For the transport
 
-    def http_headers(self, method: str, params: JsonObject) -> dict[str, str]:
-        if not versions.has_envelope(params):
-            return {headers.VERSION: self.protocol_version} if self.protocol_version else {}
-        call = self._calls.get(params["_meta"].get("progressToken"))
-        routing = headers.routing_headers(method, params, call.param_headers if call else None)
-        routing[headers.VERSION] = versions.MODERN_VERSION
-        return routing
+    def call_of(self, params: JsonObject) -> ServerCall | None:
+        """Return the running call for which we send a request with these params, if there is one."""
+        return self._calls.get(requests.progress_token(params))
 
-    def user(self, params: JsonObject) -> UserKey | None:
-        call = self._calls.get(requests.normalize_id(requests.progress_token(params)))
-        return user_key(call.invocation.context) if call else None
-
-    def stream_opened(self) -> None:
-        self._subscription.opened()
-        self.resource_updates.report_gap()
-
-    def stream_closed(self) -> None:
-        self._subscription.closed()
+    def stream_changed(self, *, is_open: bool) -> None:
+        """The stream for the server's notifications has opened, or has ended or broken."""
+        self._subscription.set_open(is_open)
+        if is_open:
+            self.resource_updates.report_gap()
 
     def handle_notification(self, method: str, params: JsonObject) -> None:
         if method == requests.PROGRESS:
@@ -347,7 +313,7 @@ class Session:
         elif method == "notifications/subscriptions/acknowledged":
             self._acknowledged(params.get("notifications"))
 
-    async def handle_request(self, method: str, params: JsonObject, related: JsonObject | None = None) -> JsonObject:
+    async def handle_request(self, method: str, params: JsonObject, related: JsonObject | None) -> JsonObject:
         if method == "ping":
             return {}
         return await answer_question(self._spec.id, method, params, self._who_answers(params, related or {}))
@@ -356,23 +322,21 @@ class Session:
         """Return who answers a question, or None to decline it, as for a call that has ended."""
         if task_id := related_task_id(params) or related.get("taskId"):
             return next((call.ask for call in self._calls.values() if call.task_id == task_id), None)
-        if (token := requests.progress_token(related)) is not None:
-            call = self._calls.get(requests.normalize_id(token))
+        if requests.progress_token(related) is not None:
+            call = self.call_of(related)
             return call.ask if call else None
         # A modern server asks about a call in that call's result, so this question cannot belong to one.
         return None if self._envelope else self._recent_callers.choose(self._calls.values(), self._ask)
 
     def _acknowledged(self, honoured: object) -> None:
-        if isinstance(honoured, dict) and honoured.get("resourceSubscriptions"):
+        if not isinstance(honoured, dict):
+            self._subscription.set_open(True)
+        elif honoured.get("resourceSubscriptions"):
             self.resource_updates.acknowledged()
-            return
-        # The stream counts as open only if the server honours the first list that was asked for. The tools come
-        # first, so `hears_of_changes` can rely on an open stream.
-        if not isinstance(honoured, dict) or any(
-            honoured.get(f"{name}ListChanged") for name in self._announced_lists[:1]
-        ):
-            self._subscription.opened()
-        self._subscription.start()
+        elif self._announced_lists:
+            # The stream counts as open only if the server honours the first list that was asked for. The tools come
+            # first, so `hears_of_changes` can rely on an open stream.
+            self._subscription.set_open(bool(honoured.get(f"{self._announced_lists[0]}ListChanged")))
 
     def _report_gap(self) -> None:
         for name in self._announced_lists:

@@ -7,18 +7,25 @@ import asyncio
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from skillrack.model.events import ServerState
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.protocol.errors import RpcError
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.transport_base import MAX_REASON_CHARS, ConnectionLostError, LoginRequiredError, NotSentError
+from skillrack.sources.mcp.transport_base import (
+    MAX_REASON_CHARS,
+    ConnectionLostError,
+    LoginRequiredError,
+    NotSentError,
+    refuses_credentials,
+)
 from skillrack.support.backoff import Backoff
-from skillrack.support.errors import Diagnostic, DiagnosticError, ToolError
+from skillrack.support.errors import Diagnostic, DiagnosticError, ToolError, mask_error
 from skillrack.support.loop import LoopRunner
 from skillrack.support.text import Masker, shorten
 from skillrack.support.threads import resolve_future
@@ -34,6 +41,8 @@ _STABLE_SECONDS = 10.0
 # A tenant's connection that no call has used closes after this long, because a host may add more tenants' servers
 # than it has sockets. The delay leaves time for the prompts and skills, which are listed after the tools.
 _TENANT_UNUSED_SECONDS = 2.0
+# The response to a slow call may still quote a token that has been replaced since.
+_REMEMBERED_TOKENS = 4
 _UNRESPONSIVE = (
     "server_unresponsive",
     "is not responding. It may still be working on an earlier call.",
@@ -41,83 +50,47 @@ _UNRESPONSIVE = (
 )
 
 
-def refuses_credentials(error: BaseException) -> bool:
-    """Whether the error stands for HTTP 401 or 403."""
-    status = error.details.get("status") if isinstance(error, ToolError) else None
-    return isinstance(error, LoginRequiredError) or status in (401, 403)
+def unsent_because(cause: BaseException, reason: str, advice: str | None = None) -> ToolError:
+    """Return the error for a call that was not sent, because a request before it has failed with `cause`."""
+    message = f"The call was not sent: {reason}"
+    if not isinstance(cause, ToolError):
+        return ToolError("unavailable", message, developer_hint=advice)
+    code = cause.code if cause.code in ("denied", "login_required") else "unavailable"
+    return ToolError(code, message, cause.details, cause.hint, developer_hint=advice or cause.developer_hint)
 
 
-def code_for_waiting_call(error: ToolError) -> str:
-    """Return the code for a call that was not sent, because a request before it has failed with `error`."""
-    return error.code if error.code in ("denied", "login_required") else "unavailable"
-
-
-@dataclass(frozen=True)
-class _ConnectionFailure:
-    """A failed start or a lost connection."""
-
-    diagnostic: Diagnostic
-    """For the host. The code, the details and the hint are for a call."""
-    code: str
-    details: dict[str, Any]
-    hint: str | None = None
-    retry_at: float = 0.0
-    """The monotonic time before which the server has asked not to be contacted."""
-
-    @classmethod
-    def from_error(cls, spec: ServerSpec, error: BaseException, stderr: str, *, started: bool) -> Self:
-        code = "server_crashed" if started else "server_start_failed"
-        hint: str | None = "Run its command by hand to see more."
-        if spec.entry.command is None:
-            hint = "Check its address, and that it is up."
-        if isinstance(error, DiagnosticError):
-            code = error.code
-            reason = error.message
-            hint = error.hint or hint
-        elif isinstance(error, ToolError):
-            reason = error.message[:1].lower() + error.message[1:]
-            hint = error.developer_hint or error.hint or hint
-            code = "server_login_required" if isinstance(error, LoginRequiredError) else code
-        elif isinstance(error, TimeoutError):
-            code = "server_start_timeout"
-            reason = f"it gave no answer in {spec.entry.startup_timeout_seconds:g} s"
-            hint = 'Check that it is an MCP server. If it is only slow, raise "startup_timeout_seconds".'
-        elif isinstance(error, RpcError):
-            reason = f"it responded with the error {error}"
-        elif isinstance(error, ConnectionLostError):
-            reason = str(error)
-            hint = error.hint or hint
-        else:
-            reason = f"{type(error).__name__}: {error}"
-        reason = shorten(spec.masker.text(reason), MAX_REASON_CHARS)
-        message = f"{'stopped' if started else 'was not started'}: {reason.rstrip('.')}."
-        if stderr:
-            message += " Its stderr ends:" + "".join(f"\n| {line}" for line in stderr.split("\n"))
-        diagnostic = spec.diagnostic("error", code, message, hint)
-        if not isinstance(error, ToolError):
-            return cls(diagnostic, "unavailable", {})
-        retry_at = time.monotonic() + error.details.get("retry_after", 0)
-        code = code_for_waiting_call(error)
-        return cls(diagnostic, code, error.details, error.hint and spec.masker.text(error.hint), retry_at)
-
-    def call_error(self) -> ToolError:
-        """Return the error for a call that needed the server."""
-        details = self.details
-        if "retry_after" in details:
-            details = details | {"retry_after": max(math.ceil(self.retry_at - time.monotonic()), 0)}
-        message = f"The call was not sent: {self.diagnostic.message}"
-        return ToolError(self.code, message, details, self.hint, developer_hint=self.diagnostic.hint)
+def _diagnose(spec: ServerSpec, error: Exception, stderr: str, *, started: bool) -> Diagnostic:
+    """Explain a failed start or a lost connection to the host."""
+    code = "server_crashed" if started else "server_start_failed"
+    hint = getattr(error, "developer_hint", None) or getattr(error, "hint", None)
+    if isinstance(error, DiagnosticError):
+        code = error.code
+        reason = error.message
+    elif isinstance(error, ToolError):
+        code = "server_login_required" if isinstance(error, LoginRequiredError) else code
+        reason = error.message[:1].lower() + error.message[1:]
+    elif isinstance(error, TimeoutError):
+        code = "server_start_timeout"
+        reason = f"it gave no answer in {spec.entry.startup_timeout_seconds:g} s"
+        hint = 'Check that it is an MCP server. If it is only slow, raise "startup_timeout_seconds".'
+    elif isinstance(error, RpcError):
+        reason = f"it responded with the error {error}"
+    else:
+        reason = str(error) if isinstance(error, ConnectionLostError) else f"{type(error).__name__}: {error}"
+    reason = shorten(spec.masker.text(reason), MAX_REASON_CHARS)
+    message = f"{'stopped' if started else 'was not started'}: {reason.rstrip('.')}."
+    if stderr:
+        message += " Its stderr ends:" + "".join(f"\n| {line}" for line in stderr.split("\n"))
+    usual = "Run its command by hand to see more." if spec.entry.command else "Check its address, and that it is up."
+    return spec.diagnostic("error", code, message, hint or usual)
 
 
 class Connector(ABC):
     """Connects to one server, as often as it is asked to."""
 
-    secrets: Iterable[str] = ()
-    """The credentials that are not in the config: the latest OAuth tokens."""
-
     @abstractmethod
-    def connect(self) -> AbstractAsyncContextManager[Session]:
-        """Open a session. Raises DiagnosticError, ConnectionLostError, RpcError or ToolError."""
+    async def connect(self, stack: AsyncExitStack) -> Session:
+        """Open a session, which closing `stack` ends. Raises DiagnosticError, or one of `REQUEST_ERRORS`."""
 
     def stderr_tail(self) -> str:
         """Return the last lines of the latest process's stderr, masked. A remote server has none."""
@@ -129,6 +102,7 @@ class Supervisor:
     """For the registry's loop only. A call holds it in a `with` block, from before `acquire` until it has its result.
 
     Attributes:
+        tokens: The latest credentials that the config does not hold in this form. The connector adds them.
         diagnostic: Why the server is not working, if it is not.
         has_answered: Set by the caller once the current connection has answered a call.
         was_refused: Whether the latest start or listing got HTTP 401 or 403.
@@ -137,7 +111,7 @@ class Supervisor:
     """
 
     spec: ServerSpec
-    _connector: Connector
+    _new_connector: Callable[["Supervisor"], Awaitable[Connector]]
     _runner: LoopRunner
     _on_connected: Callable[["Supervisor", Session], Awaitable[None]] | None
     """The last step of each start."""
@@ -154,27 +128,33 @@ class Supervisor:
         self.was_refused = False
         self.calls = 0
         self.last_used = 0.0
+        self.tokens: deque[str] = deque(maxlen=_REMEMBERED_TOKENS)
+        self._connector: Connector | None = None
         self._session: Session | None = None
         self._task: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
-        self._waiters: set[asyncio.Future[_ConnectionFailure | None]] = set()
+        self._waiters: set[asyncio.Future[bool]] = set()
+        """Each gets the result True if the start has failed."""
         # Several conditions share this event, so a waiter checks its own condition after it wakes.
         self._wakeup = asyncio.Event()
         self._drain = True
         self._serving = False
         self._was_used = False
-        self._last_failure: _ConnectionFailure | None = None
+        self._failure = ToolError("unavailable", "")
+        """The error for the calls that waited for the latest failed start."""
+        self._retry_at = 0.0
+        """The monotonic time before which the server has asked not to be contacted."""
         self._masked_secrets: tuple[str, ...] = ()
         self._credential_masker = self.spec.credential_masker
 
     @property
     def masker(self) -> Masker:
         """Masks every value that might be secret. For errors and diagnostics."""
-        return self.spec.masker.plus(self._connector.secrets)
+        return self.spec.masker.plus(self.tokens)
 
     def credential_masker(self) -> Masker:
         """Masks only credentials. For successful results."""
-        if self._connector.secrets and (secrets := tuple(self._connector.secrets)) != self._masked_secrets:
+        if self.tokens and (secrets := tuple(self.tokens)) != self._masked_secrets:
             self._masked_secrets = secrets
             self._credential_masker = self.spec.credential_masker.plus(secrets)
         return self._credential_masker
@@ -185,7 +165,7 @@ class Supervisor:
 
     def live(self) -> Session | None:
         session = self._session
-        return session if session and not session.transport.closed.done() else None
+        return session if session and not session.closed.done() else None
 
     async def acquire(self) -> Session:
         """Return the session, after at most one start.
@@ -195,23 +175,28 @@ class Supervisor:
             NotSentError: It started, but has stopped again.
         """
         if self.live() is None and self._stopping is None:
-            if self._last_failure and self._last_failure.retry_at > time.monotonic() + _ON_DEMAND_SECONDS:
-                raise self._last_failure.call_error()
-            waiter: asyncio.Future[_ConnectionFailure | None] = self._runner.loop.create_future()
+            if self._retry_at > time.monotonic() + _ON_DEMAND_SECONDS:
+                raise self._call_error()
+            waiter = self._runner.loop.create_future()
             self._waiters.add(waiter)
             if self._task is None or self._task.done():
                 self._task = self._runner.spawn(self._run())
                 self._set("starting")
             self._wakeup.set()
             try:
-                failure = await waiter
+                if await waiter:
+                    raise self._call_error()
             finally:
                 self._waiters.discard(waiter)
-            if failure:
-                raise failure.call_error()
         if session := self.live():
             return session
         raise NotSentError("it has stopped")
+
+    def _call_error(self) -> ToolError:
+        error = mask_error(self._failure, self.masker)
+        if "retry_after" in error.details:
+            error.details["retry_after"] = max(math.ceil(self._retry_at - time.monotonic()), 0)
+        return error
 
     def __enter__(self) -> Self:
         self.calls += 1
@@ -237,7 +222,7 @@ class Supervisor:
         if self._stopping is None:
             self._stopping = self._runner.spawn(self._wait_until_stopped())
             self._session = None
-            self._release_waiters(None)
+            self._release_waiters(failed=False)
             if self._task and not self._serving:
                 self._task.cancel()
         return self._stopping
@@ -268,18 +253,20 @@ class Supervisor:
                 failures = 0 if was_stable else failures + 1
                 has_ever_started = has_ever_started or started
                 spec = replace(self.spec, masker=self.masker)
-                failure = _ConnectionFailure.from_error(spec, error, self._connector.stderr_tail(), started=started)
-                self._last_failure = failure
+                stderr = self._connector.stderr_tail() if self._connector else ""
+                diagnostic = _diagnose(spec, error, stderr, started=started)
+                self._failure = unsent_because(error, diagnostic.message, diagnostic.hint)
+                self._retry_at = time.monotonic() + self._failure.details.get("retry_after", 0)
                 self.was_refused = refuses_credentials(error)
                 # The host's own remote server is never given up, because it may come back at any time.
                 give_up = failures >= _MAX_FAILURES and (self.spec.entry.command is not None or self.spec.from_tenant)
                 if not started:
-                    self._release_waiters(failure)
-                self._set("restarting" if has_ever_started and not give_up else "failed", failure.diagnostic)
+                    self._release_waiters(failed=True)
+                self._set("restarting" if has_ever_started and not give_up else "failed", diagnostic)
                 if failures <= 1:
                     backoff.reset()
                 delay = max(backoff.next_delay() if failures else 0, 0 if has_ever_started else _ON_DEMAND_SECONDS)
-                await self._back_off(delay, failure.retry_at, until_called=give_up or self.spec.copy_of is not None)
+                await self._back_off(delay, until_called=give_up or self.spec.copy_of is not None)
             else:
                 if not self._waiters:
                     self._set("idle")
@@ -292,7 +279,8 @@ class Supervisor:
         async with AsyncExitStack() as stack:
             stack.callback(setattr, self, "_serving", False)
             async with asyncio.timeout(self.spec.entry.startup_timeout_seconds):
-                session = await stack.enter_async_context(self._connector.connect())
+                self._connector = self._connector or await self._new_connector(self)
+                session = await self._connector.connect(stack)
                 if self._on_connected:
                     await self._on_connected(self, session)
             self.last_used = time.monotonic()
@@ -302,7 +290,7 @@ class Supervisor:
             stack.callback(setattr, self, "_session", None)
             session.closed.add_done_callback(lambda _: self._wakeup.set())
             session.health.on_change = self._wakeup.set
-            self._release_waiters(None)
+            self._release_waiters(failed=False)
             self._set("ready")
             await self._serve(session)
 
@@ -322,13 +310,13 @@ class Supervisor:
             await self._sleep_until(idle_at)
         raise ConnectionLostError(session.closed.result())
 
-    async def _back_off(self, delay: float, not_before: float, *, until_called: bool) -> None:
+    async def _back_off(self, delay: float, *, until_called: bool) -> None:
         began = time.monotonic()
         while True:
             wait = math.inf if until_called else delay
             if self._waiters:
                 wait = min(delay, _ON_DEMAND_SECONDS)
-            deadline = max(began + wait, not_before)
+            deadline = max(began + wait, self._retry_at)
             if time.monotonic() >= deadline:
                 return
             await self._sleep_until(deadline)
@@ -340,9 +328,9 @@ class Supervisor:
             async with asyncio.timeout(None if deadline == math.inf else deadline - time.monotonic()):
                 await self._wakeup.wait()
 
-    def _release_waiters(self, failure: _ConnectionFailure | None) -> None:
+    def _release_waiters(self, *, failed: bool) -> None:
         while self._waiters:
-            resolve_future(self._waiters.pop(), failure)
+            resolve_future(self._waiters.pop(), failed)
 
     def _set(self, state: ServerState, diagnostic: Diagnostic | None = None) -> None:
         self.state = state

@@ -13,9 +13,9 @@ from skillrack.sources.mcp.hints import HintHistory
 from skillrack.sources.mcp.pin_filter import PinFilter
 from skillrack.sources.mcp.requester import Requester
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.supervisor import Supervisor, code_for_waiting_call, refuses_credentials
+from skillrack.sources.mcp.supervisor import Supervisor, unsent_because
 from skillrack.sources.mcp.tool_calls import ToolCaller
-from skillrack.sources.mcp.transport_base import ConnectionLostError, NotSentError
+from skillrack.sources.mcp.transport_base import ConnectionLostError, NotSentError, refuses_credentials
 from skillrack.support.errors import DiagnosticError, ToolError
 
 
@@ -141,11 +141,8 @@ class ToolList:
         self.refresher.expires_at = 0.0
         supervisor.was_refused = refuses_credentials(error)
         self._listener.on_status_changed()
-        message = (
-            f'The call was not sent: the tools of server "{supervisor.spec.id}" may have changed, '
-            f"and could not be listed again ({reason})."
-        )
-        if isinstance(error, ToolError):
-            code = code_for_waiting_call(error)
-            return ToolError(code, message, error.details, error.hint, developer_hint=error.developer_hint)
-        return ToolError("unavailable", message, hint="Retry in a moment.")
+        subject = f'the tools of server "{supervisor.spec.id}"'
+        failure = unsent_because(error, f"{subject} may have changed, and could not be listed again ({reason}).")
+        if not isinstance(error, ToolError):
+            failure.hint = "Retry in a moment."
+        return failure

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from skillrack.model.context import UserKey
 from skillrack.sources.mcp.protocol import jsonrpc, requests
 from skillrack.sources.mcp.protocol.errors import INTERNAL_ERROR, RpcError
 from skillrack.sources.mcp.protocol.jsonrpc import RequestId
@@ -17,6 +16,8 @@ MAX_SERVER_REQUESTS = 100
 """A server's requests beyond this many at once get no response, since each one holds a task."""
 MAX_UNKNOWN_IDS = 10_000
 """A request fails once this many responses with unknown ids have passed it, so that its id cannot be found by trial."""
+
+INITIALIZED = jsonrpc.notification("notifications/initialized", {})
 
 SendRequest = Callable[[str, JsonObject], Awaitable[JsonObject]]
 """Takes a method and its params, and raises what `Transport.request` does."""
@@ -37,6 +38,21 @@ class NotSentError(ConnectionLostError):
 
 class LoginRequiredError(ToolError):
     """The server requires a login that only a person can complete."""
+
+
+REQUEST_ERRORS = (RpcError, ToolError, ConnectionLostError)
+"""What `Transport.request` raises."""
+
+
+def refuses_credentials(error: BaseException) -> bool:
+    """Whether the error stands for HTTP 401 or 403."""
+    status = error.details.get("status") if isinstance(error, ToolError) else None
+    return isinstance(error, LoginRequiredError) or status in (401, 403)
+
+
+def asks_to_wait(error: BaseException) -> bool:
+    """Whether the error stands for HTTP 429, or for a response with `Retry-After`."""
+    return isinstance(error, ToolError) and (error.details.get("status") == 429 or "retry_after" in error.details)
 
 
 def request_too_large() -> ToolError:
@@ -63,37 +79,22 @@ class Transport(Protocol):
                 `details["status"]`, and `details["retry_after"]` in seconds if the server named a delay.
         """
 
-    async def notify(self, method: str, params: JsonObject) -> None:
-        """Send a notification, ahead of all later requests. A failure is ignored."""
+    async def confirm_handshake(self) -> None:
+        """Send `notifications/initialized` ahead of all later requests, unless the transport has done so itself."""
+        return
 
 
 class MessageHandler(Protocol):
-    """What a transport needs of its session."""
+    """Takes the messages that a server sends on its own."""
 
-    async def handle_request(self, method: str, params: JsonObject, related: JsonObject | None = None) -> JsonObject:
-        """Return the result for a request from the server.
+    async def handle_request(self, method: str, params: JsonObject, related: JsonObject | None) -> JsonObject:
+        """Return the result for a request from the server, or raise the RpcError to respond with.
 
-        Args:
-            related: The params of our own request, if this one arrived on that request's response stream.
-
-        Raises:
-            RpcError: The error to respond with.
+        `related` is the params of our own request, if this one arrived on that request's response stream.
         """
 
     def handle_notification(self, method: str, params: JsonObject) -> None:
         """Handle a notification from the server, progress included."""
-
-    def http_headers(self, method: str, params: JsonObject) -> dict[str, str]:
-        """Return the protocol's headers for a message, except the session id. A response has the method ""."""
-
-    def user(self, params: JsonObject) -> UserKey | None:
-        """Return the user on whose behalf we send a request with these params, if there is one."""
-
-    def stream_opened(self) -> None:
-        """The stream for the server's notifications has opened, or opened again."""
-
-    def stream_closed(self) -> None:
-        """That stream has ended or broken, so a notification may be missed and the server may have been replaced."""
 
 
 class Dispatcher:
@@ -127,20 +128,23 @@ class Dispatcher:
             params = {}
         if jsonrpc.is_id(id := message.get("id")):
             # A request with one of our own ids is our request, which the server has echoed.
-            if id not in self.pending:
-                self._receive_request(id, method, params, related)
+            if id not in self.pending and id not in self._handling and len(self._handling) < MAX_SERVER_REQUESTS:
+                task = self._handling[id] = asyncio.create_task(self._respond(id, method, params, related))
+                task.add_done_callback(lambda _: self._handling.pop(id))
         elif method == requests.CANCELLED:
-            if (id := requests.cancelled_id(params)) in self._handling:
-                self._handling[id].cancel()
+            if (cancelled := requests.cancelled_id(params)) in self._handling:
+                self._handling[cancelled].cancel()
             else:
                 # This is one of the two ways in which a server ends a subscription.
-                self.pending.complete(id, RpcError(INTERNAL_ERROR, "The server cancelled the request."))
+                self.pending.complete(cancelled, RpcError(INTERNAL_ERROR, "The server cancelled the request."))
         else:
             self._handler.handle_notification(method, params)
 
-    def close(self) -> None:
-        """Stop handling the server's requests. The transport must complete `pending` itself."""
+    def close(self, reason: str, was_unsent: Callable[[int], bool] = lambda _: False) -> None:
+        """Fail our requests, and stop handling the server's. `was_unsent` says if the server never saw a request."""
         self._closed = True
+        for id in self.pending.ids():
+            self.pending.complete(id, NotSentError(reason) if was_unsent(id) else ConnectionLostError(reason))
         for task in self._handling.values():
             task.cancel()
 
@@ -148,18 +152,11 @@ class Dispatcher:
         self._unknown_ids += 1
         if self._unknown_ids % MAX_UNKNOWN_IDS == 0:
             for id in self._pending_at_last_count:
-                self.pending.complete(
-                    id, unreadable_response(f"is among more than {MAX_UNKNOWN_IDS:,} with unknown ids")
-                )
+                self.pending.complete(id, unreadable_response(f"is among over {MAX_UNKNOWN_IDS:,} with unknown ids"))
             self._pending_at_last_count = self.pending.ids()
             # More unknown ids than abandoned requests means guessing, which would hit a short id in the end.
             if self._unknown_ids - self.pending.abandoned >= MAX_UNKNOWN_IDS:
                 self.pending.widen_ids()
-
-    def _receive_request(self, id: RequestId, method: str, params: JsonObject, related: JsonObject | None) -> None:
-        if id not in self._handling and len(self._handling) < MAX_SERVER_REQUESTS:
-            task = self._handling[id] = asyncio.create_task(self._respond(id, method, params, related))
-            task.add_done_callback(lambda _: self._handling.pop(id))
 
     async def _respond(self, id: RequestId, method: str, params: JsonObject, related: JsonObject | None) -> None:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 from skillrack.model.call import Question
 from skillrack.sources.mcp.protocol.jsonrpc import replace_infinity
+from skillrack.sources.mcp.protocol.metadata import typed_fields
 from skillrack.support import jsondata
 from skillrack.support.jsondata import JsonObject
 
@@ -23,16 +24,10 @@ def supported_modes(capabilities: Any) -> tuple[str, ...]:
     return tuple(mode for mode in MODES if mode in elicitation) or ("form",)
 
 
-def parse_question(server: str, params: JsonObject) -> Question:
-    """Read the params of an elicitation that `server` sent."""
-    schema = replace_infinity(params.get("requestedSchema"), in_definition=True)
-    url = params.get("url")
-    return Question(
-        server,
-        str(params.get("message", "")),
-        schema if isinstance(schema, dict) else None,
-        url if isinstance(url, str) else None,
-    )
+def parse_question(server: str, params: JsonObject, key: str | None) -> Question:
+    """Read the params of an elicitation that `server` sent, from 2026 on under a `key`."""
+    fields = typed_fields(replace_infinity(params, in_definition=True), {"requestedSchema": dict, "url": str})
+    return Question(server, str(params.get("message", "")), fields.get("requestedSchema"), fields.get("url"), key=key)
 
 
 def question_params(question: Question, *, modern: bool) -> JsonObject:
@@ -51,25 +46,19 @@ def answer_result(question: Question, answer: Any) -> JsonObject:
         Exception: The answer has none of the forms that `Elicit` allows.
     """
     fields = (question.requested_schema or {}).get("properties", {})
-    content: Any
     if answer is None or answer is False:
         return {"action": "decline"}
     if answer is True:
-        action = "accept"
-        content = {}
-    elif not isinstance(answer, Mapping):
-        action = answer.action
-        content = answer.content
-    elif answer.get("action") in _ACTIONS and "action" not in fields:
-        action = answer["action"]
-        content = answer.get("content")
-    else:
-        action = "accept"
-        content = answer
+        answer = {}
+    if not isinstance(answer, Mapping):
+        answer = {"action": answer.action, "content": answer.content}
+    elif answer.get("action") not in _ACTIONS or "action" in fields:
+        answer = {"action": "accept", "content": answer}
+    action = answer["action"]
     if action != "accept" or question.url:
         return {"action": action}
     defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
-    return {"action": action, "content": defaults | jsondata.copy(content or {})}
+    return {"action": action, "content": defaults | jsondata.copy(answer.get("content") or {})}
 
 
 class Answer:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,20 +23,13 @@ def extract(meta: Any) -> dict[str, str]:
 @contextmanager
 def continued(received: dict[str, str]) -> Iterator[None]:
     """Make a context from `extract` the parent of the spans and requests inside the block."""
-    token = _RECEIVED.set(received)
-    try:
-        if "opentelemetry.trace" not in sys.modules:
-            yield
-            return
-        from opentelemetry import context, propagate
+    with ExitStack() as stack:
+        stack.callback(_RECEIVED.reset, _RECEIVED.set(received))
+        if "opentelemetry.trace" in sys.modules:
+            from opentelemetry import context, propagate
 
-        attached = context.attach(propagate.extract(received))
-        try:
-            yield
-        finally:
-            context.detach(attached)
-    finally:
-        _RECEIVED.reset(token)
+            stack.callback(context.detach, context.attach(propagate.extract(received)))
+        yield
 
 
 def current() -> dict[str, str] | None:

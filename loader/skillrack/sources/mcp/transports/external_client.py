@@ -1,13 +1,13 @@
 """An `mcp.Client` that the host built, as a server. It keeps its own transport, auth, callbacks and middleware."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from mcp_types import ElicitRequestParams, ElicitResult, Notification, Request
+from mcp_types import ElicitRequestParams, ElicitResult, Request
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_snake
 
@@ -17,7 +17,7 @@ from skillrack.sources.mcp.protocol.errors import RpcError
 from skillrack.sources.mcp.protocol.versions import MODERN_VERSION
 from skillrack.sources.mcp.session import Session
 from skillrack.sources.mcp.supervisor import Connector
-from skillrack.sources.mcp.transport_base import ConnectionLostError, MessageHandler, NotSentError
+from skillrack.sources.mcp.transport_base import ConnectionLostError, MessageHandler, NotSentError, Transport
 from skillrack.support.errors import DiagnosticError, ToolError, sdk_problem
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.threads import resolve_future
@@ -56,19 +56,19 @@ class ExternalClientConnector(Connector):
         self._new_session = new_session
         self._entered = _is_entered(client)
 
-    @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Session]:
+    async def connect(self, stack: AsyncExitStack) -> Session:
         session = self._new_session()
         transport = _ClientTransport(self._client, session)
-        async with transport.running(entered=self._entered):
-            try:
-                version = transport.client.protocol_version
-                capabilities = _to_json(transport.client.server_capabilities)
-                info = ServerInfo(version, capabilities, version == MODERN_VERSION, transport.client.instructions)
-                await session.attach(transport, info)
-                yield session
-            finally:
-                session.close()
+        stack.push_async_callback(transport.stop)
+        if not self._entered:
+            await transport.enter_copy()
+        client = transport.client
+        if not _is_entered(client):
+            raise ConnectionLostError(_CLOSED_BY_HOST)
+        result = {"capabilities": _to_json(client.server_capabilities), "instructions": client.instructions}
+        version = client.protocol_version
+        await session.attach(transport, ServerInfo(version, result, modern=version == MODERN_VERSION))
+        return session
 
 
 def _is_entered(client: Client) -> bool:
@@ -77,38 +77,30 @@ def _is_entered(client: Client) -> bool:
     return False
 
 
-class _ClientTransport:
+class _ClientTransport(Transport):
     def __init__(self, client: Client, handler: MessageHandler) -> None:
-        loop = asyncio.get_running_loop()
         self.client = client
-        self.closed: asyncio.Future[str] = loop.create_future()
-        self._opened: asyncio.Future[Exception | None] = loop.create_future()
+        self.closed = asyncio.Future()
         self._handler = handler
         self._host_message_handler = client.message_handler
+        self._scope = anyio.CancelScope()
+        self._holder: asyncio.Task[None] | None = None
 
-    @asynccontextmanager
-    async def running(self, *, entered: bool) -> AsyncIterator[None]:
-        if entered:
-            if not _is_entered(self.client):
-                raise ConnectionLostError(_CLOSED_BY_HOST)
-            try:
-                yield
-            finally:
-                self._close("it was stopped")
-            return
+    async def enter_copy(self) -> None:
+        """Replace `client` with a copy that stays entered until `stop`."""
+        opened: asyncio.Future[Exception | None] = asyncio.Future()
         # The client gets a task of its own, because it cancels the task that entered it when it fails.
-        scope = anyio.CancelScope()
-        task = asyncio.create_task(self._hold_open(scope))
-        try:
-            if error := await self._opened:
-                raise error
-            yield
-        finally:
-            self._close("it was stopped")
-            scope.cancel()
-            await asyncio.wait([task], timeout=_STOP_SECONDS)
+        self._holder = asyncio.create_task(self._hold_open(opened))
+        if error := await opened:
+            raise error
 
-    async def _hold_open(self, scope: anyio.CancelScope) -> None:
+    async def stop(self) -> None:
+        self._close("it was stopped")
+        if self._holder:
+            self._scope.cancel()
+            await asyncio.wait([self._holder], timeout=_STOP_SECONDS)
+
+    async def _hold_open(self, opened: asyncio.Future[Exception | None]) -> None:
         failure: Exception = ConnectionLostError("it closed the connection")
         try:
             self.client = replace(
@@ -118,9 +110,9 @@ class _ClientTransport:
                 # The checkpoint checks results itself, and faster.
                 validate_tool_results=False,
             )
-            with scope:
+            with self._scope:
                 async with self.client:
-                    resolve_future(self._opened, None)
+                    resolve_future(opened, None)
                     await anyio.sleep_forever()
         except Exception as error:
             while isinstance(error, ExceptionGroup):
@@ -130,7 +122,7 @@ class _ClientTransport:
             if isinstance(error, MCPError):
                 failure = RpcError(error.code, error.message, error.data)
         finally:
-            resolve_future(self._opened, failure)
+            resolve_future(opened, failure)
             self._close(str(failure).rstrip("."))
 
     def _close(self, reason: str) -> ConnectionLostError:
@@ -159,11 +151,6 @@ class _ClientTransport:
         finally:
             _CURRENT_PARAMS.reset(token)
 
-    async def notify(self, method: str, params: JsonObject) -> None:
-        notification: Any = Notification[Any, str](method=method, params=params)
-        with suppress(MCPError):
-            await self.client.session.send_notification(notification)
-
     async def _send(self, method: str, params: JsonObject) -> JsonObject:
         """Uses the client's own method where that does more than send the request."""
         progress_token = requests.progress_token(params)
@@ -178,17 +165,15 @@ class _ClientTransport:
         if method == "tools/list":
             return _to_json(await self.client.list_tools(cursor=params.get("cursor"), cache_mode="refresh"))
         # The client writes its own envelope and progress token.
-        meta: Any = trace.extract(params.get("_meta"))
+        meta: Any = trace.extract(params.get("_meta")) or None
         if method == "tools/call":
-            result = await self.client.call_tool(
-                params["name"], params["arguments"], None, on_progress, meta=meta or None
-            )
+            result = await self.client.call_tool(params["name"], params["arguments"], None, on_progress, meta=meta)
             return _to_json(result)
         if method == "prompts/get":
-            return _to_json(await self.client.get_prompt(params["name"], params["arguments"], meta=meta or None))
+            return _to_json(await self.client.get_prompt(params["name"], params["arguments"], meta=meta))
         if method == "resources/read":
-            return _to_json(await self.client.read_resource(params["uri"], meta=meta or None, cache_mode="refresh"))
-        request = Request[Any, str](method=method, params=params | {"_meta": meta})
+            return _to_json(await self.client.read_resource(params["uri"], meta=meta, cache_mode="refresh"))
+        request = Request[Any, str](method=method, params=params | {"_meta": meta or {}})
         raw: JsonObject = await self.client.session.send_request(request, _JSON_OBJECT, progress_callback=on_progress)
         return raw
 

@@ -7,12 +7,13 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from skillrack.sources.mcp.protocol import jsonrpc
 from skillrack.sources.mcp.protocol.requests import NOT_CANCELLABLE, cancellation
 from skillrack.sources.mcp.transport_base import (
-    ConnectionLostError,
+    INITIALIZED,
     Dispatcher,
     MessageHandler,
     NotSentError,
@@ -60,21 +61,17 @@ class StdioTransport(ChildProcess):
         if self._ending or self.stdin.is_closing():
             raise NotSentError(await asyncio.shield(self.closed))
         id, future = self._pending.add()
-        try:
-            body = b'{"jsonrpc":"2.0","params":' + jsonrpc.encode(params)
-            self._queue.put(id, body, b',"id":%d,"method":"%b"}\n' % (id, method.encode()), self._in_flight > 0)
-        except BaseException:
-            self._pending.discard(id)
-            raise
-        # A write to a dead server fails immediately.
-        if self.stdin.is_closing():
-            self._pending.discard(id)
-            raise NotSentError(await asyncio.shield(self.closed))
         self._in_flight += 1
         try:
+            body = b'{"jsonrpc":"2.0","params":' + jsonrpc.encode(params)
+            self._queue.put(id, body, b',"id":%d,"method":"%b"}\n' % (id, method.encode()), self._in_flight > 1)
+            # A write to a dead server fails immediately.
+            if self.stdin.is_closing():
+                raise NotSentError(await asyncio.shield(self.closed))
             outcome: JsonObject | Exception = await future
-        except asyncio.CancelledError:
-            if self._pending.discard(id) and not self._queue.withdraw(id) and method not in NOT_CANCELLABLE:
+        except BaseException as error:
+            is_running = self._pending.discard(id) and not self._queue.withdraw(id)
+            if is_running and isinstance(error, asyncio.CancelledError) and method not in NOT_CANCELLABLE:
                 self._send_message(cancellation(id))
             raise
         finally:
@@ -83,8 +80,8 @@ class StdioTransport(ChildProcess):
             raise outcome
         return outcome
 
-    async def notify(self, method: str, params: JsonObject) -> None:
-        self._send_message(jsonrpc.notification(method, params))
+    async def confirm_handshake(self) -> None:
+        self._send_message(INITIALIZED)
 
     def has_read_input(self) -> bool:
         """Whether the server has read all that was written to its stdin. True where the system cannot tell."""
@@ -139,9 +136,8 @@ class StdioTransport(ChildProcess):
         reason = reason or self.how_it_ended()
         # `closed` completes first, so that a task which is woken by a failed call finds the connection closed.
         self.closed.set_result(reason)
-        for id in self._pending.ids():
-            self._pending.complete(id, (NotSentError if self._queue.withdraw(id) else ConnectionLostError)(reason))
-        self._dispatcher.close()
+        # A process that could not be spawned has no queue, and no requests either.
+        self._dispatcher.close(reason, lambda id: self._queue.withdraw(id))
 
     def _reject_response(self, id: int, reason: str) -> None:
         self._pending.complete(id, unreadable_response(reason))
@@ -158,10 +154,8 @@ class _WriteQueue:
         # Pause at the first byte that the pipe does not take: what the transport holds cannot be withdrawn.
         pipe.set_write_buffer_limits(high=0)
         self._waiting: OrderedDict[Hashable, tuple[bytes, bytes]] = OrderedDict()
+        """The body and the ending of each message. The body of one that is half written is empty."""
         self._size = 0
-        self._half_written: tuple[Hashable, bytes] | None = None
-        self._batch: dict[Hashable, bytes] = {}
-        self._batch_size = 0
         self.paused = False
 
     def put(self, key: Hashable, body: bytes, ending: bytes, more_may_follow: bool = False) -> None:
@@ -170,15 +164,7 @@ class _WriteQueue:
         With `more_may_follow`, the small messages of this iteration of the loop share one system call. Concurrent
         calls need that to reach four times the rate of the SDK's client.
         """
-        if more_may_follow and not self.paused and self._batch_size + len(body) < _LARGE_BYTES:
-            if not self._batch:
-                asyncio.get_running_loop().call_soon(self._write_batch)
-            self._batch[key] = body + ending
-            self._batch_size += len(body)
-            return
-        if self._batch:
-            self._write_batch()
-        if not self.paused and len(body) < _LARGE_BYTES:
+        if not (more_may_follow or self.paused or self._waiting) and len(body) < _LARGE_BYTES:
             self._pipe.write(body + ending)
             return
         if len(body) > limits.MESSAGE_BYTES:
@@ -189,37 +175,34 @@ class _WriteQueue:
             raise ToolError("unavailable", message, hint="The call was not sent. Try again later.")
         self._waiting[key] = body, ending
         self._size += len(body)
-        self.flush()
+        if not more_may_follow or self._size >= _LARGE_BYTES:
+            self.flush()
+        elif len(self._waiting) == 1:
+            asyncio.get_running_loop().call_soon(self.flush)
 
     def withdraw(self, key: Hashable) -> bool:
-        """Remove a message from the queue. Return True if the server will never see it."""
-        if self._batch.pop(key, None):
-            return True
-        if self._half_written and self._half_written[0] == key:
-            self._half_written = None, _WITHDRAWN_ENDING
-            return True
+        """Remove a message from the queue. Return True if the server will never act on it."""
         if key not in self._waiting:
             return False
-        self._size -= len(self._waiting.pop(key)[0])
+        if self._waiting[key][0]:
+            self._size -= len(self._waiting.pop(key)[0])
+        else:
+            self._waiting[key] = b"", _WITHDRAWN_ENDING
         return True
 
-    def _write_batch(self) -> None:
-        if self._batch and not self._pipe.is_closing():
-            self._pipe.write(b"".join(self._batch.values()))
-        # A write to a dead server closes the pipe. The messages then stay, so that `withdraw` finds them unsent.
-        if not self._pipe.is_closing():
-            self._batch.clear()
-            self._batch_size = 0
-
     def flush(self) -> None:
-        while not self.paused and not self._pipe.is_closing():
-            if self._half_written:
-                _, data = self._half_written
-                self._half_written = None
-            elif self._waiting:
-                key, (data, ending) = self._waiting.popitem(last=False)
-                self._size -= len(data)
-                self._half_written = key, ending
-            else:
+        while self._waiting and not self.paused and not self._pipe.is_closing():
+            if self._size < _LARGE_BYTES:
+                self._pipe.write(b"".join(chain.from_iterable(self._waiting.values())))
+                # A write to a dead server closes the pipe. The messages then stay, so `withdraw` finds them unsent.
+                if not self._pipe.is_closing():
+                    self._waiting.clear()
+                    self._size = 0
                 return
-            self._pipe.write(data)
+            key, (body, ending) = next(iter(self._waiting.items()))
+            if body:
+                self._waiting[key] = b"", ending
+            else:
+                del self._waiting[key]
+            self._size -= len(body)
+            self._pipe.write(body or ending)

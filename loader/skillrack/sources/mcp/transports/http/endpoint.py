@@ -1,18 +1,26 @@
 """HTTP requests to one server: its headers and credentials, redirects and `Retry-After`."""
 
+import os
 import time
 from base64 import b64encode
+from collections import deque
+from contextlib import AsyncExitStack
+from importlib import import_module
 from math import ceil
+from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from aiohttp import ClientResponse
 from yarl import URL
 
 from skillrack.sources.config.spec import ServerSpec
-from skillrack.sources.mcp.transports.http.credentials import Credentials
-from skillrack.sources.mcp.transports.http.network import USER_AGENT, HttpClient, is_same_origin, parse_url
+from skillrack.sources.mcp.transports.http.logins import has_static_credentials, login_folder, unauthorized
+from skillrack.sources.mcp.transports.http.network import USER_AGENT, ConnectionPool, is_same_origin, parse_url
 from skillrack.sources.mcp.transports.http.refusal import Refusal
 from skillrack.support.errors import DiagnosticError, ToolError
+
+if TYPE_CHECKING:
+    from skillrack.sources.mcp.transports.http.oauth import OAuth
 
 _MAX_REDIRECTS = 20
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -21,24 +29,35 @@ _REDIRECTS_THAT_KEEP_THE_METHOD = (307, 308)
 
 
 class Endpoint:
-    """Sends requests to one server, with its headers and credentials."""
+    """Sends requests to one server. `oauth` is given for one user's own login.
 
-    def __init__(self, spec: ServerSpec, client: HttpClient, credentials: Credentials) -> None:
+    `tokens` receives the latest credentials that the config does not hold in this form, for masking.
+    """
+
+    def __init__(self, spec: ServerSpec, pool: ConnectionPool, tokens: deque[str], oauth: "OAuth | None") -> None:
         try:
             self.url = parse_url(spec.entry.url or "")
         except ValueError:
             raise DiagnosticError("server_invalid", 'its "url" is not a valid address.') from None
-        self.from_tenant = spec.from_tenant
-        self._client = client
-        self._credentials = credentials
+        self.spec = spec
+        self._pool = pool
+        self._tokens = tokens
+        self._oauth = oauth
+        # The host's login never stands in for a user, unless "auth" says so.
+        may_use_login = not spec.from_tenant and not spec.copy_of and not has_static_credentials(spec)
+        self._login_folder = str(login_folder(spec)) if may_use_login else None
         self._headers = {"user-agent": USER_AGENT}
         if userinfo := urlsplit(spec.entry.url or "").netloc.rpartition("@")[0]:
             name, _, password = userinfo.partition(":")
             self._headers["authorization"] = f"Basic {b64encode(unquote_to_bytes(f'{name}:{password}')).decode()}"
-            credentials.remember(self._headers["authorization"])
+            self._remember(self._headers["authorization"])
         self._headers |= {name.lower(): value for name, value in spec.entry.headers.items()}
         self._throttled_by: Refusal | None = None
         self._throttled_until = 0.0
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        """Begin a connection with no cookies, which closing `stack` ends."""
+        self._client = await stack.enter_async_context(self._pool.client(self.spec.entry))
 
     def check_retry_after(self) -> None:
         """Raise ToolError if the server has asked us to wait, and that time has not passed."""
@@ -66,17 +85,22 @@ class Endpoint:
             headers.pop("authorization", None)
             if authorization:
                 headers["authorization"] = authorization
-                self._credentials.remember(authorization)
+                self._remember(authorization)
             return await self._follow_redirects(method, url, headers, body)
 
-        if oauth := await self._credentials.oauth():
-            response = await oauth.send(send_with_token)
+        # Configs written for other MCP clients do not say that a server uses OAuth, and a login may appear at any time.
+        has_login = self._oauth is None and self._login_folder and os.access(self._login_folder, os.F_OK)
+        if self._oauth is None and (self.spec.entry.auth or has_login):
+            module = await self._pool.threads.run(import_module, f"{__package__}.oauth")
+            self._oauth = self._oauth or module.OAuth(module.OAuthClient(self.spec, self._pool, self._pool.threads))
+        if self._oauth:
+            response = await self._oauth.send(send_with_token)
         else:
             response = await self._follow_redirects(method, url, headers, body)
         if not isinstance(response, Refusal):
             return response
         if response.status == 401:
-            raise self._credentials.unauthorized(response.reason)
+            raise unauthorized(self.spec, response.reason)
         # A server may limit only its streams, and that must not stop the calls.
         if response.retry_after and method == "POST":
             self._throttled_by = response
@@ -84,7 +108,11 @@ class Endpoint:
         return response
 
     async def read_refusal(self, response: ClientResponse) -> Refusal:
-        return await Refusal.read(response, self._credentials.masker())
+        return await Refusal.read(response, self.spec.masker.plus(self._tokens))
+
+    def _remember(self, authorization: str) -> None:
+        if (token := authorization.rpartition(" ")[2]) not in self._tokens:
+            self._tokens.append(token)
 
     async def _follow_redirects(
         self, method: str, url: URL, headers: dict[str, str], body: bytes | None

@@ -10,6 +10,7 @@ from platformdirs import user_state_path
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.transport_base import LoginRequiredError
 from skillrack.support import jsondata
+from skillrack.support.errors import ToolError
 
 # The version of the stored format. A later version gets its own folder, so neither misreads the other.
 _FOLDER_NAME = "logins-v1"
@@ -47,3 +48,14 @@ def login_required(spec: ServerSpec, reason: str, missing_scopes: Sequence[str] 
         command += f" --scope {shlex.quote(' '.join(missing_scopes))}"
         message = f"The server requires a login with more scopes{reason}."
     return LoginRequiredError("unavailable", message, details, f"Run `{command}`.")
+
+
+def unauthorized(spec: ServerSpec, reason: str) -> ToolError:
+    """The error for a 401 to a request that was sent without OAuth, given its `Refusal.reason`."""
+    if spec.copy_of:
+        message = f"The server did not accept this user's credentials (HTTP 401){reason}."
+        return ToolError("denied", message, {"status": 401}, "Ask the user to sign in again.")
+    if has_static_credentials(spec):
+        message = f"The server did not accept the Authorization header (HTTP 401){reason}."
+        return ToolError("unavailable", message, {"status": 401}, developer_hint='Renew the token in its "headers".')
+    return login_required(spec, reason)

@@ -5,6 +5,7 @@ import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache
 from io import BytesIO
 from typing import Any
@@ -102,7 +103,7 @@ class ConnectionPool:
     """The sockets to one server. Its users share them, so that a new user needs no TLS handshake and no buffers."""
 
     def __init__(self, threads: ThreadPool, guard: AddressGuard | None = None) -> None:
-        self._threads = threads
+        self.threads = threads
         self._guard = guard
         self._connector: _Connector | None = None
         self._open_clients = 0
@@ -110,7 +111,7 @@ class ConnectionPool:
     @asynccontextmanager
     async def client(self, entry: ServerEntry) -> AsyncIterator["HttpClient"]:
         """Open a client with cookies of its own. The sockets are closed when the last client is."""
-        connector = self._connector or (_GuardedConnector(self._guard, self._threads) if self._guard else _Connector())
+        connector = self._connector or (_GuardedConnector(self._guard, self.threads) if self._guard else _Connector())
         self._connector = connector
         self._open_clients += 1
         try:
@@ -123,7 +124,7 @@ class ConnectionPool:
                 max_line_size=_MAX_HEADER_BYTES,
                 max_field_size=_MAX_HEADER_BYTES,
             ) as session:
-                yield HttpClient(session, entry, connector.proxy_variables, self._threads)
+                yield HttpClient(session, entry, connector.proxy_variables, self.threads)
         finally:
             self._open_clients -= 1
             if not self._open_clients:
@@ -131,21 +132,15 @@ class ConnectionPool:
                 await connector.close()
 
 
+@dataclass
 class HttpClient:
     """Sends single requests. It follows no redirect, and adds no credentials but the entry's client certificate."""
 
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        entry: ServerEntry,
-        proxy_variables: Mapping[str, str],
-        threads: ThreadPool,
-    ) -> None:
-        self._session = session
-        self._entry = entry
-        self._proxy_variables = proxy_variables
-        self._threads = threads
-        self._options_by_origin: dict[tuple[str, str], dict[str, Any]] = {}
+    _session: aiohttp.ClientSession
+    _entry: ServerEntry
+    _proxy_variables: Mapping[str, str]
+    _threads: ThreadPool
+    _options_by_origin: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
 
     async def send(
         self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None = None
@@ -162,9 +157,7 @@ class HttpClient:
         # aiohttp warns about a large body in bytes, which it would write without letting the loop run.
         data = BytesIO(body) if body and len(body) > limits.MIB else body
         try:
-            return await self._session.request(
-                method, url, headers=headers, data=data, allow_redirects=False, **options
-            )
+            return await self._session.request(method, url, headers=headers, data=data, **options)
         except aiohttp.InvalidURL:
             raise UnreachableError("its address is not valid") from None
         except UnreachableError as error:
@@ -182,9 +175,10 @@ class HttpClient:
         except ValueError:
             reason = "the proxy in the environment is not an http:// or https:// address"
             raise UnreachableError(reason, proxy_hint(url)) from None
-        if url.scheme != "https" and not (proxy and proxy.scheme == "https"):
-            return {"proxy": proxy}
-        return {"proxy": proxy, "ssl": await self._threads.run(_tls_context, self._certificate_for(url))}
+        options: dict[str, Any] = {"proxy": proxy, "allow_redirects": False}
+        if url.scheme == "https" or (proxy and proxy.scheme == "https"):
+            options["ssl"] = await self._threads.run(_tls_context, self._certificate_for(url))
+        return options
 
     def _certificate_for(self, url: URL) -> ClientCertificate | None:
         """A server chooses where OAuth requests go, so only the origins that the entry names get the certificate."""
@@ -239,10 +233,8 @@ class _Connector(aiohttp.TCPConnector):
                 connection = await super().connect(req, traces, timeout)
             except NETWORK_ERRORS as error:
                 raise _unreachable(error) from None
-            if connection.protocol not in self._used:
+            if connection.protocol not in self._used or not _is_stale(connection):
                 self._used.add(connection.protocol)
-                return connection
-            if not _is_stale(connection):
                 return connection
             connection.close()
 

@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
+from typing import Literal
 
 import aiohttp
 import httpx2
@@ -20,7 +21,7 @@ from skillrack.sources.mcp.transports.http.oauth_client import LOGIN_ID, OAuthCl
 from skillrack.sources.mcp.transports.http.proxies import proxy_hint
 from skillrack.sources.mcp.transports.http.refusal import Refusal, quoted, reason_in
 from skillrack.support.errors import DiagnosticError, ToolError
-from skillrack.support.text import printable, shorten
+from skillrack.support.text import printable, replace_surrogates, shorten
 
 # isort: split
 # This import comes last, because `oauth_client` explains an SDK that is too old.
@@ -44,9 +45,11 @@ _HINTS = {
     "invalid_scope": 'Set "scope" in "auth" to scopes that the provider allows this client.',
 }
 
+_flow_of: ContextVar[Literal["host", "user"] | None] = ContextVar("skillrack_oauth_flow", default=None)
 # The SDK logs why a refresh or a revocation has failed, and a user's errors are for that user alone.
-_is_for_user = ContextVar("skillrack_oauth_user", default=False)
-logging.getLogger("mcp.client.oauth").addFilter(lambda record: not _is_for_user.get())
+logging.getLogger("mcp.client.oauth").addFilter(lambda record: _flow_of.get() != "user")
+# httpx2 logs the URL of each request, and a server's URL may hold a key. The host's own requests are still logged.
+logging.getLogger("httpx2").addFilter(lambda record: _flow_of.get() is None)
 
 
 class OAuth:
@@ -58,7 +61,6 @@ class OAuth:
         """Names the login that `is_logged_in` has found."""
         self._user = user
         self._spec = client.spec
-        self._url = client.spec.entry.url or ""
         self._authorization: str | None = None
         self._reuse_until = 0.0
         self._last_error: sdk.OAuthError | None = None
@@ -67,7 +69,7 @@ class OAuth:
         """Call `attempt` with the Authorization header, and again with a new token if the server rejects that one."""
         if self._authorization and time.monotonic() < self._reuse_until:
             response = await attempt(self._authorization)
-            if response.status < 400 or not sdk.Challenge.from_response(_for_sdk(response), self._url):
+            if response.status < 400 or not sdk.Challenge.from_response(_for_sdk(response), self.client.url):
                 return response
             self._authorization = None
         return await self._run_flow(attempt)
@@ -83,16 +85,15 @@ class OAuth:
             raise DiagnosticError("server_invalid", "it sends an Authorization header.", hint)
         # Asking in the form of a server's challenge makes the SDK keep the scopes that were granted earlier.
         params = {"error": "insufficient_scope", "scope": " ".join(scopes)}
-        challenge = sdk.Challenge(server_url=self._url, params=params) if scopes else None
-        with self._translate_errors():
-            await sdk.authorize_in_browser(await self.client.auth(None), challenge)
+        challenge = sdk.Challenge(server_url=self.client.url, params=params) if scopes else None
+        async with self._sdk_auth() as auth:
+            await sdk.authorize_in_browser(auth, challenge)
 
     async def begin_login(self, redirect_uri: str) -> str:
         """Return the address at which the user authorizes us."""
         if not _is_https_or_loopback(redirect_uri):
             raise ValueError("redirect_uri must be an https address, or an http address on loopback.")
-        with self._translate_errors():
-            auth = await self.client.auth(self._user)
+        async with self._sdk_auth() as auth:
             # The SDK lets only the same session finish a login, which tells `finish_login` the login's server.
             request = await auth.start_authorization(session_id=self._spec.id, redirect_uri=redirect_uri)
         if not _is_https_or_loopback(request.url):
@@ -101,8 +102,7 @@ class OAuth:
 
     async def finish_login(self, callback_url: str) -> bool:
         """Store the user's tokens. Return False if that login was begun for another server."""
-        with self._translate_errors():
-            auth = await self.client.auth(self._user)
+        async with self._sdk_auth() as auth:
             try:
                 result = await auth.finish_authorization(callback_url, session_id=self._spec.id)
             except sdk.AuthorizationFailedError as error:
@@ -116,48 +116,46 @@ class OAuth:
 
     async def is_logged_in(self) -> bool:
         """Whether the stored tokens are valid or can be refreshed, as far as is known without a request."""
-        with self._translate_errors():
-            auth = await self.client.auth(self._user)
+        async with self._sdk_auth() as auth:
             tokens = await auth.get_tokens()
             self.login_id = tokens.extra.get(LOGIN_ID) if tokens else None
             return tokens is not None and (await auth.status()).state == "authorized"
 
     async def logout(self) -> None:
         """Delete the stored tokens, and ask the authorization server to revoke them."""
-        with self._translate_errors():
-            auth = await self.client.auth(self._user)
+        async with self._sdk_auth() as auth:
             await auth.delete_tokens()
 
     async def _run_flow(self, attempt: _Attempt) -> aiohttp.ClientResponse | Refusal:
-        with self._translate_errors():
-            auth = await self.client.auth(self._user)
-            # The SDK's flow only sets the header and reads the challenge, so it needs neither body.
-            async with aclosing(auth.async_auth_flow(httpx2.Request("POST", self._url))) as flow:
-                request = await anext(flow)
-                while True:
-                    authorization = request.headers.get("Authorization")
-                    # A server that also serves anonymous callers must not get the calls of a user who has logged out.
-                    if self._user and authorization is None:
-                        raise login_required(self._spec, "")
-                    reuse_until = time.monotonic() + _REUSE_SECONDS
-                    response = await attempt(authorization)
-                    try:
-                        request = await flow.asend(_for_sdk(response))
-                    except StopAsyncIteration:
-                        self._authorization = authorization
-                        self._reuse_until = reuse_until
-                        return response
-                    except sdk.OAuthError as error:
-                        # If the provider has refused nothing, the server's own reason is the best one.
-                        if isinstance(response, Refusal) and error.reason in _REFUSED_BY_THE_SERVER:
-                            error.description = response.reason.removeprefix(": ")
-                        raise
+        # The SDK's flow only sets the header and reads the challenge, so it needs neither body.
+        request = httpx2.Request("POST", self.client.url)
+        async with self._sdk_auth() as auth, aclosing(auth.async_auth_flow(request)) as flow:
+            request = await anext(flow)
+            while True:
+                authorization = request.headers.get("Authorization")
+                # A server that also serves anonymous callers must not get the calls of a user who has logged out.
+                if self._user and authorization is None:
+                    raise login_required(self._spec, "")
+                reuse_until = time.monotonic() + _REUSE_SECONDS
+                response = await attempt(authorization)
+                try:
+                    request = await flow.asend(_for_sdk(response))
+                except StopAsyncIteration:
+                    self._authorization = authorization
+                    self._reuse_until = reuse_until
+                    return response
+                except sdk.OAuthError as error:
+                    # If the provider has refused nothing, the server's own reason is the best one.
+                    if isinstance(response, Refusal) and error.reason in _REFUSED_BY_THE_SERVER:
+                        error.description = response.reason.removeprefix(": ")
+                    raise
 
-    @contextmanager
-    def _translate_errors(self) -> Iterator[None]:
-        token = _is_for_user.set(self._user is not None)
+    @asynccontextmanager
+    async def _sdk_auth(self) -> AsyncIterator[sdk.UserAuth]:
+        """Give the SDK's object for this login. Inside the block, its logs are filtered and its errors become ours."""
+        token = _flow_of.set("user" if self._user else "host")
         try:
-            yield
+            yield await self.client.auth(self._user)
         except sdk.OAuthError as error:
             # Until the SDK tries again, it repeats its last error without the details.
             is_repeat = not (error.description or error.response or error.__cause__)
@@ -165,7 +163,7 @@ class OAuth:
                 self._last_error = error
             raise _translate(self._last_error, self._spec) from None
         finally:
-            _is_for_user.reset(token)
+            _flow_of.reset(token)
 
 
 def _is_https_or_loopback(address: str) -> bool:
@@ -176,9 +174,7 @@ def _is_https_or_loopback(address: str) -> bool:
 def _for_sdk(response: aiohttp.ClientResponse | Refusal) -> httpx2.Response:
     """The SDK only looks for a challenge, so it gets no other refusal."""
     if isinstance(response, Refusal) and response.status in (401, 403):
-        return httpx2.Response(
-            response.status, headers={"WWW-Authenticate": response.challenge.encode(errors="replace").decode()}
-        )
+        return httpx2.Response(response.status, headers={"WWW-Authenticate": replace_surrogates(response.challenge)})
     return httpx2.Response(200)
 
 

@@ -1,12 +1,9 @@
 """Sets up the MCP SDK's OAuth client for one server: its settings, its store and its requests."""
 
-import logging
 import secrets
 import time
 from collections.abc import Sequence
-from contextvars import ContextVar
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 from urllib.parse import parse_qsl
 
 import httpx2
@@ -50,23 +47,21 @@ _SECRET_PARAMETERS = ("code", "code_verifier", "refresh_token", "client_assertio
 # The SDK reads no more of an OAuth response than this.
 _MAX_BODY_BYTES = 256 * limits.KIB
 
-# httpx2 logs the URL of each request, and a server's URL may hold a key. The host's own requests are still logged.
-_is_our_request = ContextVar("skillrack_oauth_request", default=False)
-logging.getLogger("httpx2").addFilter(lambda record: not _is_our_request.get())
 
-
+@dataclass(eq=False)
 class OAuthClient:
-    """All logins to one server share it. `store` keeps those of a host's users."""
+    """All logins to one server share it."""
 
-    def __init__(
-        self, spec: ServerSpec, pool: ConnectionPool, threads: ThreadPool, store: sdk.OAuthStore | None = None
-    ) -> None:
-        self.spec = spec
-        self._url = spec.entry.url or ""
-        self._pool = pool
-        self._threads = threads
-        self._store = store
-        self._app: sdk.OAuthApp | None = None
+    spec: ServerSpec
+    _pool: ConnectionPool
+    _threads: ThreadPool
+    _store: sdk.OAuthStore | None = None
+    """Keeps the logins of a host's users."""
+    _app: sdk.OAuthApp | None = None
+
+    @property
+    def url(self) -> str:
+        return self.spec.entry.url or ""
 
     async def auth(self, user: UserKey | None) -> sdk.UserAuth:
         """Return the SDK's object for a user's login, or for the host's. Raises DiagnosticError or sdk.OAuthError."""
@@ -79,7 +74,7 @@ class OAuthClient:
             self._app = self._app or app
         # A tenant that adds the URL of one of the host's servers must not get the logins to that.
         account = "tenant" if user and self.spec.from_tenant else None
-        return self._app.auth(self._url, user_id=jsondata.digest(user) if user else _USER_ID, account=account)
+        return self._app.auth(self.url, user_id=jsondata.digest(user) if user else _USER_ID, account=account)
 
     async def _configure(self) -> sdk.OAuthApp:
         client = self.spec.entry.auth
@@ -94,6 +89,10 @@ class OAuthClient:
             skip_issuer_metadata_validation=bool(client.issuer),
         )
         if client.grant == "client_credentials":
+            if bool(client.client_secret) == bool(client.private_key):
+                message = 'its "auth" needs either "client_secret" or "private_key".'
+                hint = 'Give one of the two, or "grant": "authorization_code" for a login.'
+                raise DiagnosticError("server_invalid", message, hint)
             registered = await self._registered_client(client)
             settings = replace(
                 settings,
@@ -129,16 +128,16 @@ class OAuthClient:
             _CLIENT_NAME,
             store=store,
             client_metadata_url=metadata_url,
-            server_settings={self._url: settings} if settings else None,
+            server_settings={self.url: settings} if settings else None,
             steps=_Steps(self.spec.entry),
-            http_client_factory=lambda: _PooledClient(self._pool, self.spec.entry),
+            http_client_factory=self._new_http_client,
         )
 
+    def _new_http_client(self) -> httpx2.AsyncClient:
+        transport = _PoolTransport(self._pool, self.spec.entry)
+        return httpx2.AsyncClient(transport=transport, trust_env=False, headers={"User-Agent": USER_AGENT})
+
     async def _registered_client(self, client: ClientCredentials) -> sdk.RegisteredClient:
-        if client.grant == "client_credentials" and bool(client.client_secret) == bool(client.private_key):
-            message = 'its "auth" needs either "client_secret" or "private_key".'
-            hint = 'Give one of the two, or "grant": "authorization_code" for a login.'
-            raise DiagnosticError("server_invalid", message, hint)
         signer = None
         if client.private_key:
             signer = SignedJWTParameters(
@@ -159,7 +158,7 @@ class OAuthClient:
         if self.spec.from_tenant:
             # A tenant leaves no file behind, so its issuer is fixed only until the server is added again.
             return await self._discover_issuer()
-        path = login_folder(self.spec).parent / f"issuer-{jsondata.digest([self._url, client.client_id])[:32]}"
+        path = login_folder(self.spec).parent / f"issuer-{jsondata.digest([self.url, client.client_id])[:32]}"
         try:
             return (await self._threads.run(read_bounded, path, _MAX_ISSUER_BYTES))[0].decode()
         except FileNotFoundError:
@@ -170,7 +169,7 @@ class OAuthClient:
             return issuer
 
     async def _discover_issuer(self) -> str:
-        discovery = await self._new_app(sdk.InMemoryOAuthStore()).auth(self._url, user_id=_USER_ID).discover()
+        discovery = await self._new_app(sdk.InMemoryOAuthStore()).auth(self.url, user_id=_USER_ID).discover()
         return discovery.authorization_server.issuer
 
 
@@ -228,24 +227,12 @@ class _Steps(sdk.OAuthSteps):
         return await super().refresh(ctx, tokens, **params | scope | {"resource": None})
 
 
-class _PooledClient(httpx2.AsyncClient):
+@dataclass(eq=False)
+class _PoolTransport(httpx2.AsyncBaseTransport):
     """Sends the SDK's OAuth requests through our own connection pool."""
 
-    def __init__(self, pool: ConnectionPool, entry: ServerEntry) -> None:
-        super().__init__(transport=_PoolTransport(pool, entry), trust_env=False, headers={"User-Agent": USER_AGENT})
-
-    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        token = _is_our_request.set(True)
-        try:
-            return await super().send(request, **options)
-        finally:
-            _is_our_request.reset(token)
-
-
-class _PoolTransport(httpx2.AsyncBaseTransport):
-    def __init__(self, pool: ConnectionPool, entry: ServerEntry) -> None:
-        self._pool = pool
-        self._entry = entry
+    _pool: ConnectionPool
+    _entry: ServerEntry
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         url = URL(str(request.url), encoded=True)

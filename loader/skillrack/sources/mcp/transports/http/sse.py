@@ -7,7 +7,8 @@ from typing import Any
 from aiohttp import ClientResponse
 from yarl import URL
 
-from skillrack.sources.mcp.transport_base import ConnectionLostError, MessageHandler
+from skillrack.sources.mcp.session import Session
+from skillrack.sources.mcp.transport_base import ConnectionLostError
 from skillrack.sources.mcp.transports.framing import Event, EventParser
 from skillrack.sources.mcp.transports.http.endpoint import Endpoint
 from skillrack.sources.mcp.transports.http.network import is_same_origin, parse_url, read_start
@@ -20,8 +21,8 @@ _MAX_ACKNOWLEDGEMENT_BYTES = 1024
 
 
 class SseTransport(HttpTransport):
-    def __init__(self, handler: MessageHandler, endpoint: Endpoint) -> None:
-        super().__init__(handler, endpoint)
+    def __init__(self, session: Session, endpoint: Endpoint) -> None:
+        super().__init__(session, endpoint)
         self._post_url: asyncio.Future[URL] = self._loop.create_future()
 
     async def start(self) -> None:
@@ -31,7 +32,7 @@ class SseTransport(HttpTransport):
             if response.status < 300:
                 raise ConnectionLostError("its response is not an event stream")
             raise response.error()
-        self._spawn(self._listen(response))
+        self._spawn(self._listen(response), self._background_tasks)
         outcomes: list[asyncio.Future[Any]] = [self._post_url, self.closed]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if self.closed.done():

@@ -7,8 +7,9 @@ from json import JSONDecodeError
 from aiohttp import ClientResponse
 
 from skillrack.sources.mcp.protocol import jsonrpc, versions
-from skillrack.sources.mcp.protocol.headers import SESSION_ID
-from skillrack.sources.mcp.transport_base import ConnectionLostError, MessageHandler, unreadable_response
+from skillrack.sources.mcp.protocol.headers import SESSION_ID, VERSION, routing_headers
+from skillrack.sources.mcp.session import Session
+from skillrack.sources.mcp.transport_base import ConnectionLostError, unreadable_response
 from skillrack.sources.mcp.transports.framing import Event, EventParser
 from skillrack.sources.mcp.transports.http.endpoint import Endpoint
 from skillrack.sources.mcp.transports.http.network import EVENT_STREAM, is_event_stream, read_start
@@ -34,29 +35,35 @@ _NO_STREAM = (400, 404, 405, 406, 501)
 
 
 class StreamableHttpTransport(HttpTransport):
-    def __init__(self, handler: MessageHandler, endpoint: Endpoint) -> None:
-        super().__init__(handler, endpoint)
+    def __init__(self, session: Session, endpoint: Endpoint) -> None:
+        super().__init__(session, endpoint)
         self.last_status = 0
         """The status of the latest POST, which tells whether to try the older transport."""
         self._session_id: str | None = None
 
-    async def notify(self, method: str, params: JsonObject) -> None:
-        await super().notify(method, params)
-        if method == "notifications/initialized" and self._session_id:
-            self._spawn(self._listen())
+    async def confirm_handshake(self) -> None:
+        await super().confirm_handshake()
+        if self._session_id:
+            self._spawn(self._listen(), self._background_tasks)
 
     async def close(self) -> None:
         has_session = self._session_id and not self.closed.done()
         await super().close()
         if has_session:
-            with suppress(*SEND_ERRORS, TimeoutError):
+            with suppress(*SEND_ERRORS):
                 async with asyncio.timeout(_DELETE_SECONDS):
                     response = await self._send("DELETE", self._endpoint.url, self._headers("", {}))
                     if not isinstance(response, Refusal):
                         response.release()
 
     def _headers(self, method: str, params: JsonObject) -> dict[str, str]:
-        headers = self._handler.http_headers(method, params)
+        """Return the protocol's headers for a message. A response, a GET and a DELETE have an empty method."""
+        if versions.has_envelope(params):
+            call = self._session.call_of(params)
+            headers = routing_headers(method, params, call.param_headers if call else None)
+            headers[VERSION] = versions.MODERN_VERSION
+        else:
+            headers = {VERSION: self._session.protocol_version} if self._session.protocol_version else {}
         return headers | {SESSION_ID: self._session_id} if self._session_id else headers
 
     # Requests
@@ -149,18 +156,18 @@ class StreamableHttpTransport(HttpTransport):
                 else:
                     # The server may no longer have the events after that id. Opening the stream lists the tools again.
                     parser.last_id = None
-            except (*SEND_ERRORS, TimeoutError):
+            except SEND_ERRORS:
                 pass
             except ValueError as error:
                 self._disconnect(f"a message from it {error}")
             await asyncio.sleep(max(delay, _reconnect_delay(parser)))
 
     async def _read_shared_stream(self, response: ClientResponse, parser: EventParser) -> None:
-        self._handler.stream_opened()
+        self._session.stream_changed(is_open=True)
         try:
             await self._read_events(response, parser, self._receive_shared)
         finally:
-            self._handler.stream_closed()
+            self._session.stream_changed(is_open=False)
 
     async def _get_stream(self, parser: EventParser) -> ClientResponse | Refusal:
         headers = self._headers("", {})

@@ -12,12 +12,13 @@ from typing import Any
 from aiohttp import ClientResponse
 from yarl import URL
 
+from skillrack.model.context import user_key
 from skillrack.sources.mcp.protocol import jsonrpc, requests, versions
-from skillrack.sources.mcp.protocol.errors import RpcError
+from skillrack.sources.mcp.session import Session
 from skillrack.sources.mcp.transport_base import (
-    ConnectionLostError,
+    INITIALIZED,
+    REQUEST_ERRORS,
     Dispatcher,
-    MessageHandler,
     NotSentError,
     request_too_large,
 )
@@ -33,13 +34,13 @@ from skillrack.sources.mcp.transports.http.network import (
 )
 from skillrack.sources.mcp.transports.http.refusal import Refusal
 from skillrack.support import limits
-from skillrack.support.errors import DiagnosticError, ToolError
+from skillrack.support.errors import DiagnosticError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.threads import resolve_future
 
 SESSION_EXPIRED = "it no longer knows our session"
-SEND_ERRORS = (ConnectionLostError, ToolError, DiagnosticError)
-"""What `Endpoint.send` raises."""
+SEND_ERRORS = (*REQUEST_ERRORS, DiagnosticError, TimeoutError)
+"""What sending a message under a timeout raises."""
 
 # The handshake waits for a notification to be accepted, and one that hangs must not stop it.
 _NOTIFICATION_SECONDS = 10.0
@@ -58,14 +59,14 @@ RESERVED_REQUESTS = 10
 class HttpTransport(ABC):
     """Implements `Transport`. Its owner must call `close`."""
 
-    def __init__(self, handler: MessageHandler, endpoint: Endpoint) -> None:
+    def __init__(self, session: Session, endpoint: Endpoint) -> None:
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[str] = self._loop.create_future()
-        self._handler = handler
+        self._session = session
         self._endpoint = endpoint
-        self._dispatcher = Dispatcher(handler, self._respond)
+        self._dispatcher = Dispatcher(session, self._post_in_background)
         self._pending = self._dispatcher.pending
-        self._size_limit = jsonrpc.TENANT_LIMIT if endpoint.from_tenant else jsonrpc.HOST_LIMIT
+        self._size_limit = jsonrpc.TENANT_LIMIT if endpoint.spec.from_tenant else jsonrpc.HOST_LIMIT
         self._next_chunk_at = 0.0
         self._limiter = _RequestLimiter()
         self._request_tasks: set[asyncio.Task[None]] = set()
@@ -81,7 +82,8 @@ class HttpTransport(ABC):
 
     async def request(self, method: str, params: JsonObject) -> JsonObject:
         # The method is part of the limiter's key, so that slow calls cannot hold up a listing.
-        caller = (method, self._handler.user(params))
+        call = self._session.call_of(params)
+        caller = method, call and user_key(call.invocation.context)
         await self._limiter.acquire(caller)
         try:
             if self.closed.done():
@@ -91,8 +93,8 @@ class HttpTransport(ABC):
         finally:
             self._limiter.release(caller)
 
-    async def notify(self, method: str, params: JsonObject) -> None:
-        await self._post_quietly(jsonrpc.notification(method, params))
+    async def confirm_handshake(self) -> None:
+        await self._post_quietly(INITIALIZED)
 
     async def close(self) -> None:
         """End the requests in flight and close the streams."""
@@ -101,9 +103,7 @@ class HttpTransport(ABC):
                 await asyncio.wait(self._request_tasks, timeout=_DRAIN_SECONDS)
         finally:
             self._disconnect("it was stopped")
-            self._dispatcher.close()
-            for id in self._pending.ids():
-                self._pending.complete(id, ConnectionLostError(self.closed.result()))
+            self._dispatcher.close(self.closed.result())
             tasks = self._request_tasks | self._background_tasks
             for task in tasks:
                 task.cancel()
@@ -118,9 +118,7 @@ class HttpTransport(ABC):
 
     async def _request(self, method: str, params: JsonObject) -> JsonObject:
         id, future = self._pending.add()
-        task = self._loop.create_task(self._send_request(id, method, params))
-        self._request_tasks.add(task)
-        task.add_done_callback(self._request_tasks.discard)
+        task = self._spawn(self._send_request(id, method, params), self._request_tasks)
         try:
             outcome: JsonObject | Exception = await future
             if isinstance(outcome, Exception):
@@ -144,18 +142,14 @@ class HttpTransport(ABC):
         except Exception as error:
             self._pending.complete(id, error)
 
-    def _respond(self, response: JsonObject) -> None:
-        # Each response takes a socket, and a server can send requests far faster than it accepts the responses.
-        if len(self._background_tasks) < MAX_REQUESTS:
-            self._post_in_background(response)
-
     def _post_in_background(self, message: JsonObject) -> None:
-        if not self.closed.done():
-            self._spawn(self._post_quietly(message))
+        # Each response takes a socket, and a server can send requests far faster than it accepts the responses.
+        if not self.closed.done() and ("method" in message or len(self._background_tasks) < MAX_REQUESTS):
+            self._spawn(self._post_quietly(message), self._background_tasks)
 
     async def _post_quietly(self, message: JsonObject) -> None:
         """Send a notification or a response. Nobody is waiting to hear that it failed."""
-        with suppress(*SEND_ERRORS, RpcError, TimeoutError):
+        with suppress(*SEND_ERRORS):
             async with asyncio.timeout(_NOTIFICATION_SECONDS):
                 body = jsonrpc.encode_message(message)
                 response = await self._post(message.get("method", ""), message.get("params", {}), body)
@@ -186,10 +180,11 @@ class HttpTransport(ABC):
                 return NotSentError(SESSION_EXPIRED)
         return refusal.error()
 
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, coroutine: Coroutine[Any, Any, None], group: set[asyncio.Task[None]]) -> asyncio.Task[None]:
         task = self._loop.create_task(coroutine)
-        self._background_tasks.add(task)
-        task.add_done_callback(self._background_tasks.discard)
+        group.add(task)
+        task.add_done_callback(group.discard)
+        return task
 
     # Receiving
 
@@ -228,7 +223,7 @@ class HttpTransport(ABC):
         began = time.monotonic()
         for event in parser.feed(chunk):
             handle(event)
-        if self._endpoint.from_tenant:
+        if self._endpoint.spec.from_tenant:
             self._next_chunk_at = began + (time.monotonic() - began) / _TENANT_TIME_SHARE
 
 
