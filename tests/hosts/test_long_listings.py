@@ -1,6 +1,7 @@
 """A long listing is plain, fresh data, as a short one is."""
 
 import json
+from enum import StrEnum
 
 import anthropic
 import openai
@@ -46,6 +47,16 @@ def test_the_list_is_plain_data_that_the_caller_may_change(registry, provider):
     clear(tools)
     assert json.dumps(earlier) == before
     assert json.dumps(adapter.tools(registry)) == before
+
+
+def test_a_schema_with_an_enums_keys_and_a_shared_part_is_listed_as_plain_data(provider):
+    text = {"type": "string"}
+    schema = {"type": "object", "properties": dict.fromkeys(StrEnum("Field", ["a", "b"]), text)}
+    with Registry(tools=[tool(lambda **given: given, name="give", input_schema=schema)]) as registry:
+        properties = getattr(hosts, provider).tools(registry)[0][SCHEMA_KEYS[provider]]["properties"]
+    assert [type(key) for key in properties] == [str, str]
+    properties["a"].clear()
+    assert properties["b"] == text
 
 
 def test_changes_reach_the_provider_through_its_sdk(registry, provider, endpoint):

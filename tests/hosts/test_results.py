@@ -152,6 +152,7 @@ async def test_the_filesystem_server_sends_each_file_once(tmp_path):
         (image(jpeg(1, 1), "image/png"), "image/jpeg"),
         (image(png(), "application/octet-stream"), "image/png"),
         (image(base64.encodebytes(base64.b64decode(png())).decode().rstrip("=\n")), "image/png"),
+        (image(base64.urlsafe_b64encode(base64.b64decode(png(padding=b"\xff" * 9))).decode()), "image/png"),
         (EmbeddedResource(resource=BlobResourceContents(uri="file:///a", blob=png())), "image/png"),
         (image(png(padding=bytes(4_000_000))), "image/png"),
         (image(jpeg(1280, 9000)), None),
@@ -159,7 +160,18 @@ async def test_the_filesystem_server_sends_each_file_once(tmp_path):
         (image(base64.b64encode(b"<html>404</html>").decode()), None),
         (image(png() + "!"), None),
     ],
-    ids=["jpeg", "unlabelled", "wrapped", "blob", "large", "headers alone", "too many pixels", "html", "damaged"],
+    ids=[
+        "jpeg",
+        "unlabelled",
+        "wrapped",
+        "URL",
+        "blob",
+        "large",
+        "headers alone",
+        "too many pixels",
+        "html",
+        "damaged",
+    ],
 )
 async def test_an_image_is_sent_as_what_its_bytes_are_or_not_at_all(block, sent_as):
     async with Registry(tools=[returning(block)]) as registry:

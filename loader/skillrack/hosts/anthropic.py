@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
-from skillrack.hosts.output import ANTHROPIC_IMAGES, PDF, Media, Output
+from skillrack.hosts.output import IMAGES_AND_PDF, Media, Output
 from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, has_field, read, require_reply
-from skillrack.hosts.rules import ProviderRules
+from skillrack.hosts.rules import ListedTool, ProviderRules
 from skillrack.hosts.stop_reasons import UNFINISHED, reason_not_to_run
-from skillrack.model.tool import Tool
 
 __all__ = ["run", "run_sync", "tools"]
 
 
-def _declare(tool: Tool) -> Payload:
-    return {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
+def _declare(tool: ListedTool) -> Payload:
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema()}
 
 
 def _read_calls(reply: Any) -> Iterator[ToolCall]:
@@ -50,8 +49,7 @@ def _block(part: str | Media) -> Payload:
     return {"type": "image" if part.is_image else "document", "source": source}
 
 
-_MEDIA = ANTHROPIC_IMAGES._replace(max_base64_chars={**ANTHROPIC_IMAGES.max_base64_chars, **PDF})
-_RULES = ProviderRules("Anthropic", (*repairs.COMMON, repairs.property_keys), _MEDIA)
+_RULES = ProviderRules("Anthropic", (*repairs.COMMON, repairs.property_keys), IMAGES_AND_PDF, scales_images=True)
 PROVIDER = Provider(_RULES, _declare, _read_calls, _write_messages, declare_search=_declare, loads_by_name=True)
 tools = PROVIDER.tools
 run = PROVIDER.run

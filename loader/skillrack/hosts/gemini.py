@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import repairs
-from skillrack.hosts.output import IMAGES, PDF, MediaLimits, Output
+from skillrack.hosts.output import IMAGES_AND_PDF, Output
 from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, read, require_reply
-from skillrack.hosts.rules import ProviderRules
+from skillrack.hosts.rules import ListedTool, ProviderRules
 from skillrack.hosts.stop_reasons import UNFINISHED, reason_not_to_run
-from skillrack.model.tool import MAX_NAME_LENGTH, Tool
+from skillrack.model.tool import MAX_NAME_LENGTH
 from skillrack.support import jsondata
 
 __all__ = ["run", "run_sync", "tools"]
@@ -31,8 +31,8 @@ def _alias(name: str) -> str:
     return f"_{name[: MAX_NAME_LENGTH - 10]}_{jsondata.digest(name)[:8]}"
 
 
-def _declare(tool: Tool) -> Payload:
-    return {"name": tool.name, "description": tool.description, "parameters_json_schema": tool.input_schema}
+def _declare(tool: ListedTool) -> Payload:
+    return {"name": tool.name, "description": tool.description, "parameters_json_schema": tool.input_schema()}
 
 
 def _group(declarations: list[Payload]) -> list[Payload]:
@@ -73,8 +73,7 @@ def _response(call: ToolCall, output: Output) -> Payload:
 
 
 _REPAIRS = (*repairs.COMMON, repairs.array_items, repairs.reference_siblings)
-_MEDIA = MediaLimits({mime_type: size for mime_type, size in (IMAGES | PDF).items() if mime_type != "image/gif"})
-_RULES = ProviderRules("Gemini", _REPAIRS, _MEDIA, max_tools=512, alias=_alias)
+_RULES = ProviderRules("Gemini", _REPAIRS, IMAGES_AND_PDF - {"image/gif"}, max_tools=512, alias=_alias)
 PROVIDER = Provider(_RULES, _declare, _read_calls, _write_messages, _model_accepts_media, _group)
 tools = PROVIDER.tools
 run = PROVIDER.run

@@ -5,15 +5,14 @@ from typing import Any
 
 from skillrack.hosts import repairs
 from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, read, require_reply
-from skillrack.hosts.rules import ProviderRules
+from skillrack.hosts.rules import ListedTool, ProviderRules
 from skillrack.hosts.stop_reasons import UNFINISHED, reason_not_to_run
-from skillrack.model.tool import Tool
 
 __all__ = ["run", "run_sync", "tools"]
 
 
-def _declare(tool: Tool) -> Payload:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+def _declare(tool: ListedTool) -> Payload:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema()}
     return {"type": "function", "function": function}
 
 

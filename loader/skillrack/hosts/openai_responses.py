@@ -4,23 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from skillrack.hosts import deferral, repairs
-from skillrack.hosts.output import IMAGES, PDF, Media, MediaLimits, Output
+from skillrack.hosts.output import IMAGES_AND_PDF, Media, Output
 from skillrack.hosts.provider import Answers, Payload, Provider, ToolCall, read, require_reply
-from skillrack.hosts.rules import ProviderRules
+from skillrack.hosts.rules import ListedTool, ProviderRules
 from skillrack.hosts.stop_reasons import reason_not_to_run
-from skillrack.model.tool import Tool
 
 __all__ = ["run", "run_sync", "tools"]
 
 
-def _declare(tool: Tool) -> Payload:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+def _declare(tool: ListedTool) -> Payload:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema()}
     # Without `strict`, the API tries strict mode, which makes every optional argument required.
     return {"type": "function", **function, "strict": False}
 
 
-def _declare_search(tool: Tool) -> Payload:
-    search = {"description": tool.description, "parameters": tool.input_schema}
+def _declare_search(tool: ListedTool) -> Payload:
+    search = {"description": tool.description, "parameters": tool.input_schema()}
     return {"type": "tool_search", "execution": "client", **search}
 
 
@@ -47,12 +46,9 @@ def _answer(call: ToolCall, output: Output) -> Payload:
     if call.is_tool_search:
         loaded = [_declare(tool) | {"defer_loading": True} for tool in call.loaded]
         return {"type": "tool_search_output", "call_id": call.id, "execution": "client", "tools": loaded}
-    answer = {"type": "function_call_output", "call_id": call.id, "output": _output(output.with_error_prefix())}
+    content = [_item(part) for part in output.parts] if output.media else output.with_error_prefix().text
+    answer = {"type": "function_call_output", "call_id": call.id, "output": content}
     return answer | {"caller": call.caller} if call.caller else answer
-
-
-def _output(output: Output) -> Payload:
-    return [_item(part) for part in output.parts] if output.media else output.text
 
 
 def _item(part: str | Media) -> Payload:
@@ -63,7 +59,7 @@ def _item(part: str | Media) -> Payload:
     return {"type": "input_file", "filename": "result.pdf", "file_data": part.url}
 
 
-_RULES = ProviderRules("OpenAI Responses", repairs.OPENAI, MediaLimits(IMAGES | PDF))
+_RULES = ProviderRules("OpenAI Responses", repairs.OPENAI, IMAGES_AND_PDF)
 PROVIDER = Provider(_RULES, _declare, _read_calls, _write_messages, declare_search=_declare_search)
 tools = PROVIDER.tools
 run = PROVIDER.run

@@ -9,9 +9,8 @@ from skillrack.core.checkpoint.parse import Arguments
 from skillrack.hosts import deferral
 from skillrack.hosts.call_order import MAX_CALLS, TOO_MANY_CALLS
 from skillrack.hosts.output import Output
-from skillrack.hosts.rules import ProviderRules
+from skillrack.hosts.rules import ListedTool, ProviderRules
 from skillrack.hosts.toolset import MAX_CHARS, Toolset
-from skillrack.model.tool import Tool
 from skillrack.view import View, run_sync
 
 Payload = Any
@@ -28,7 +27,7 @@ class ToolCall(NamedTuple):
     """What made the call, for a provider that wants it repeated in the answer."""
     is_tool_search: bool = False
     """The call is of the provider's own kind for searches."""
-    loaded: Sequence[Tool] = ()
+    loaded: Sequence[ListedTool] = ()
     """Once a search has run with deferred loading, the tools that its answer loads."""
 
 
@@ -47,13 +46,13 @@ class Provider:
     """One provider's adapter: its rules, and the functions that read and write its formats."""
 
     rules: ProviderRules
-    declare: Callable[[Tool], Payload]
+    declare: Callable[[ListedTool], Payload]
     read_calls: Callable[[Any], Iterable[ToolCall]]
     write_messages: Callable[[Answers], list[Payload]]
     model_accepts_media: Callable[[Any], bool] = lambda reply: True
     group: Callable[[list[Payload]], list[Payload]] = list
     """Nests the declarations, for a provider that needs that."""
-    declare_search: Callable[[Tool], Payload] | None = None
+    declare_search: Callable[[ListedTool], Payload] | None = None
     """Declares `search_tools`, for a provider that has deferred loading."""
     loads_by_name: bool = False
     """A search's answer only names tools, so each request must declare them."""
@@ -71,7 +70,7 @@ class Provider:
         Raises:
             RuntimeError: The registry was never opened.
         """
-        listed = _ProviderToolset(view, self.rules).tools()
+        listed = _ProviderToolset(view, self.rules)._listing()
         declare_search = self.declare
         if self.declare_search and deferral.is_on(view):
             listed, declare_search = deferral.without_call_tool(listed), self.declare_search

@@ -1,6 +1,8 @@
 """`Toolset`: lists a view's tools for a model and runs the model's calls. Every adapter is built on it."""
 
 from collections.abc import Collection, Coroutine, Hashable
+from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice
 from typing import Any, TypeVar
 
@@ -9,8 +11,8 @@ from skillrack.core.checkpoint.pipeline import CallPipeline
 from skillrack.core.results import store_and_preview
 from skillrack.hosts import stop_reasons
 from skillrack.hosts.call_order import TOO_MANY_CALLS, CallOrder
-from skillrack.hosts.output import NO_MEDIA, Output, render
-from skillrack.hosts.rules import ANY_PROVIDER
+from skillrack.hosts.output import Output, render
+from skillrack.hosts.rules import ANY_PROVIDER, ListedTool
 from skillrack.model.call import ApprovalRequest
 from skillrack.model.result import raw_content
 from skillrack.model.tool import READ_RESULT, Tool
@@ -56,16 +58,10 @@ class Toolset:
             taken: The names of the agent's other tools. If one is `read_result`, ours is listed as `read_result_2`.
             index: How many toolsets of the same agent come before this one. Each lists its reader under another name.
         """
-        scope = scope_of(self._view)
-        reader = kept.reader if (kept := scope.kept_listing()) else scope.reader()
-        if reader is None or self._max_chars is None:
-            return self._rules.list_tools(self._view)
-        aliases = (f"{READ_RESULT.name}_{number}" for number in count(2))
-        names = chain([reader.name], (name for name in aliases if self._view.get(name) is None))
-        self._reader_name = name = next(islice((name for name in names if name not in taken), index, None))
-        if name != reader.name:
-            self._reader_aliases.add(name)
-        return self._rules.list_tools(self._view, reader, name)
+        return [
+            replace(each.original, name=each.name, description=each.description, input_schema=each.input_schema())
+            for each in self._listing(taken, index)
+        ]
 
     def has(self, name: str) -> bool:
         """Return whether a call of this name would reach one of the view's tools."""
@@ -117,8 +113,9 @@ class Toolset:
         # A server decides how much data and how many blocks there are, so going through them must not block the loop.
         content = raw_content(result)
         is_simple = result.structured is None and len(content) <= 1 and all(isinstance(part, str) for part in content)
-        media = self._rules.media if self._accepts_media else NO_MEDIA
-        output = render(result, media) if is_simple else await scope.state.runner.threads.run(render, result, media)
+        media_types = self._rules.media_types if self._accepts_media else frozenset()
+        to_output = partial(render, result, media_types, self._rules.scales_images)
+        output = to_output() if is_simple else await scope.state.runner.threads.run(to_output)
         if self._max_chars is None or name in self._never_cut or len(text := output.text) <= self._max_chars:
             return output
         preview = await store_and_preview(scope, pipeline.name, result, text, self._max_chars, self._reader_name)
@@ -157,6 +154,18 @@ class Toolset:
     def parse_arguments(arguments: Arguments) -> dict[str, Any]:
         """Return a call's arguments as a dict, as `run` reads them. Raises ToolError with a message for the model."""
         return parse_arguments(arguments)
+
+    def _listing(self, taken: Collection[str] = (), index: int = 0) -> list[ListedTool]:
+        scope = scope_of(self._view)
+        reader = kept.reader if (kept := scope.kept_listing()) else scope.reader()
+        if reader is None or self._max_chars is None:
+            return self._rules.list_tools(self._view)
+        aliases = (f"{READ_RESULT.name}_{number}" for number in count(2))
+        names = chain([reader.name], (name for name in aliases if self._view.get(name) is None))
+        self._reader_name = name = next(islice((name for name in names if name not in taken), index, None))
+        if name != reader.name:
+            self._reader_aliases.add(name)
+        return self._rules.list_tools(self._view, reader, name)
 
     def _order(self, run_id: Hashable) -> CallOrder:
         return self._own_order if run_id is None else _SHARED_ORDER

@@ -1,13 +1,15 @@
 """Media and other files in results. The type is read from the bytes, since servers often label it wrongly."""
 
-import base64
 import binascii
 import re
+import string
 import threading
 from io import BytesIO
 
 # Enough base64 for the longest signature, also where an encoder has broken its lines or put a blank line first.
 _HEAD_CHARS = 64
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_NOT_BASE64 = bytes(range(256)).translate(None, f"{string.ascii_letters}{string.digits}+/-_=".encode())
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -34,6 +36,15 @@ _MAX_JPEG_SEGMENTS = 1000
 _SCALERS = threading.Semaphore(2)
 
 
+def decode_base64(data: str, ignored: bytes = b" \t\r\n") -> bytes:
+    """Return b"" for damaged data. Some encoders break their lines, leave out the padding or use the URL alphabet."""
+    encoded = data.encode("ascii", errors="replace").translate(_FROM_URL_SAFE, ignored).rstrip(b"=")
+    try:
+        return binascii.a2b_base64(encoded + b"=" * (-len(encoded) % 4), strict_mode=True)
+    except ValueError:
+        return b""
+
+
 def detect_media_type(data: str) -> str | None:
     """Return the type of base64 `data`, such as "image/png". Only its start is read.
 
@@ -41,21 +52,16 @@ def detect_media_type(data: str) -> str | None:
         None if the start is not base64, or is that of no common image or audio format and of no PDF.
     """
     head = "".join(data[:_HEAD_CHARS].split())
-    try:
-        start = binascii.a2b_base64(head[: len(head) // 4 * 4], strict_mode=True)
-    except ValueError:
-        return None
+    start = decode_base64(head[: len(head) // 4 * 4])
     return next((media_type for media_type, pattern in _PATTERNS.items() if pattern.match(start)), None)
 
 
 def blob_text(blob: str) -> str:
-    """Return the text of a file that came in base64, or "" if it is not UTF-8."""
-    # A data URL has a comma before its data, and some encoders leave out the padding.
-    data = blob.rpartition(",")[2].rstrip("= \r\n")
+    """Return the text of a file that came in base64 or as a data URL, or "" if it is not UTF-8."""
     try:
-        # The decoder accepts both alphabets. It would stop at padding in the middle, and so give only a part.
-        return "" if "=" in data else base64.urlsafe_b64decode(data + "==").decode()
-    except ValueError:
+        # Most decoders skip stray characters, so masking must find a credential in spite of them.
+        return decode_base64(blob.rpartition(",")[2], ignored=_NOT_BASE64).decode()
+    except UnicodeDecodeError:
         return ""
 
 
