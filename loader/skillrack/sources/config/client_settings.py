@@ -10,12 +10,12 @@ from typing import Any
 
 from skillrack.sources.config.dialects import current_projects, is_entry
 from skillrack.sources.config.document import Document, lookup, lookup_object
-from skillrack.sources.config.restrictions import Effect, Rule, ServerRule, ToolRule
+from skillrack.sources.config.restrictions import Effect, Rule, ServerRule, ToolRule, restricts
 from skillrack.support.errors import ConfigError, Diagnostic
 
-_EFFECTS: dict[str, Effect | None] = {"allow": None, "ask": "ask", "confirm": "ask", "ask_user": "ask"}
+_EFFECTS: dict[str, Effect] = {"allow": "allow", "ask": "ask", "confirm": "ask", "ask_user": "ask"}
 # Any other mode asks about every call, as "prompt" does.
-_CODEX_MODES: dict[str, Effect | None] = {"auto": None, "approve": None, "writes": "ask_writes"}
+_CODEX_MODES: dict[str, Effect] = {"auto": "allow", "approve": "allow", "writes": "ask_writes"}
 _GOOSE_MODES: dict[str, Effect] = {"approve": "ask", "smart_approve": "ask_writes"}
 _CLAUDE_ALLOW_RULE = re.compile(r"mcp__(?:(?!__)[^*?(])++(?:__[^(]*)?")
 _NO_SERVERS = ServerRule("allow_only")
@@ -33,11 +33,11 @@ def read_rules(document: Document, diagnostics: list[Diagnostic]) -> list[Rule]:
         for _, project in current_projects(document):
             rules += _claude(project)
     except ConfigError as error:
-        raise ConfigError(error.message, error.hint, document.source) from None
+        raise document.error(error.message, error.hint) from None
     for key in _unsupported_keys(data):
         message = f'"{key}" may restrict servers or tools in another client, and has no effect here.'
         diagnostics.append(document.warning("config_not_honoured", message, 'State the restriction in a "policy".'))
-    return rules
+    return list(filter(restricts, rules))
 
 
 def _unsupported_keys(data: Mapping[str, Any]) -> Iterator[str]:
@@ -68,22 +68,9 @@ def _objects(value: Any) -> list[Mapping[str, Any]]:
     return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list) else []
 
 
-def _effect(word: Any) -> Effect | None:
-    """Return None for a permission. A word that is not known denies, since it may be a misspelled "deny"."""
+def _effect(word: Any) -> Effect:
+    """A word that is not known denies, since it may be a misspelled "deny"."""
     return _EFFECTS.get(str(word), "deny")
-
-
-def _tool_rule(effect: Effect | None, patterns: tuple[str, ...], prefix: str) -> Iterator[ToolRule]:
-    if effect and (patterns or effect == "allow_only"):
-        yield ToolRule(effect, patterns, prefix)
-
-
-def _server_lists(data: Any, allowed: str | None, *denied: str) -> Iterator[ServerRule]:
-    if allowed and not isinstance(lookup(data, allowed), Mapping | None):
-        yield ServerRule("allow_only", _names(data, allowed))
-    for key in denied:
-        if names := _names(data, key):
-            yield ServerRule("deny", names)
 
 
 def _opencode(data: Mapping[str, Any]) -> Iterator[Rule]:
@@ -95,7 +82,7 @@ def _opencode(data: Mapping[str, Any]) -> Iterator[Rule]:
             if action == "*" and resource != "*":
                 continue
             effect = _effect(word)
-            yield from _tool_rule(effect, (action,), "{}_")
+            yield ToolRule(effect, (action,), "{}_")
             if has_denied and effect != "deny":
                 yield ToolRule("exception", (action,), "{}_")
             has_denied = has_denied or effect == "deny"
@@ -132,7 +119,7 @@ def _zed_profile(agent: Mapping[str, Any]) -> Iterator[Rule]:
         for server, preset in lookup_object(profile, "context_servers").items()
         for tool, is_enabled in lookup_object(preset, "tools").items()
     }
-    yield from _tool_rule("deny", tuple(tool for tool, is_enabled in switches.items() if not is_enabled), "{}:")
+    yield ToolRule("deny", tuple(tool for tool, is_enabled in switches.items() if not is_enabled), "{}:")
     # Only Zed's default profile enables all servers without saying so.
     if profile.get("enable_all_context_servers", name == "write") is not True:
         yield ToolRule("allow_only", tuple(tool for tool, is_enabled in switches.items() if is_enabled), "{}:")
@@ -142,7 +129,7 @@ def _zed_permissions(permissions: Mapping[str, Any]) -> Iterator[Rule]:
     tools = lookup_object(permissions, "tools")
     overridden = tuple(str(tool) for tool in tools if lookup(tools, tool, "default"))
     for tool, settings in tools.items():
-        yield from _tool_rule(_effect(lookup(settings, "default") or "allow"), (str(tool),), "mcp:{}:")
+        yield ToolRule(_effect(lookup(settings, "default") or "allow"), (str(tool),), "mcp:{}:")
         # These are patterns on a call's input, which cannot be kept, so they apply to every call.
         if lookup(settings, "always_deny"):
             yield ToolRule("deny", (str(tool),), "mcp:{}:")
@@ -152,7 +139,7 @@ def _zed_permissions(permissions: Mapping[str, Any]) -> Iterator[Rule]:
     if default == "deny":
         yield ToolRule("allow_only", overridden, "mcp:{}:")
     else:
-        yield from _tool_rule(default, ("*",), "")
+        yield ToolRule(default, ("*",), "")
 
 
 def _kiro(data: Mapping[str, Any]) -> Iterator[Rule]:
@@ -163,12 +150,12 @@ def _kiro(data: Mapping[str, Any]) -> Iterator[Rule]:
     is_name_list = isinstance(tools, list) and all(isinstance(tool, str) for tool in tools)
     if is_name_list and ("mcpServers" in data or any(tool.startswith("@") for tool in tools)):
         yield ToolRule("allow_only", _kiro_patterns(tools), "{}/")
-    yield from _tool_rule("deny", _kiro_patterns(_names(data, "excludedTools")), "{}/")
+    yield ToolRule("deny", _kiro_patterns(_names(data, "excludedTools")), "{}/")
     # An agent has its rules under "permissions", and permissions.yaml has them at the top.
     for rule in (*_list(data, "permissions", "rules"), *_objects(data.get("rules"))):
         if lookup(rule, "capability") in ("mcp", "all"):
             matches = [f"@{match.removeprefix('@')}" for match in _names(rule, "match") or ("*",)]
-            yield from _tool_rule(_effect(rule.get("effect")), _kiro_patterns(matches), "{}/")
+            yield ToolRule(_effect(rule.get("effect")), _kiro_patterns(matches), "{}/")
 
 
 def _kiro_patterns(tools: Sequence[str]) -> tuple[str, ...]:
@@ -184,38 +171,41 @@ def _kiro_patterns(tools: Sequence[str]) -> tuple[str, ...]:
 
 
 def _gemini(data: Mapping[str, Any]) -> Iterator[Rule]:
-    yield from _server_lists(data.get("mcp"), "allowed", "excluded")
-    yield from _server_lists(data, "allowMCPServers", "excludeMCPServers")
+    lists = [(data.get("mcp"), "allowed", "excluded"), (data, "allowMCPServers", "excludeMCPServers")]
+    for holder, allowed, denied in lists:
+        if not isinstance(lookup(holder, allowed), Mapping | None):
+            yield ServerRule("allow_only", _names(holder, allowed))
+        yield ServerRule("deny", _names(holder, denied))
     if lookup(data, "admin", "mcp", "enabled") is False:
         yield _NO_SERVERS
     if lookup(data, "general", "defaultApprovalMode") == "plan":
         yield _READ_ONLY
-    rules: list[tuple[Effect | None, Sequence[str]]] = [
-        ("deny", (*_names(data, "excludeTools"), *_names(data, "tools", "exclude")))
-    ]
+    excluded = (*_names(data, "excludeTools"), *_names(data, "tools", "exclude"))
+    rules: list[tuple[Effect, Sequence[str]]] = [("deny", excluded)]
     # A policy file has a [[rule]] for each decision.
     for rule in _objects(data.get("rule")):
         names = rule.get("toolName") or "*"
         tools = list(map(str, names if isinstance(names, list) else [names]))
         effect = _effect(rule.get("decision"))
         if server := rule.get("mcpName"):
-            yield from _tool_rule(effect, tuple(f"{server}/{tool}" for tool in tools), "{}/")
+            yield ToolRule(effect, tuple(f"{server}/{tool}" for tool in tools), "{}/")
         elif not rule.keys() & {"commandPrefix", "commandRegex"}:
             rules.append((effect, tools))
     # Gemini CLI's versions name a tool in three ways.
     for (effect, patterns), prefix in product(rules, ("", "{}__", "mcp_{}_")):
-        yield from _tool_rule(effect, tuple(map(_without_arguments, patterns)), prefix)
+        yield ToolRule(effect, tuple(map(_without_arguments, patterns)), prefix)
 
 
 def _claude(data: Mapping[str, Any]) -> Iterator[Rule]:
     """Read the rules of Claude Code, and of the clients that have adopted its "permissions"."""
-    yield from _server_lists(data, None, "disabledMcpServers", "disabledMcpjsonServers", "disabledServers")
+    for key in ("disabledMcpServers", "disabledMcpjsonServers", "disabledServers"):
+        yield ServerRule("deny", _names(data, key))
     yield from _server_matchers(data, "allowedMcpServers", "deniedMcpServers")
     denied = (*_names(data, "permissions", "deny"), *_names(data, "disallowedTools"))
-    yield from _tool_rule("deny", _claude_patterns(denied), "mcp__{}__")
+    yield ToolRule("deny", _claude_patterns(denied), "mcp__{}__")
     mode = lookup(data, "permissions", "defaultMode") or data.get("defaultMode")
     asked = _claude_patterns(_names(data, "permissions", "ask"))
-    yield from _tool_rule("deny" if mode == "dontAsk" else "ask", asked, "mcp__{}__")
+    yield ToolRule("deny" if mode == "dontAsk" else "ask", asked, "mcp__{}__")
     if mode == "plan":
         yield _READ_ONLY
     elif mode == "dontAsk":
@@ -228,8 +218,7 @@ def _server_matchers(data: Mapping[str, Any], allowed: str, denied: str) -> Iter
     """Read the lists of servers by name, command or URL, which Claude Code and VS Code have."""
     if data.get(allowed) is not None:
         yield ServerRule("allow_only", *_matcher_fields(_list(data, allowed)))
-    if items := _list(data, denied):
-        yield ServerRule("deny", *_matcher_fields(items))
+    yield ServerRule("deny", *_matcher_fields(_list(data, denied)))
 
 
 def _matcher_fields(items: list[Any]) -> tuple[tuple[str, ...], tuple[tuple[str, ...], ...], tuple[str, ...]]:
@@ -260,16 +249,16 @@ def _codex(data: Mapping[str, Any]) -> Iterator[Rule]:
         modes = [("*", lookup(entry, "default_tools_approval_mode"))]
         modes += [(tool, lookup(settings, "approval_mode")) for tool, settings in lookup_object(entry, "tools").items()]
         for tool, mode in modes:
-            yield from _tool_rule(_CODEX_MODES.get(str(mode or "auto"), "ask"), (f"{server}/{tool}",), "{}/")
+            yield ToolRule(_CODEX_MODES.get(str(mode or "auto"), "ask"), (f"{server}/{tool}",), "{}/")
 
 
 def _goose(data: Mapping[str, Any]) -> Iterator[Rule]:
     mode = str(data.get("GOOSE_MODE"))
     if mode == "chat":
         yield _NO_SERVERS
-    yield from _tool_rule(_GOOSE_MODES.get(mode), ("*",), "")
-    yield from _tool_rule("deny", _names(data, "user", "never_allow"), "{}__")
-    yield from _tool_rule("ask", _names(data, "user", "ask_before"), "{}__")
+    yield ToolRule(_GOOSE_MODES.get(mode, "allow"), ("*",), "")
+    yield ToolRule("deny", _names(data, "user", "never_allow"), "{}__")
+    yield ToolRule("ask", _names(data, "user", "ask_before"), "{}__")
 
 
 def _vs_code(data: Mapping[str, Any]) -> Iterator[Rule]:
@@ -278,7 +267,7 @@ def _vs_code(data: Mapping[str, Any]) -> Iterator[Rule]:
     yield from _server_matchers(data, "chat.mcp.allowedServers", "chat.mcp.deniedServers")
     eligible = lookup_object(data, "chat.tools.eligibleForAutoApproval")
     for prefix in ("", "{}/"):
-        yield from _tool_rule("ask", tuple(str(tool) for tool, value in eligible.items() if value is False), prefix)
+        yield ToolRule("ask", tuple(str(tool) for tool, value in eligible.items() if value is False), prefix)
 
 
 def _librechat(data: Mapping[str, Any]) -> Iterator[Rule]:

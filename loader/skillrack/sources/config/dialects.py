@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skillrack.sources.config.document import Document, duplicate_keys, is_comment_key, lookup, lookup_object, read_file
-from skillrack.support.errors import ConfigError, Diagnostic
+from skillrack.support.errors import Diagnostic
 from skillrack.support.files import is_inside
 
 CONTAINERS = ("servers", "mcpServers", "mcp.servers", "mcp_servers", "context_servers")
@@ -60,11 +60,13 @@ def workspace(document: Document) -> Path:
     return folder.parent if folder.name in _CLIENT_FOLDERS else folder
 
 
-def is_gemini(document: Document) -> bool:
-    """Whether a config is Gemini CLI's. Its servers' entries can have the same keys as those of other clients."""
+def variable_dialect(document: Document, container: str) -> str:
+    """Return the client whose own form of variables a config has, if any. Its entries' keys do not show that."""
     path = Path(document.source)
     folder = (document.path or path).parent
-    return path.name == "gemini-extension.json" or folder.name in (".gemini", "gemini-cli", "GeminiCli")
+    if path.name == "gemini-extension.json" or folder.name in (".gemini", "gemini-cli", "GeminiCli"):
+        return "gemini"
+    return "librechat" if document.syntax == "yaml" and container == "mcpServers" else ""
 
 
 def is_entry(value: Any) -> bool:
@@ -177,7 +179,7 @@ def _named_entries(document: Document, container: str, group: Any) -> list[tuple
         if all(names):
             return list(zip(map(str, names), group, strict=True))
     hint = f'Write "{container}": {{"name": {{"command": "..."}}}}.'
-    raise ConfigError(f'"{container}" does not map names to servers.', hint, document.source)
+    raise document.error(f'"{container}" does not map names to servers.', hint)
 
 
 def refuse_other_formats(config: Document) -> None:
@@ -185,18 +187,18 @@ def refuse_other_formats(config: Document) -> None:
     data = config.data
     if any(isinstance(data.get(key), str | float) for key in ("openapi", "swagger", "asyncapi")):
         message = "this is an OpenAPI or AsyncAPI description of a web API, not an MCP config."
-        raise ConfigError(message, "Give a config that lists MCP servers.", config.source)
+        raise config.error(message, "Give a config that lists MCP servers.")
     if any(key in data for key in CONTAINERS):
         return
     if "server" in data and any(key in data for key in ("manifest_version", "mcpb_version", "dxt_version")):
         message = "this is the manifest of an MCP bundle (.mcpb or .dxt), not a config."
         hint = 'Copy its "server.mcp_config" into a config, by name under "mcpServers", and fill in its variables.'
-        raise ConfigError(message, hint, config.source)
+        raise config.error(message, hint)
     has_packages = "name" in data and any(isinstance(data.get(key), list) for key in ("packages", "remotes"))
     if has_packages or str(data.get("$schema")).endswith("/server.schema.json"):
         message = "this is a server.json, which describes a server for the MCP registry, not a config."
         hint = 'Write a config with the "command" for one of its "packages", or the "url" of one of its "remotes".'
-        raise ConfigError(message, hint, config.source)
+        raise config.error(message, hint)
 
 
 def with_referenced_files(config: Document, root: Path) -> Iterator[Document]:
@@ -208,7 +210,7 @@ def with_referenced_files(config: Document, root: Path) -> Iterator[Document]:
         return
     if len(items) > MAX_REFERENCED_FILES:
         message = f'"mcpServers" lists more than the limit of {MAX_REFERENCED_FILES} files.'
-        raise ConfigError(message, "Merge some of them.", config.source)
+        raise config.error(message, "Merge some of them.")
     yield replace(config, data={**config.data, "mcpServers": {}})
     for item in items:
         is_path = isinstance(item, str)
@@ -227,15 +229,15 @@ def path_in(folder: str, relative: str) -> str | None:
 def _read_referenced(reference: str, config: Document, root: Path) -> Document:
     if "://" in reference or reference.endswith((".mcpb", ".dxt")):
         message = '"mcpServers" names an MCP bundle or a URL, which is not downloaded or unpacked.'
-        raise ConfigError(message, "Install the server, and give its command in a config.", config.source)
+        raise config.error(message, "Install the server, and give its command in a config.")
     path = path_in(str(root), reference)
     if path is None:
         message = f'"mcpServers" names {reference}, which is outside the plugin\'s folder.'
-        raise ConfigError(message, "Give that file as a config of its own.", config.source)
+        raise config.error(message, "Give that file as a config of its own.")
     referenced = read_file(Path(path), path)
     refuse_other_formats(referenced)
     for key in ("policy", "profiles"):
         if isinstance(referenced.data.get(key), Mapping):
             message = f'"{key}" has no effect in a file that "mcpServers" names.'
-            raise ConfigError(message, "Give this file as a config of its own.", referenced.source)
+            raise referenced.error(message, "Give this file as a config of its own.")
     return referenced

@@ -67,6 +67,10 @@ class Document:
         """Return a warning about this file, at the line of `key`."""
         return Diagnostic("warning", code, self.source, message, hint, self.lines.get(key) if key else None)
 
+    def error(self, message: str, hint: str | None, key: str | None = None) -> ConfigError:
+        """Return an error about this file, at the line of `key`."""
+        return ConfigError(message, hint, self.source, self.lines.get(key) if key else None)
+
 
 def duplicate_keys(value: Any) -> Sequence[str]:
     """Return the keys that a parsed object had more than once in its file."""

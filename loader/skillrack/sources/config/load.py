@@ -18,7 +18,7 @@ from skillrack.sources.config.schema import ConfigFile, SandboxSettings, ServerE
 from skillrack.sources.config.secrets import credentials, credentials_in, secrets
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.config.translate import MAX_KEYS, forwarded_variables, is_disabled, translate
-from skillrack.sources.config.variables import Variables, read_env_file, unset
+from skillrack.sources.config.variables import Variables, read_dotenv, unset
 from skillrack.support import jsondata, limits
 from skillrack.support.errors import ConfigError, Diagnostic, DiagnosticError
 from skillrack.support.text import Masker, did_you_mean, is_typo
@@ -116,10 +116,10 @@ def load(origin: Origin) -> File:
 
 def join(files: Sequence[File]) -> Config:
     """Combine configs. Of two servers with one id the earlier wins, and the restrictions of every file apply."""
-    winners: dict[str, ServerSpec] = {}
+    owners: dict[str, File] = {}
     for file in files:
-        winners |= {id: server for id, server in file.servers.items() if id not in winners}
-    owners = {id: file for file in reversed(files) for id in file.servers}
+        owners |= {id: file for id in file.servers if id not in owners}
+    winners = {id: file.servers[id] for id, file in owners.items()}
     plugins = {id: server.plugin for id, server in winners.items() if server.plugin}
     client_rules = tuple(_client_rules(file, owners, plugins) for file in files)
     servers = {id: restrict(server, client_rules) for id, server in winners.items()}
@@ -193,7 +193,7 @@ def _diagnostics(
 
 
 def load_document(
-    config: Document, constants: Mapping[str, str] | None = None, options: Mapping[str, str] | None = None
+    config: Document, constants: dict[str, str] | None = None, options: dict[str, str] | None = None
 ) -> File:
     """Check a parsed config. Raises ConfigError.
 
@@ -202,12 +202,12 @@ def load_document(
     dialects.refuse_other_formats(config)
     version = config.data.get("version", 1)
     if "servers" in config.data and isinstance(version, int) and version != 1:
-        raise ConfigError(f"the config has version {version}.", "Write 1, or upgrade skillrack.", config.source)
+        raise config.error(f"the config has version {version}.", "Write 1, or upgrade skillrack.")
     policy, profiles = _read_policies(config)
     diagnostics: list[Diagnostic] = []
     dependencies: list[Path] = []
     secret_files = [config.path.parent / ".env"] if config.path else []
-    dotenv = _dotenv(secret_files[0], diagnostics) if secret_files else {}
+    dotenv = read_dotenv(secret_files[0], diagnostics) if secret_files else {}
     workspace = dialects.workspace(config)
     servers: dict[str, ServerSpec] = {}
     client_rules: list[restrictions.Rule] = []
@@ -225,22 +225,14 @@ def load_document(
                     diagnostics.append(part.warning("config_repeated_key", message, "Rename or remove one.", raw.id))
                 continue
             folder = part.path.parent if part.path else raw.workspace
-            is_librechat = part.syntax == "yaml" and raw.container == "mcpServers"
-            variables = Variables(
-                raw.workspace,
-                folder,
-                dotenv,
-                defaults,
-                constants or {},
-                double_braces=is_librechat,
-                bare_names=dialects.is_gemini(part),
-            )
+            dialect = dialects.variable_dialect(part, raw.container)
+            variables = Variables(raw.workspace, folder, dotenv, defaults, constants or {}, dialect)
             servers[raw.id] = _server(raw, part, variables)
             secret_files += variables.files
             check_server_count(len(servers), config.source)
             if (expanded_size := expanded_size + variables.expanded_size) > MAX_TOTAL_EXPANDED:
                 message = f"its variables expand past the limit of {limits.format_size(MAX_TOTAL_EXPANDED)} in all."
-                raise ConfigError(message, "Give the servers the paths of files instead.", config.source)
+                raise config.error(message, "Give the servers the paths of files instead.")
     variables = Variables(workspace, workspace, dotenv)
     settings = sandbox.read(config, variables, diagnostics)
     secret_files += variables.files
@@ -267,14 +259,6 @@ def check_server_count(count: int, source: str) -> None:
     """Raise ConfigError if a config, or the plugins at one path, have too many servers."""
     if count > MAX_SERVERS:
         raise ConfigError(f"it has more than the limit of {MAX_SERVERS:,} servers.", "Remove some.", source)
-
-
-def _dotenv(path: Path, diagnostics: list[Diagnostic]) -> dict[str, str]:
-    try:
-        return read_env_file(path) if path.is_file() else {}
-    except DiagnosticError as error:
-        diagnostics.append(Diagnostic("warning", error.code, str(path), error.message, error.hint))
-        return {}
 
 
 def _server(raw: dialects.RawServer, config: Document, variables: Variables) -> ServerSpec:
@@ -355,36 +339,34 @@ def _read_policies(config: Document) -> tuple[Policy, dict[str, Policy]]:
     if config.syntax == "toml" or "context_servers" in data:
         # Codex and Zed have profiles of their own, which choose models and fonts.
         data = {key: value for key, value in data.items() if key not in ("profile", "profiles")}
+    _refuse_misplaced_keys(config, data)
     section = "policy"
     try:
-        _refuse_misplaced_keys(config.data, data)
         policy = _policy(data.get("policy", {}))
         section = "profiles"
         profiles = {}
         for section, value in _object(data.get("profiles", {})).items():
             profiles[section] = _policy(value)
     except ConfigError as error:
-        message = error.message if error.source else f'in "{section}", {error.message}'
-        raise ConfigError(message, error.hint, config.source, config.lines.get(error.source or section)) from None
+        raise config.error(f'in "{section}", {error.message}', error.hint, section) from None
     return policy, profiles
 
 
-def _refuse_misplaced_keys(parsed: Mapping[str, Any], data: Mapping[str, Any]) -> None:
-    """The `source` of these errors is the key, which `_read_policies` turns into a line number."""
-    for key in duplicate_keys(parsed):
+def _refuse_misplaced_keys(config: Document, data: Mapping[str, Any]) -> None:
+    for key in duplicate_keys(config.data):
         if key in _SECTIONS:
-            raise ConfigError(f'"{key}" appears twice.', "Merge the two.", key)
+            raise config.error(f'"{key}" appears twice.', "Merge the two.", key)
     for key, value in data.items():
         if key in _SECTIONS or is_entry(value):
             continue
         if key in _POLICY_KEYS:
-            raise ConfigError(f'"{key}" has no effect at the top of the file.', 'Put it inside "policy".', key)
+            raise config.error(f'"{key}" has no effect at the top of the file.', 'Put it inside "policy".', key)
         for section in _SECTIONS:
             if is_typo(str(key).lower().replace("policies", "policy"), [section]):
-                raise ConfigError(f'the key "{key}" is not known.', f'Did you mean "{section}"?', key)
+                raise config.error(f'the key "{key}" is not known.', f'Did you mean "{section}"?', key)
             inner = lookup(value, section)
             if key in (*CONTAINERS, "mcp") and isinstance(inner, Mapping) and not is_entry(inner):
-                raise ConfigError(f'"{section}" has no effect inside "{key}".', "Move it to the top level.", section)
+                raise config.error(f'"{section}" has no effect inside "{key}".', "Move it to the top level.", section)
 
 
 def _object(value: Any) -> Mapping[str, Any]:

@@ -90,9 +90,8 @@ class Change(NamedTuple):
         """The lines of the definition that differ, each after "- " or "+ ". A removed item and resources have none."""
         if self.new is None or self.item.kind == "resources":
             return []
-        old = [] if self.old is None else list(_lines("", json.loads(self.old)))
-        new = list(_lines("", json.loads(self.new)))
-        return list(_diff(deque(old), deque(new)))
+        old = () if self.old is None else _lines("", json.loads(self.old))
+        return list(_diff(deque(old), deque(_lines("", json.loads(self.new)))))
 
 
 def compare(old: ServerPins, new: ServerPins) -> list[Change]:

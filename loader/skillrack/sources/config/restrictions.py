@@ -17,7 +17,7 @@ from skillrack.sources.config.schema import ToolFilter
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.support.errors import ConfigError
 
-Effect = Literal["deny", "ask", "deny_writes", "ask_writes", "allow_only", "exception"]
+Effect = Literal["allow", "deny", "ask", "deny_writes", "ask_writes", "allow_only", "exception"]
 """Those that end in `_writes` spare read-only tools. `allow_only` removes the tools that match no pattern.
 `exception` is an allow rule after a deny rule.
 """
@@ -160,6 +160,11 @@ class ClientRules:
         if self.rules:
             exempted = sorted(servers & (new.other_servers - self.other_servers))
             yield from (f'stop applying the rules of a file to server "{id}"' for id in exempted)
+
+
+def restricts(rule: Rule) -> bool:
+    """Whether a rule is neither a permission nor a restriction on nothing."""
+    return rule.effect == "allow_only" or (rule.effect != "allow" and bool(_items(rule)))
 
 
 def merge(rules: Iterable[Rule]) -> tuple[Rule, ...]:

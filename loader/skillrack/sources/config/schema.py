@@ -83,21 +83,17 @@ class SandboxEntry(Model):
 
     workspace: str = Field(description="The one folder that the server may write to.")
     network: Network = False
-    readable: tuple[str, ...] = Field((), description="More files and folders that the server may read.")
+    readable: tuple[str, ...] = Field((), description="More files and folders that can be read.")
     # These are left out of a dump while they are empty, because trust records hold a hash of the entry.
     hidden: tuple[str, ...] = Field((), exclude_if=not_, description="Globs for more files and folders to hide.")
     writable: tuple[str, ...] = Field((), exclude_if=not_, description="Paths whose protection is lifted.")
 
 
-class SandboxSettings(Model):
+class SandboxSettings(SandboxEntry):
     """The sandbox for skills' scripts and for functions. A Sandbox that the host passes replaces it."""
 
     workspace: str = Field(min_length=1, description="The one folder that commands may write to.")
-    network: Network = False
     env: dict[str, str] = Field({}, repr=False, description="Variables for every command.")
-    readable: tuple[str, ...] = Field((), description="More files and folders that commands may read.")
-    hidden: tuple[str, ...] = Field((), description="Globs for more files and folders to hide.")
-    writable: tuple[str, ...] = Field((), description="Paths in the workspace whose protection is lifted.")
     shared: StrictBool = Field(False, description="Give tenants and users the workspace itself.")
     packages: tuple[str, ...] = Field((), description='Packages for every command, such as "pypdf" or "npm:docx".')
     install: StrictBool = Field(False, description="Also install what a skill declares or a call asks for.")

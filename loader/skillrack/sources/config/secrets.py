@@ -104,26 +104,9 @@ def _url_secrets(url: str) -> Iterator[str]:
 
 def credentials(entry: ServerEntry, variables: Mapping[str, str]) -> set[str]:
     """Return the credentials of a resolved entry, given the variables that were expanded in it."""
-    named = [*entry.env.items(), *entry.headers.items(), *variables.items()]
-    if isinstance(entry.auth, ClientCredentials):
-        named.append(("client_secret", entry.auth.client_secret or ""))
-        named.append(("private_key", entry.auth.private_key or ""))
-    texts = [entry.command or "", entry.url or "", *entry.args, *entry.user_headers.values()]
-    return _credentials([*named, *flags(entry.args)], texts)
-
-
-def _credentials(named: list[tuple[str, str]], texts: list[str]) -> set[str]:
-    found: set[str] = set()
-    for text in [*texts, *(value for _, value in named)]:
-        named += embedded_values(text)
-        found.update(token for token in _WEBHOOK_TOKEN.findall(text) if _looks_random(token))
-        found.update(token for token in KNOWN_FORMAT.findall(text) if _looks_random(token))
-        for body in _PRIVATE_KEY.findall(text):
-            found.update(line for line in body.replace("\\n", "\n").split() if len(line) >= _MIN_UNIFORM_LENGTH)
-    values = [(_snake_case(name), _AUTH_SCHEME.sub("", value.strip())) for name, value in named]
-    # In development setups the password is often also the user or database name, which results are full of.
-    settings = {value for name, value in values if _is_setting(name) and not _looks_random(value)}
-    return found | {value for name, value in values if _is_credential(name, value) and value not in settings}
+    client = {key: getattr(entry.auth, key, None) for key in ("client_secret", "private_key")}
+    texts = (entry.command, entry.url, list(entry.args), *entry.user_headers.values())
+    return credentials_in([entry.env, entry.headers, variables, client, *texts])
 
 
 def credentials_in(data: Any) -> set[str]:
@@ -139,7 +122,16 @@ def credentials_in(data: Any) -> set[str]:
         elif isinstance(value, list):
             named += flags([item for item in value if isinstance(item, str)])
             waiting += [("", item) for item in value]
-    return _credentials(named, [])
+    found: set[str] = set()
+    for text in [value for _, value in named]:
+        named += embedded_values(text)
+        found.update(filter(_looks_random, _WEBHOOK_TOKEN.findall(text) + KNOWN_FORMAT.findall(text)))
+        for body in _PRIVATE_KEY.findall(text):
+            found.update(line for line in body.replace("\\n", "\n").split() if len(line) >= _MIN_UNIFORM_LENGTH)
+    values = [(_snake_case(name), _AUTH_SCHEME.sub("", value.strip())) for name, value in named]
+    # In development setups the password is often also the user or database name, which results are full of.
+    settings = {value for name, value in values if _is_setting(name) and not _looks_random(value)}
+    return found | {value for name, value in values if _is_credential(name, value) and value not in settings}
 
 
 def flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -15,7 +15,6 @@ from skillrack.sources.config.schema import (
     ClientCertificate,
     ClientCredentials,
     SandboxEntry,
-    SandboxSettings,
     ServerEntry,
     describe_errors,
     invalid,
@@ -138,7 +137,7 @@ def resolve(entry: ServerEntry, variables: Variables, forwarded: Sequence[str] =
     return resolved
 
 
-def sandbox_paths(sandbox: SandboxEntry | SandboxSettings, variables: Variables) -> JsonObject:
+def sandbox_paths(sandbox: SandboxEntry, variables: Variables) -> JsonObject:
     """Return a sandbox's paths and globs, with variables expanded. Raises DiagnosticError."""
     # The sandbox is imported only now, because most configs have none.
     from skillrack.backends.sandbox.sandbox import checked_glob
@@ -170,7 +169,7 @@ def _resolve_local(entry: ServerEntry, variables: Variables, forwarded: Sequence
         "command": variables.expand_path((entry.command or "").strip()),
         "args": tuple(map(variables.expand_path, entry.args)),
         "cwd": str(variables.workspace / variables.expand_path(entry.cwd or ".")),
-        "env": {name: value for name in forwarded if (value := variables.get(name)) is not None} | env,
+        "env": {name: variables.environment[name] for name in forwarded if name in variables.environment} | env,
         "sandbox": entry.sandbox and entry.sandbox.model_copy(update=sandbox_paths(entry.sandbox, variables)),
     }
 

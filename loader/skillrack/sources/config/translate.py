@@ -249,20 +249,17 @@ def _api_key_header(api_key: Any) -> dict[str, str]:
 def _set_tool_filter(entry: JsonObject, raw: Mapping[str, Any]) -> None:
     own = _object(entry, "tool_filter")
     deny = _names(own, "deny") + [name for key in _DENY_LISTS for name in _names(raw, key)]
-    lists = dict(raw)
+    # Goose writes an empty list to mean all tools. For other clients it means none.
+    lists = {key: raw[key] for key in _ALLOW_LISTS if key in raw and (raw[key] or key != "available_tools")}
     if isinstance(raw.get("tools"), Mapping):
         tools = _object(raw, "tools")
         del lists["tools"]
         if isinstance(tools.get("include"), list | str):
             lists["tools"] = tools.pop("include")
         deny += _disabled_tools(tools)
-    # Goose writes an empty list to mean all tools. For other clients it means none.
-    if not lists.get("available_tools"):
-        lists.pop("available_tools", None)
     tool_filter = ToolFilter.model_construct(allow=tuple(_names(own, "allow")), deny=tuple(deny))
-    for key in _ALLOW_LISTS:
-        if key in lists:
-            tool_filter = narrow(tool_filter, _names(lists, key))
+    for key in lists:
+        tool_filter = narrow(tool_filter, _names(lists, key))
     for name in (*_names(own, "allow"), *deny):
         if name.endswith(")"):
             hint = 'Put rules with conditions in a top-level "policy".'

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ from skillrack.model.context_values import CONTEXT_FIELDS, CONTEXT_VARIABLE
 from skillrack.sources.config.document import read_text
 from skillrack.sources.config.schema import invalid
 from skillrack.support import limits
-from skillrack.support.errors import DiagnosticError
+from skillrack.support.errors import Diagnostic, DiagnosticError
 from skillrack.support.text import shorten
 
 # Levels of defaults within defaults. It also ends a cycle between the defaults of VS Code's inputs.
@@ -26,7 +27,7 @@ _REFERENCE = re.compile(
     # A shell's ${1} and ${@} name no variable of ours, and stay as they are.
     r"|(?P<open>\$\{)(?=[ #!]?[A-Za-z_]|[/{])"
     rf"|\{{env:(?P<env>{_NAME})\}}|\{{file:(?P<file>[^{{}}]++)\}}|(?<=Bearer )\$(?P<bearer>{_NAME})"
-    rf"|\{{\{{(?P<librechat>[A-Z][A-Z0-9_]*+)\}}\}}|\$(?P<bare>{_NAME})"
+    rf"|\{{\{{(?P<librechat>[A-Z][A-Z0-9_]*+)\}}\}}|\$(?P<gemini>{_NAME})"
 )
 _EXPRESSION = re.compile(
     rf"(?:(?:input:|(?P<option>user_config\.))(?P<input>[^:]++)|(?P<env>env:)?(?P<name>{_NAME}|/))"
@@ -41,9 +42,13 @@ _BRACES = re.compile("[{}]")
 _ESCAPE_HINT = "To pass ${ on as text, write $${."
 
 
-def read_env_file(path: Path) -> dict[str, str]:
-    """Return the variables of a .env file. Raises DiagnosticError or TransientReadError."""
-    return _parse_env(_read(path))
+def read_dotenv(path: Path, diagnostics: list[Diagnostic]) -> dict[str, str]:
+    """Return the variables of the .env file beside a config, if it has one that can be read."""
+    try:
+        return _parse_env(_read(path)) if path.is_file() else {}
+    except DiagnosticError as error:
+        diagnostics.append(Diagnostic("warning", error.code, str(path), error.message, error.hint))
+        return {}
 
 
 def _parse_env(text: str) -> dict[str, str]:
@@ -64,16 +69,14 @@ class Variables:
 
     workspace: Path = Path()
     config_folder: Path = Path()
-    dotenv: Mapping[str, str] = field(default_factory=dict)
+    dotenv: dict[str, str] = field(default_factory=dict)
     input_defaults: Mapping[str, str] = field(default_factory=dict)
-    constants: Mapping[str, str] = field(default_factory=dict)
+    constants: dict[str, str] = field(default_factory=dict)
     """Variables that the environment cannot override."""
-    double_braces: bool = False
-    """Whether LibreChat's {{NAME}} is a variable too."""
-    bare_names: bool = False
-    """Whether $NAME is a variable anywhere, as in Gemini CLI, which leaves it as it is if it is not set."""
+    dialect: str = ""
+    """In "librechat", {{NAME}} is a variable too. In "gemini", $NAME is one anywhere, and stays if it is not set."""
     unexpanded: set[str] = field(default_factory=set)
-    """The names that were left so."""
+    """The names that stayed so."""
     used: dict[str, str] = field(default_factory=dict)
     """The name and value of each variable that was expanded."""
     files: list[Path] = field(default_factory=list)
@@ -97,11 +100,7 @@ class Variables:
             "extensionPath": str(self.config_folder),
             "workspacePath": os.getcwd(),
         }
-        self._layers = (self.constants, os.environ, self.dotenv, plugin_variables)
-
-    def get(self, name: str) -> str | None:
-        """Return a variable from the environment or from .env, or None if it is not set."""
-        return next((layer[name] for layer in self._layers if name in layer), None)
+        self.environment = ChainMap(self.constants, os.environ, self.dotenv, plugin_variables)
 
     def expand_env_value(self, text: str) -> str:
         """As `expand_path`, and a value that is only $NAME is a variable too. Elsewhere $NAME may be a shell's."""
@@ -156,12 +155,13 @@ class Variables:
             # Such files usually hold a key, so the name says so to the maskers.
             content = self.used[f"secret {path.stem}"] = _read(path).strip()
             return content
-        if match["librechat"] and not self.double_braces:
+        kind = str(match.lastgroup)
+        if kind in ("librechat", "gemini") and kind != self.dialect:
             return match[0]
-        if match["bare"] and (not self.bare_names or self.get(match["bare"]) is None):
-            self.unexpanded.update([match["bare"]] if self.bare_names else ())
+        if kind == "gemini" and match[kind] not in self.environment:
+            self.unexpanded.add(match[kind])
             return match[0]
-        return self._require(match["env"] or match["bearer"] or match["librechat"] or match["bare"])
+        return self._require(match[kind])
 
     def _evaluate(self, expression: str, depth: int, *, keep_context: bool) -> str:
         """Return the value of ${expression}, with the operators of a POSIX shell."""
@@ -174,7 +174,7 @@ class Variables:
         if match["option"]:
             name = f"CLAUDE_PLUGIN_OPTION_{name}"
         is_built_in = name in self._built_in and not match["env"]
-        value = self._built_in[name] if is_built_in else self.get(name)
+        value = self._built_in[name] if is_built_in else self.environment.get(name)
         if value is None and match["input"] in self.input_defaults:
             value = self.expand(self.input_defaults[match["input"]], depth, keep_context=keep_context)
         operator = match["operator"] or ""
@@ -194,10 +194,9 @@ class Variables:
         return value
 
     def _require(self, name: str) -> str:
-        value = self.get(name)
-        if value is None:
+        if name not in self.environment:
             raise unset(name)
-        self.used[name] = value
+        value = self.used[name] = self.environment[name]
         return value
 
 

@@ -42,7 +42,7 @@ class FunctionArguments(ToolArguments):
         values = self._by_schema_name(self._signature.defaults | self.values)
         # A function with its own schema may take all arguments as one mapping.
         base = self.sent
-        if self._signature.uses_pydantic:
+        if self._signature.model:
             # pydantic converts the items of an `Iterable` only while the function reads them.
             base = {name: value for name, value in base.items() if isinstance(values.get(name), Iterator)}
         effective: JsonObject = _as_json(values | base, with_defaults=True)

@@ -97,7 +97,7 @@ class FunctionTool:
     @cached_property
     def _costly_schema(self) -> References | None:
         """The input schema, if pydantic converts the arguments and its work could multiply from level to level."""
-        if not self._signature.uses_pydantic:
+        if self._signature.model is None:
             return None
         references = References(self.binding.tool.input_schema)
         return None if is_simple(references) else references
@@ -223,11 +223,8 @@ class _ReturnType:
         if isinstance(value, Completed):
             return value.as_result()
         if isinstance(value, Result):
-            return (
-                value
-                if value.structured is None
-                else replace_result(value, structured=jsondata.convert(value.structured))
-            )
+            data = value.structured
+            return value if data is None else replace_result(value, structured=jsondata.convert(data))
         if (blocks := _as_blocks(value)) is not None:
             return Result(blocks)
         data = self._serialize(value)

@@ -82,14 +82,16 @@ class Signature:
         self.defaults = {each.name: each.default for each in self._parameters if _has_python_default(each)}
         self.fields: dict[str, FieldInfo] = {}
         """What pydantic knows about each parameter, by its name."""
-        self.uses_pydantic = own_schema is None
-        self._model: type[pydantic.BaseModel] | None = None
+        self.model: type[pydantic.BaseModel] | None = None
+        """Converts the arguments. A function with its own schema has none."""
         if own_schema is None:
-            self._model = self._make_model()
+            self.model = self._make_model()
             parameters = (each.name for each in self._parameters)
-            self.fields = dict(zip(parameters, self._model.model_fields.values(), strict=True))
+            self.fields = dict(zip(parameters, self.model.model_fields.values(), strict=True))
             self._extra_adapter = _extra_adapter(self._extra_hint)
-            self.input_schema = self._generate_schema(self._model)
+            self.input_schema = self.model.model_json_schema(schema_generator=SchemaGenerator)
+            del self.input_schema["title"]
+            self.input_schema["additionalProperties"] = self._extra_hint is not None
         else:
             self.input_schema = {"type": "object", **own_schema}
 
@@ -109,20 +111,15 @@ class Signature:
             fields[f"field{number}"] = hint if default is Parameter.empty or default is ... else (hint, default)
         return pydantic.create_model("Arguments", **fields)
 
-    def _generate_schema(self, model: type[pydantic.BaseModel]) -> JsonObject:
-        schema = model.model_json_schema(schema_generator=SchemaGenerator)
-        del schema["title"]
-        return schema | {"additionalProperties": self._extra_hint is not None}
-
     def convert(self, arguments: JsonObject) -> dict[str, Any]:
         """Return the arguments by parameter name, as the hinted types. Raises `invalid_arguments`."""
         given = {name: value for name, value in arguments.items() if name not in self._reserved}
-        if self._model is None:
+        if self.model is None:
             return self._select(given)
         try:
             # A strict model takes text for a date only from JSON. Accepting names as well as aliases would give a
             # hidden field a second name.
-            model = self._model.model_validate_json(jsondata.compact(given), by_alias=True, by_name=False)
+            model = self.model.model_validate_json(jsondata.compact(given), by_alias=True, by_name=False)
             values = self._convert_extra(given)
         except pydantic.ValidationError as error:
             problems = error.errors()[:MAX_PROBLEMS]

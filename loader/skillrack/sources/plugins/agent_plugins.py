@@ -1,19 +1,20 @@
 """The files of Agent Plugins 1.0. Its schemas are closed, and it never expands the environment."""
 
-import ipaddress
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from skillrack.sources.config.document import Document
+from skillrack.sources.config.document import Document, lookup
 from skillrack.sources.config.schema import ServerEntry, describe_errors, invalid
 from skillrack.sources.skills.plugin import Plugin
 from skillrack.support import jsondata
-from skillrack.support.errors import ConfigError, Diagnostic
+from skillrack.support.errors import Diagnostic
 from skillrack.support.files import real_path_inside
 from skillrack.support.text import did_you_mean, shorten
 
@@ -76,7 +77,7 @@ def check_manifest(manifest: Document) -> Iterator[Diagnostic]:
     valid = _validate_file(_Manifest, manifest)
     if not _NAME.fullmatch(valid.name):
         hint = "Use up to 64 of a-z, 0-9, - and ., with a letter or digit at each end, and no -- or .."
-        raise ConfigError(f'the name "{shorten(valid.name)}" is not valid.', hint, manifest.source)
+        raise manifest.error(f'the name "{shorten(valid.name)}" is not valid.', hint)
     for key, value in (valid.model_extra or {}).items():
         if key != "extensions":
             hint = did_you_mean(key, _Manifest.model_fields) or 'Remove it, or move it under "extensions".'
@@ -92,9 +93,11 @@ def raw_servers(config: Document) -> dict[str, Any]:
     return _validate_file(_ServersFile, config).mcpServers
 
 
-def server_entry(raw: Any, plugin: Plugin) -> ServerEntry:
+def server_entry(id: str, raw: Any, plugin: Plugin) -> ServerEntry:
     """Return one of those entries in our own keys, ready to start. Raises DiagnosticError."""
-    kind = raw.get("type") if isinstance(raw, Mapping) else None
+    if not id.strip():
+        raise invalid("its name is empty.", "Give it a name.")
+    kind = lookup(raw, "type")
     if kind not in ("stdio", "streamable-http", "sse"):
         raise invalid('its "type" is missing or not known.', 'Write "type": "stdio", "streamable-http" or "sse".')
     try:
@@ -112,7 +115,7 @@ def _validate_file(model: type[M], document: Document) -> M:
     try:
         return model.model_validate(document.data)
     except ValidationError as error:
-        raise ConfigError(describe_errors(error), "Fix these keys.", document.source) from None
+        raise document.error(describe_errors(error), "Fix these keys.") from None
 
 
 def _local_entry(server: _LocalServer, plugin: Plugin) -> ServerEntry:
@@ -150,7 +153,10 @@ def _contained(key: str, path: str, folder: str) -> str:
 
 def _remote_entry(server: _RemoteServer) -> ServerEntry:
     url = urlsplit(server.url)
-    is_secure = url.scheme == "https" or (url.scheme == "http" and _is_loopback(url.hostname or ""))
+    is_local = url.hostname == "localhost"
+    with suppress(ValueError):
+        is_local = ip_address(url.hostname or "").is_loopback
+    is_secure = url.scheme == "https" or (url.scheme == "http" and is_local)
     if not (is_secure and url.hostname and url.port != 0):
         raise invalid('its "url" is not an https address.', "Use https. Only a loopback address may use http.")
     if "@" in url.netloc or "#" in server.url:
@@ -161,10 +167,3 @@ def _remote_entry(server: _RemoteServer) -> ServerEntry:
         if not _HEADER_NAME.fullmatch(name) or _CONTROL.search(value):
             raise invalid(f"the header {shorten(name)!r} is not a valid HTTP header.", "Fix its name or its value.")
     return ServerEntry(transport="sse" if server.type == "sse" else "http", url=server.url, headers=server.headers)
-
-
-def _is_loopback(hostname: str) -> bool:
-    try:
-        return ipaddress.ip_address(hostname).is_loopback
-    except ValueError:
-        return hostname == "localhost"

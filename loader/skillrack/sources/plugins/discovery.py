@@ -148,10 +148,10 @@ def _listed(root: str, marketplace: Document, found: Discovery) -> Iterator[tupl
     entries = marketplace.data.get("plugins")
     if not isinstance(entries, list):
         hint = 'Write "plugins": [{"name": ..., "source": ...}].'
-        raise ConfigError('"plugins" is not a list.', hint, marketplace.source)
+        raise marketplace.error('"plugins" is not a list.', hint)
     if len(entries) > MAX_LISTED:
         message = f"it lists more than the limit of {MAX_LISTED:,} plugins."
-        raise ConfigError(message, "Give the ones that you use.", marketplace.source)
+        raise marketplace.error(message, "Give the ones that you use.")
     remote = []
     for entry in entries:
         name = shorten(str(lookup(entry, "name")))
@@ -165,7 +165,7 @@ def _listed(root: str, marketplace: Document, found: Discovery) -> Iterator[tupl
             yield folder, Document(entry, marketplace.source)
         else:
             message = f'the "source" of the plugin "{name}" is not a folder inside the marketplace.'
-            found.report(ConfigError(message, "Fix the path.", marketplace.source), "The plugin is not loaded.")
+            found.report(marketplace.error(message, "Fix the path."), "The plugin is not loaded.")
     if remote:
         message = f"plugins in other repositories are not downloaded ({len(remote):,}, such as {remote[0]})."
         hint = "Install the ones that you want with `skillrack add`."

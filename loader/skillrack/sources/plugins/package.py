@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,14 +77,14 @@ def read_package(folder: str, listing: Document | None = None) -> Package:
     diagnostics = list(agent_plugins.check_manifest(manifest)) if is_agent_plugin else []
     name = manifest.data.get("name", os.path.basename(folder))
     if not isinstance(name, str) or not name.strip():
-        raise ConfigError('its "name" is empty, or is not text.', 'Write "name": "my-plugin".', manifest.source)
+        raise manifest.error('its "name" is empty, or is not text.', 'Write "name": "my-plugin".')
     name = remove_tag_characters(replace_surrogates(name.strip()))
     # An Agent Plugin's components have fixed locations.
     declared = Document({}, manifest.source) if is_agent_plugin else manifest
     for key in ("skills", "commands", "mcpServers", "hooks", "lspServers"):
-        if len(list(_texts(declared.data.get(key)))) > MAX_MANIFEST_PATHS:
+        if len(_texts(declared, key)) > MAX_MANIFEST_PATHS:
             message = f'"{key}" lists more than the limit of {MAX_MANIFEST_PATHS:,} paths.'
-            raise ConfigError(message, "Name their folder instead.", manifest.source)
+            raise manifest.error(message, "Name their folder instead.")
     skill_paths = _component_paths(declared, "skills", folder, diagnostics)
     # Several plugins of a marketplace may share one folder, each with its own list of skills.
     if not (listing and "skills" in listing.data and any(map(os.path.exists, skill_paths))):
@@ -93,7 +92,7 @@ def read_package(folder: str, listing: Document | None = None) -> Package:
     if not is_agent_plugin and not any(map(os.path.lexists, skill_paths)):
         skill_paths.append(folder)
     configs = [*MANIFESTS, AGENT_SERVERS, CLAUDE_SERVERS, _UNSUPPORTED["hooks"][1]]
-    configs += [path for key in ("mcpServers", "hooks", "lspServers") for path in _texts(declared.data.get(key))]
+    configs += [path for key in ("mcpServers", "hooks", "lspServers") for path in _texts(declared, key)]
     plugin = Plugin(
         name=name,
         folder=folder,
@@ -159,11 +158,10 @@ def _component_paths(manifest: Document, key: str, folder: str, diagnostics: lis
         hint = "Give paths inside the plugin, each starting with ./"
         diagnostics.append(manifest.warning("plugin_bad_path", f'"{key}" {problem}.', hint))
 
-    value = manifest.data.get(key)
-    if len(list(_texts(value))) < len(as_list(value)):
+    if _texts(manifest, key) != as_list(manifest.data.get(key)):
         warn("has a value that is not a path, which is ignored")
     paths = []
-    for relative in _texts(value):
+    for relative in _texts(manifest, key):
         path = path_in(folder, relative)
         if path is None or not os.path.exists(path):
             warn(f"names {shorten(relative)!r}, which {'does not exist' if path else 'is outside the plugin'}")
@@ -177,8 +175,8 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list) else [value] if value else []
 
 
-def _texts(value: Any) -> Iterator[str]:
-    return (item for item in as_list(value) if isinstance(item, str))
+def _texts(manifest: Document, key: str) -> list[str]:
+    return [item for item in as_list(manifest.data.get(key)) if isinstance(item, str)]
 
 
 def _data_folder(name: str, folder: str) -> str:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from skillrack.sources.config import restrictions
 from skillrack.sources.config.dialects import boolean_as_text, path_in
@@ -37,8 +36,7 @@ from skillrack.support.errors import ConfigError, DiagnosticError
 def plugin_origin(path: str | os.PathLike[str]) -> Origin:
     """Return the config that holds the servers of the plugin, or the folder of plugins, at `path`."""
     absolute = absolute_folder(path)
-    servers = _PluginServers(absolute, include=not isinstance(path, PluginsWithoutServers))
-    return Origin(os.fspath(path), Path(absolute), reader=servers.read)
+    return Origin(os.fspath(path), Path(absolute), reader=_PluginServers(absolute).read)
 
 
 def read_servers(package: Package, project: str) -> File:
@@ -50,9 +48,8 @@ def read_servers(package: Package, project: str) -> File:
 
 
 class _PluginServers:
-    def __init__(self, path: str, *, include: bool) -> None:
+    def __init__(self, path: str) -> None:
         self._path = path
-        self._include = include
         self._project = path
         # The folder is read once, so that a host which changes it does not change the servers' entries.
         with suppress(OSError):
@@ -65,7 +62,7 @@ class _PluginServers:
         found = self._discovery = discover(self._path, self._discovery)
         files = {}
         server_count = 0
-        for package in found.packages.values() if self._include else ():
+        for package in () if isinstance(self._path, PluginsWithoutServers) else found.packages.values():
             key = package.plugin.data_folder
             try:
                 found.count_parsed(package.plugin.config_paths)
@@ -127,20 +124,16 @@ def _agent_servers(plugin: Plugin) -> File:
     config = read_document(plugin.folder, AGENT_SERVERS)
     if config is None:
         return File()
-    raw_servers = agent_plugins.raw_servers(config)
-    check_server_count(len(raw_servers), config.source)
-    return File({id: _agent_server(id, raw, config, plugin) for id, raw in raw_servers.items()})
-
-
-def _agent_server(id: str, raw: Any, config: Document, plugin: Plugin) -> ServerSpec:
-    server = ServerSpec(id, config.source, config.lines.get(id), raw_entry=raw, plugin=plugin.name)
-    try:
-        if not id.strip():
-            raise invalid("its name is empty.", "Give it a name.")
-        entry = agent_plugins.server_entry(raw, plugin)
-    except DiagnosticError as error:
-        return server.failed(error)
-    return with_entry(server, entry, entry, {})
+    servers = {}
+    for id, raw in agent_plugins.raw_servers(config).items():
+        server = ServerSpec(id, config.source, config.lines.get(id), raw_entry=raw, plugin=plugin.name)
+        try:
+            entry = agent_plugins.server_entry(id, raw, plugin)
+            servers[id] = with_entry(server, entry, entry, {})
+        except DiagnosticError as error:
+            servers[id] = server.failed(error)
+        check_server_count(len(servers), config.source)
+    return File(servers)
 
 
 def _client_servers(package: Package, project: str) -> File:

@@ -221,14 +221,20 @@ class Tree:
         folder.children = children
 
     def _has_room(self, parent: Folder) -> bool:
+        """Whether `parent` may have one more subfolder. A refusal is noted on it."""
+        usage = parent.link_usage
+        hint = "Give a root that is closer to the skills."
         if parent.depth >= limits.FOLDER_DEPTH:
-            limit = f"{limits.FOLDER_DEPTH} levels below"
+            limit = f"{limits.FOLDER_DEPTH} levels below the skills root"
         elif len(self.folders) >= limits.FOLDERS_PER_ROOT:
-            limit = f"{limits.FOLDERS_PER_ROOT:,} folders under"
+            limit = f"{limits.FOLDERS_PER_ROOT:,} folders under the skills root"
+        elif usage and usage.folders >= MAX_FOLDERS_BEHIND_LINK + EXTRA_FOLDERS_PER_SKILL * usage.skills:
+            allowance = f"{MAX_FOLDERS_BEHIND_LINK:,} folders, plus {EXTRA_FOLDERS_PER_SKILL} for each skill"
+            limit = f"{allowance}, behind the symlink {usage.path}"
+            hint = "Link to the skills themselves, or add the target as a root."
         else:
-            return self._links.has_room(parent)
-        message = f"the folders in it are past the limit of {limit} the skills root, and are not read."
-        parent.warn("skills_folder_limit", message, "Give a root that is closer to the skills.")
+            return True
+        parent.warn("skills_folder_limit", f"some folders in it are past the limit of {limit}, and are not read.", hint)
         return False
 
     def _add(self, parent: Folder, entry: _Entry, real_path: str) -> Folder:
@@ -307,16 +313,6 @@ class _LinkRules:
                 del self._paths_to[real_path]
         folder.link_targets.clear()
         folder.unfollowed.clear()
-
-    def has_room(self, folder: Folder) -> bool:
-        """Whether the symlink that `folder` is behind, if any, may lead to one more folder. A refusal is noted."""
-        usage = folder.link_usage
-        if usage is None or usage.folders < MAX_FOLDERS_BEHIND_LINK + EXTRA_FOLDERS_PER_SKILL * usage.skills:
-            return True
-        limit = f"{MAX_FOLDERS_BEHIND_LINK:,} folders, plus {EXTRA_FOLDERS_PER_SKILL} for each skill"
-        message = f"some folders in it are not read: the symlink {usage.path} leads past the limit of {limit}."
-        folder.warn("skills_folder_limit", message, "Link to the skills themselves, or add the target as a root.")
-        return False
 
     def _is_allowed(self, folder: Folder, entry: _Entry, real_path: str) -> bool:
         if folder.boundary and not is_inside(real_path, folder.boundary):

@@ -16,6 +16,7 @@ from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import replace_surrogates, shorten
 
 ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+_compile = lru_cache(maxsize=64)(ENVIRONMENT.from_string)
 
 
 def check(source: str, lines_before: int) -> set[str]:
@@ -57,8 +58,3 @@ def render(source: str, values: JsonObject, absent: list[str]) -> dict[str, str]
     except Exception as error:
         return {"error": shorten(f"{type(error).__name__}: {error}", 300)}
     return {"text": replace_surrogates("".join(parts))}
-
-
-@lru_cache(maxsize=64)
-def _compile(source: str) -> jinja2.Template:
-    return ENVIRONMENT.from_string(source)
