@@ -95,6 +95,13 @@ async def test_what_no_repair_covers_is_refused(schema, sent):
     assert result.error.code == "invalid_arguments"
 
 
+async def test_text_that_would_nest_past_the_limit_once_decoded_is_refused():
+    schema = fields(outer=fields(inner={"type": "array"}))
+    assert not (await call(schema, {"outer": {"inner": "[" * 98 + "]" * 98}})).error
+    result = await call(schema, {"outer": {"inner": "[" * 99 + "]" * 99}})
+    assert result.error.details["fields"] == {"arguments": "it is nested past the limit of 100 levels"}
+
+
 async def test_an_error_names_only_the_fields_that_could_not_be_repaired():
     result = await call(fields(a=INTEGER, b=INTEGER), {"a": "1", "b": "one"})
     assert result.error.details["fields"] == {"b": 'it is not of type "integer"'}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
-from typing import Any, Protocol, get_args
+from typing import Any, NoReturn, Protocol, get_args
 
 from skillrack.core.masking import Credentials
 from skillrack.core.schema.traversal import subschemas, well_formed
@@ -38,6 +38,16 @@ class Entry:
         self.binding = binding
         self.from_tenant = from_tenant
         self.tool = binding.tool if binding.tool.name == name else replace(binding.tool, name=name)
+
+    @classmethod
+    def stand_in(cls, tool: Tool, *, from_tenant: bool = False) -> "Entry":
+        """Return an entry for a tool that cannot be called, so that a policy or an approver can judge it."""
+
+        def never_run(_: object) -> NoReturn:
+            raise AssertionError(f"{tool.name} is in no catalog.")
+
+        binding = ToolBinding(tool, never_run)
+        return cls(tool.name, binding.identity, binding, from_tenant=from_tenant)
 
     @cached_property
     def aliases(self) -> tuple[str, ...]:

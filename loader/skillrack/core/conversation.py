@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import fields, replace
+from dataclasses import asdict, replace
 from hashlib import blake2b
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -138,7 +138,7 @@ class ConversationState:
                 "phrases": list(self._phrases),
                 "written": None if self._written is None else sorted(self._written),
                 "defer": self.defer,
-                "definitions": json.dumps([self._listings, list(self.loaded.values())], default=_tool_to_json),
+                "definitions": json.dumps([self._listings, list(self.loaded.values())], default=asdict),
             }
 
     def _restore(self, saved: Any) -> None:
@@ -166,10 +166,6 @@ class ConversationState:
 
     def _hash(self, key: str) -> str:
         return blake2b(key.encode(errors="surrogatepass"), digest_size=8, salt=self._salt).hexdigest()
-
-
-def _tool_to_json(tool: Tool) -> JsonObject:
-    return {field.name: getattr(tool, field.name) for field in fields(tool)}
 
 
 def _tool(saved: JsonObject) -> Tool:

@@ -162,7 +162,7 @@ def _read_value(invocation: Invocation, value: bytes | None) -> Result:
 
 
 def _page(text: str, page_chars: int, reader_name: str, id: str, offset: int = 0, pattern: str | None = None) -> str:
-    offset = int(offset)
+    offset = int(offset)  # A schema's integer may be written as 5.0.
     call = f"{reader_name}(id={jsondata.readable(id)}"
     if pattern:
         return _matching_lines(text, page_chars, offset, pattern, call)

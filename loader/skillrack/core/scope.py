@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
 from operator import attrgetter
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 from weakref import ref
 
 from skillrack.core import instructions
@@ -215,10 +215,8 @@ class Scope:
             original_name=original_name,
             read_only=True,
         )
-        binding = ToolBinding(tool, _never_run)
-        entry = Entry(name, binding.identity, binding, from_tenant=from_tenant)
-        policy = self.policy
-        return self._is_for_caller(policy, entry) and policy.permits(entry)
+        entry = Entry.stand_in(tool, from_tenant=from_tenant)
+        return self._is_for_caller(self.policy, entry) and self.policy.permits(entry)
 
     def callable_tools(self) -> tuple[Tool, ...]:
         """Return what a full view lists, even if this one is compact."""
@@ -249,13 +247,11 @@ class Scope:
         """Return the name of a tool of the entry's server that is restricted for this caller, if there is any."""
         policy = self.policy
         known: dict[Hashable, str | None] = self.cached("restricted tools", dict)
-        key = entry.from_tenant, entry.identity.server
+        key = from_tenant, server = entry.from_tenant, entry.identity.server
         if key not in known:
-            listed = (each.snapshot.server_tools.get(key[1], ()) for each in (self.state.catalog, *self._children()))
-            tools = [each for entries in listed for each in entries if each.from_tenant == entry.from_tenant]
-            for tool in entry.binding.server.left_out_tools:
-                binding = ToolBinding(tool, entry.binding.run)
-                tools.append(Entry(tool.name, binding.identity, binding, from_tenant=entry.from_tenant))
+            listed = (each.snapshot.server_tools.get(server, ()) for each in (self.state.catalog, *self._children()))
+            tools = [each for entries in listed for each in entries if each.from_tenant == from_tenant]
+            tools += (Entry.stand_in(tool, from_tenant=from_tenant) for tool in entry.binding.server.left_out_tools)
             known[key] = next((e.name for e in tools if policy.restricts(e) or self._lacks_role(policy, e)), None)
         return known[key]
 
@@ -345,7 +341,3 @@ def _listing_rules(policy: Policy | str) -> object:
     rules = [policy.read_only, policy.allow is not None, *map(sorted, (policy.allow or (), policy.deny, policy.ask))]
     rules += [{pattern: sorted(names) for pattern, names in each.items()} for each in by_pattern]
     return rules if any(rules) else None
-
-
-def _never_run(_: object) -> NoReturn:
-    raise AssertionError("This binding only stands in for a tool that has not been listed.")

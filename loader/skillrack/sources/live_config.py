@@ -8,13 +8,13 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from skillrack.core.catalog import Entry
 from skillrack.core.policy.approval import ask_approver, build_request
 from skillrack.core.policy.tool_policy import ToolPolicy, Verdict
 from skillrack.core.state import RegistryState
-from skillrack.model.binding import Invocation, ToolArguments, ToolBinding
+from skillrack.model.binding import ToolArguments
 from skillrack.model.call import Approver, PathContext
 from skillrack.model.context import Context
 from skillrack.model.events import ServerStatus
@@ -231,8 +231,7 @@ class LiveConfig:
         launches = sorted(server.launch_digest for server in config.servers.values())
         version = digest([*launches, config.sandbox.env] if config.sandbox else launches)
         tool = replace(builtin_tool("apply_config", description, {}, [], destructiveHint=True), version=version)
-        binding = ToolBinding(tool, _not_callable)
-        policy = ToolPolicy(Entry(tool.name, binding.identity, binding), tool)
+        policy = ToolPolicy(Entry.stand_in(tool), tool)
         reason = f"{paths} was edited, and the edit launches or permits something new."
         arguments = ToolArguments({"config": paths, "changes": grants})
         request = replace(await build_request(policy, arguments, Context(), Verdict(), PathContext()), reason=reason)
@@ -259,10 +258,6 @@ def _read_added(id: str, entry: Mapping[str, Any]) -> File:
         if problem.severity == "error":
             raise ConfigError(problem.message, problem.hint, _ADDED)
     return file
-
-
-async def _not_callable(invocation: Invocation) -> NoReturn:
-    raise ToolError("not_found", "apply_config is shown to approvers, and is not a tool.")
 
 
 def _new_sandbox(settings: SandboxSettings) -> "Sandbox":

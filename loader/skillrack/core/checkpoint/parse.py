@@ -59,7 +59,7 @@ def parse_arguments(arguments: Arguments) -> JsonObject:
             raise ToolError("invalid_arguments", "The arguments are not a JSON object.", hint=_SEND_AN_OBJECT)
         copied: JsonObject = jsondata.copy(value) if value is arguments else dict(value)
     except jsondata.NotJsonError as error:
-        raise not_json(error) from None
+        raise invalid_arguments([(format_path(tuple(error.path)), f"it {error.reason}")]) from None
     return copied
 
 
@@ -89,7 +89,3 @@ def _without_template_text(text: str) -> str:
     around = f"{text[:start]} {text[end:]}"
     is_wrapped = 0 <= start < end and len(around) <= _MAX_TEMPLATE_CHARS and _TEMPLATE_TEXT.sub(" ", around).isspace()
     return text[start:end] if is_wrapped else text
-
-
-def not_json(error: jsondata.NotJsonError) -> ToolError:
-    return invalid_arguments([(format_path(tuple(error.path)), f"it {error.reason}")])

@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Iterator
 from typing import Any
 
-from skillrack.core.checkpoint.parse import not_json, words_of_name
+from skillrack.core.checkpoint.parse import words_of_name
 from skillrack.core.checkpoint.request import CallRequest, PreparedCall
 from skillrack.core.policy.tool_policy import ToolPolicy
 from skillrack.core.schema.problems import Checked, Options
 from skillrack.model.binding import ToolArguments
 from skillrack.model.context import CURRENT_CONTEXT
-from skillrack.support import jsondata
 from skillrack.support.errors import ToolError, invalid_arguments, mask_error
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import Masker, shorten, similar_names
@@ -136,7 +135,4 @@ async def _check_with_repairs(policy: ToolPolicy, arguments: JsonObject, request
     hidden = policy.overrides.fields if policy.overrides else ()
     names = list(policy.tool.input_schema.get("properties", ()))
     options = Options(hidden, repair=True, read_only=policy.tool.read_only, suggest=names)
-    try:
-        return await request.check(policy.entry.input_validator, arguments, options)
-    except jsondata.NotJsonError as error:
-        raise not_json(error) from None
+    return await request.check(policy.entry.input_validator, arguments, options)

@@ -88,7 +88,6 @@ def check(
 
     Raises:
         BacktrackLimitError: A pattern has given up.
-        NotJsonError: The repaired value is nested too deeply.
     """
     reader = _ErrorReader(references, options)
     for round_number in range(_MAX_ROUNDS + 1):
@@ -99,7 +98,9 @@ def check(
         repairs = reader.repairs(problems)
         if not repairs or round_number == _MAX_ROUNDS:
             break
-        value = _with_repairs(value, repairs)
+        if jsondata.too_deep(repaired := _with_repairs(value, repairs)):
+            return Checked(value, [("", f"it {jsondata.TOO_DEEP}")])
+        value = repaired
     return Checked(value, [_describe(problem, options.suggest) for problem in problems[:MAX_PROBLEMS]])
 
 
@@ -111,8 +112,6 @@ def _with_repairs(value: Any, repairs: dict[Path, Any]) -> Any:
             del parent[path[-1]]
         else:
             parent[path[-1]] = repair
-    if jsondata.too_deep(value):
-        raise jsondata.NotJsonError(jsondata.TOO_DEEP)
     return value
 
 
@@ -131,7 +130,7 @@ class _ErrorReader:
         self._options = options
         self._empty_values = (None, "") if options.read_only else (None,)
         self._defaulted: set[Path] = set()
-        """The fields that have been given their default. None gets it twice."""
+        """The fields that have been given their default, so that no field gets it twice."""
         self._decoded: dict[tuple[Path, str], Any] = {}
         """Each branch of a union asks for the value of the same text, which may be long."""
         self._python_chars = 0

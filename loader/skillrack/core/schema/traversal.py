@@ -88,7 +88,7 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
 
 
 def reachable(schemas: Iterable[Any], successors: Callable[[JsonObject], Iterable[Any]]) -> list[JsonObject]:
-    """Return each of `schemas`, well-formed, followed by its successors at any distance. None comes twice."""
+    """Return each of `schemas`, well-formed, followed by its successors at any distance. No schema comes twice."""
     found: dict[int, JsonObject] = {}
     pending = list(schemas)[::-1]
     while pending:

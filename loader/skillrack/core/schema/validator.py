@@ -60,7 +60,7 @@ class Validator:
         return lambda value: self._cost.has_quick_verdict(value) and self._compiled.is_valid(value)
 
     async def check(self, value: Any, options: Options, workers: "WorkerPool", owner: Hashable) -> Checked:
-        """Return `value` with its repairs and errors. Passing a limit is an error. Raises NotJsonError."""
+        """Return `value` with its repairs and errors. Passing a limit is an error."""
         if checked := self._check_in_host(value, options):
             return checked
         answer = await workers.run(owner, schema=self._text, value=value, options=options)
@@ -87,7 +87,7 @@ class Validator:
         return None
 
     def check_without_limit(self, value: Any, options: Options) -> Checked:
-        """Return the outcome for `value`, however long that takes. Raises BacktrackLimitError and NotJsonError."""
+        """Return the outcome for `value`, however long that takes. Raises BacktrackLimitError."""
         checked = check(self._find_errors, self._for_errors[1], value, options)
         if self._may_be_undecided(checked):
             for pattern in self._cost.backtracking_patterns:
@@ -136,8 +136,6 @@ def check_in_worker(schema: str, value: Any, options: list[Any]) -> JsonObject:
         reason = f"it needs more than the limit of {limits.format_size(limits.VALIDATION_MEMORY)} of memory"
     except RecursionError:
         reason = "it is nested too deeply for this schema"
-    except jsondata.NotJsonError as error:
-        reason = f"it {error.reason}"
     else:
         return {"errors": checked.errors} | ({} if checked.value is value else {"value": checked.value})
     return {"error": reason}
