@@ -15,7 +15,7 @@ import typer
 from typer.core import TyperGroup
 
 from skillrack.cli import logs, output
-from skillrack.cli.help import PlainHelp, write_help
+from skillrack.cli.help import PlainHelp, option, write_help
 from skillrack.support.errors import ConfigError, UserError
 from skillrack.support.version import __version__
 
@@ -41,6 +41,12 @@ COMMANDS = {
 }
 # Containers run these commands, so their options can also come from variables.
 _SERVICES = ("serve", "connect")
+_VARIABLES_HELP = """
+
+Environment variables:
+  Each option has one, such as SKILLRACK_RATE_LIMIT for --rate-limit, or
+  SKILLRACK_LAZY=true. Separate repeated values with commas. The command
+  line overrides a variable."""
 _SETTINGS: dict[str, Any] = {"rich_markup_mode": None, "context_settings": {"help_option_names": ["-h", "--help"]}}
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -87,7 +93,8 @@ class _LazyGroup(TyperGroup):
         if (name := args[0]) in COMMANDS:
             command = pkgutil.resolve_name(f"skillrack.cli.commands.{COMMANDS[name][1]}")
             app = typer.Typer(add_completion=False, **_SETTINGS)
-            app.command(name, cls=PlainHelp, help=inspect.getdoc(command))(_typer_command(command))
+            text = f"{inspect.getdoc(command)}{_VARIABLES_HELP if name in _SERVICES else ''}"
+            app.command(name, cls=PlainHelp, help=text)(_typer_command(command))
             self.add_command(built := typer.main.get_command(app))
             if name in _SERVICES:
                 built.context_settings = {**built.context_settings, "default_map": _from_environment(built.params)}
@@ -97,13 +104,13 @@ class _LazyGroup(TyperGroup):
 def _from_environment(options: list[Any]) -> dict[str, str | list[str]]:
     """Return the value of each option that has a variable, such as SKILLRACK_RATE_LIMIT for --rate-limit."""
     values: dict[str, str | list[str]] = {}
-    for option in options:
-        variable = "SKILLRACK_" + option.opts[0].removeprefix("--").replace("-", "_").upper()
+    for each in options:
+        variable = "SKILLRACK_" + each.opts[0].removeprefix("--").replace("-", "_").upper()
         if text := os.environ.get(variable, "").strip():
             # A path may contain a space, and a URL or a scope a colon.
-            is_path = option.metavar in ("DIR", "FILE", "FILE_OR_MODULE")
+            is_path = each.metavar in ("DIR", "FILE", "FILE_OR_MODULE")
             items = re.split(f"[,{os.pathsep}]" if is_path else r"[,\s]", text)
-            values[option.name] = [item.strip() for item in items if item.strip()] if option.multiple else text
+            values[each.name] = [item.strip() for item in items if item.strip()] if each.multiple else text
     return values
 
 
@@ -114,9 +121,7 @@ def _print_version(wanted: bool) -> None:
 
 
 def _skillrack(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
+    _: Annotated[bool, option("--version", "Show the version and exit.", callback=_print_version)] = False,
 ) -> None:
     """skillrack gives an AI agent its tools (MCP servers, skills and Python functions), and asks you before a risky
     call runs.

@@ -1,14 +1,26 @@
-"""Lays out `--help` as plain text, because doing it with rich would take longer than the rest of the run.
+"""Declares parameters, and lays out `--help` as plain text, because rich would take longer than the rest of the run.
 
-A parameter's `rich_help_panel` is the heading that it is listed under. Only its `metavar` and its `help` are shown, so
-the help has to state the default and the possible values.
+Only a parameter's usage and its help are shown, so the help has to state the default and the possible values.
 """
 
 from typing import Any
 
+import typer
 from typer.core import TyperCommand, TyperGroup
 
 _MAX_NAME_WIDTH = 24
+
+
+def option(usage: str, help: str, heading: str = "Options", **settings: Any) -> Any:
+    """Declare an option that is listed under `heading`. `usage` has its names and its value: "--only -k TEXT"."""
+    names = usage.split()
+    value = None if names[-1].startswith("-") else names.pop()
+    return typer.Option(*names, metavar=value, help=help, rich_help_panel=heading, **settings)
+
+
+def argument(name: str, help: str, **settings: Any) -> Any:
+    """Declare a positional argument."""
+    return typer.Argument(metavar=name, help=help, **settings)
 
 
 class PlainHelp(TyperCommand):
@@ -35,7 +47,8 @@ def write_help(
             sections["Arguments"].append((each.metavar, each.help))
         else:
             name = f"{', '.join(sorted(each.opts, key=len))} {each.metavar or ''}".rstrip()
-            sections.setdefault(getattr(each, "rich_help_panel", None) or "Options", []).append((name, each.help))
+            text = f"{each.help} Repeatable." if each.multiple else each.help
+            sections.setdefault(getattr(each, "rich_help_panel", None) or "Options", []).append((name, text))
     paragraphs = (command.help or "").split("\n\n")
     command.format_usage(ctx, formatter)
     formatter.write_paragraph()

@@ -73,10 +73,8 @@ def show_error(error: UserError) -> None:
     """Print an error on stderr."""
     if isinstance(error, ConfigError) and error.source:
         show_diagnostic(error.diagnostic())
-    elif _handler.as_json:
-        _say_json("error", error.message, hint=error.hint)
     else:
-        output.say_error(error.message, error.hint)
+        show_diagnostic(Diagnostic("error", "", "", error.message, error.hint))
 
 
 def _say_json(level: str, message: str, **fields: str | None) -> None:
@@ -129,10 +127,16 @@ def show_diagnostic(diagnostic: Diagnostic) -> None:
 
 def diagnostic_lines(diagnostic: Diagnostic, width: int | None) -> list[Line]:
     """Lay out a diagnostic for a terminal of `width` columns, or with None for a pipe."""
-    first, *rest = diagnostic.message.replace(f" {os.getcwd()}{os.sep}", " ").split("\n")
+    message = diagnostic.message
+    if diagnostic.source:
+        message = message.replace(f" {os.getcwd()}{os.sep}", " ")
+    first, *rest = message.split("\n")
     place = f"{display_path(diagnostic.place)}: " if diagnostic.source else ""
-    head: Line = [(f"{diagnostic.severity}: ", STYLES[diagnostic.severity]), (place, "bold"), first]
-    return output.problem_lines([*head, (f" [{diagnostic.code}]", "dim")], rest, diagnostic.hint, width)
+    code = f" [{diagnostic.code}]" if diagnostic.code else ""
+    heading: Line = [(f"{diagnostic.severity}: ", STYLES[diagnostic.severity]), (place, "bold"), first, (code, "dim")]
+    lines: list[Line] = [heading, *([f"  {line}"] for line in rest)]
+    lines += ([(f"  {line}", "cyan")] for line in (diagnostic.hint or "").splitlines())
+    return [part for line in lines for part in output.wrap_line(line, width, indent=2)]
 
 
 def display_path(path: str) -> str:

@@ -7,8 +7,6 @@ from skillrack.cli.options import Setup
 from skillrack.core.catalog import Entry
 from skillrack.core.policy.compiled import CompiledPolicy
 from skillrack.core.search.compact import RUN_CODE
-from skillrack.model.binding import Invoker
-from skillrack.model.events import ServerStatus
 from skillrack.model.policy import Policy
 from skillrack.model.tool import Tool, sanitize
 from skillrack.registry import Registry
@@ -25,23 +23,21 @@ if TYPE_CHECKING:
 KEEP_RESOURCES_HINT = 'If they reveal nothing that the server\'s tools guard, set "resources": true in its entry.'
 
 
-async def find_tool(registry: Registry, view: View, name: str) -> Tool | None:
-    """Start the tool's server, and no other, and return its current definition. The cached one may be outdated."""
+async def find_tool(registry: Registry, view: View, name: str) -> tuple[View, Tool | None]:
+    """Start the tool's server, and no other, because its cached definition may be outdated.
+
+    Returns the view to call it through, which differs only for run_code, and the tool if that view has it.
+    """
+    entry = scope_of(view).snapshot.entries.get(name)
+    if entry and entry.identity == RUN_CODE:
+        view = view.view(code=True)
     tool = view.get(name)
-    if tool is None and name in scope_of(view).snapshot.entries:
-        return None
-    own = [server for server in registry.servers().values() if tool and server.id == tool.server]
-    for server in own if tool else _servers_by_prefix(registry, name):
-        if server.state in ("idle", "starting"):
+    for server in registry.servers().values():
+        is_needed = server.id == tool.server if tool else not entry and _has_prefix(name, server.id)
+        if is_needed and server.state in ("idle", "starting"):
             with output.spinner(f"Starting {server.id}"):
                 await registry.start_server(server.id)
-    return view.get(name)
-
-
-def view_for(view: View, name: str) -> View:
-    """`view`, or its code view if `name` is the built-in run_code, which no other view has."""
-    entry = scope_of(view).snapshot.entries.get(name)
-    return view.view(code=True) if entry and entry.identity == RUN_CODE else view
+    return view, view.get(name)
 
 
 def not_found(setup: Setup, registry: Registry, view: View, name: str) -> UserError:
@@ -58,81 +54,77 @@ def permitted_entries(view: View) -> list[Entry]:
     return [entry for entry in permitted if not entry.binding.builtin.is_meta_tool or view.get(entry.name)]
 
 
-def skill_source(registry: Registry) -> "SkillSource | None":
+def skill_source(view: View) -> "SkillSource | None":
     """The source of the registry's skills, if it has any."""
     from skillrack.sources.skills.source import SkillSource
 
-    return scope_of(registry).state.source(SkillSource)
+    return scope_of(view).state.source(SkillSource)
 
 
-def skill_roots(registry: Registry) -> "list[Root]":
+def skill_roots(view: View) -> "list[Root]":
     """The registry's folders of skills and of plugins."""
-    return list(source.roots) if (source := skill_source(registry)) else []
+    return list(source.roots) if (source := skill_source(view)) else []
 
 
-def find_skill(registry: Registry, tool: Tool) -> "Skill | None":
+def find_skill(view: View, tool: Tool) -> "Skill | None":
     """The skill behind `tool`, or None for another kind of tool."""
-    source = skill_source(registry) if tool.kind == "skill" and not tool.server else None
+    source = skill_source(view) if tool.kind == "skill" and not tool.server else None
     return source.named(tool.original_name) if source else None
 
 
-def left_out_reason(registry: Registry, view: View, server: str) -> str | None:
+def left_out_reason(view: View, server: str) -> str | None:
     """Return why the view lacks a server's resources, prompts and skills, as a clause, or None if it lacks none."""
     from skillrack.sources.mcp.source import ServerSource
 
-    source = scope_of(registry).state.source(ServerSource)
+    scope = scope_of(view)
+    source = scope.state.source(ServerSource)
     if source and (reason := source.features_left_out(server)):
         return reason
-    scope = scope_of(view)
-    guarded = (
-        e for e in scope.snapshot.ordered if e.identity.server == server and e.binding.server.needs_unrestricted_tools
-    )
-    entry = next(guarded, None)
-    tool = scope.restricted_tool(entry) if entry else None
-    return f"the policy restricts {tool}" if tool else None
+    for entry in scope.snapshot.ordered:
+        is_guarded = entry.identity.server == server and entry.binding.server.needs_unrestricted_tools
+        if is_guarded and (tool := scope.restricted_tool(entry)):
+            return f"the policy restricts {tool}"
+    return None
 
 
-def describe_left_out(server: str, reason: str) -> str:
-    """Return a sentence for a result of `left_out_reason`."""
-    return f'The resources, prompts and skills of server "{server}" are left out, because {reason}.'
+def left_out_note(view: View, server: str) -> str | None:
+    """Return `left_out_reason` as a sentence."""
+    reason = left_out_reason(view, server)
+    return reason and f'The resources, prompts and skills of server "{server}" are left out, because {reason}.'
 
 
-def _servers_by_prefix(registry: Registry, name: str) -> list[ServerStatus]:
-    """The servers that may have a tool of this name."""
-    return [server for server in registry.servers().values() if name.startswith(f"{sanitize(server.id)}__")]
+def _has_prefix(name: str, server: str) -> bool:
+    return name.startswith(f"{sanitize(server)}__")
 
 
 def _not_found_hint(setup: Setup, registry: Registry, view: View, name: str) -> str:
-    scope = scope_of(view)
-    left_out = None
-    for server in _servers_by_prefix(registry, name):
-        if reason := left_out_reason(registry, view, server.id):
-            left_out = f"{describe_left_out(server.id, reason)} {KEEP_RESOURCES_HINT}"
-    if entry := scope.snapshot.entries.get(name):
-        if left_out and entry.binding.server.needs_unrestricted_tools:
-            return left_out
-        if entry in permitted_entries(view):
-            by_policy = (roles for tools, roles in scope.policy.required_roles if tools.matches_any_name(entry))
-            for roles in (entry.binding.roles, *by_policy):
-                if roles and roles.isdisjoint(scope.context.roles):
-                    return f"It needs a role: add --role {' or --role '.join(sorted(roles))}."
-        return _hiding_setting(setup, entry, scope.invoker)
-    for server in _servers_by_prefix(registry, name):
+    if entry := scope_of(view).snapshot.entries.get(name):
+        return _why_hidden(setup, view, entry)
+    names = similar_names(name, (tool.name for tool in view.tools()))
+    hint = f"Did you mean {' or '.join(names)}?" if names else "Run `skillrack list` to see the tools."
+    for server in (each for each in registry.servers().values() if _has_prefix(name, each.id)):
         if server.state != "ready":
             return f'Server "{server.id}" has listed no tools: its state is {server.state}.'
         if any(each.code == "tool_changed" and f'"{server.id}"' in each.message for each in registry.diagnostics()):
             return "It may be left out because it differs from its pin. Run `skillrack lock --check` to see."
-    names = similar_names(name, (tool.name for tool in view.tools()))
-    hint = f"Did you mean {' or '.join(names)}?" if names else "Run `skillrack list` to see the tools."
-    return f"{hint} {left_out}" if left_out else hint
+        if note := left_out_note(view, server.id):
+            hint += f" {note} {KEEP_RESOURCES_HINT}"
+    return hint
 
 
-def _hiding_setting(setup: Setup, entry: Entry, invoker: Invoker) -> str:
-    """Return a sentence that names the setting which hides a tool from a caller who has its roles."""
-    if invoker in entry.binding.hidden_from:
-        if len(entry.binding.hidden_from) > 1:
+def _why_hidden(setup: Setup, view: View, entry: Entry) -> str:
+    """Return a sentence that names the setting which hides an existing tool from the view."""
+    scope = scope_of(view)
+    if entry.binding.server.needs_unrestricted_tools and (note := left_out_note(view, entry.identity.server)):
+        return f"{note} {KEEP_RESOURCES_HINT}"
+    by_policy = (roles for tools, roles in scope.policy.required_roles if tools.matches_any_name(entry))
+    for roles in (entry.binding.roles, *by_policy):
+        if roles and roles.isdisjoint(scope.context.roles) and scope.policy.permits(entry):
+            return f"It needs a role: add --role {' or --role '.join(sorted(roles))}."
+    if scope.invoker in entry.binding.hidden_from:
+        other = "user" if scope.invoker == "model" else "model"
+        if other in entry.binding.hidden_from:
             return f"This {entry.tool.kind} is marked as one that neither a model nor a user may invoke."
-        other = "user" if invoker == "model" else "model"
         return f"This {entry.tool.kind} is for {other}s only: add --invoker {other}."
     if entry.binding.builtin.only_in:
         return "It exists only in a compact view, such as that of `skillrack serve --compact`."

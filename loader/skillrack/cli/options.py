@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from skillrack.cli import logs, modules, output
+from skillrack.cli.help import option
 from skillrack.core.search.semantic.local import DEFAULT_MODEL, LocalEmbedder
 from skillrack.model.binding import Invoker
 from skillrack.model.context import Context
@@ -36,38 +35,36 @@ CONFIG = "mcp_config.json"
 TESTS = "skillrack-tests.yaml"
 GETTING_STARTED_HINT = "Run `skillrack init`, or give --skills, --config, --plugin or --module."
 
-_source = partial(typer.Option, rich_help_panel="What to load")
-_policy = partial(typer.Option, rich_help_panel="Policy")
-_caller = partial(typer.Option, rich_help_panel="Who calls")
-_search = partial(typer.Option, rich_help_panel="Search by meaning")
+_source = partial(option, heading="What to load")
+_policy = partial(option, heading="Policy")
+_caller = partial(option, heading="Who calls")
+_search = partial(option, heading="Search by meaning")
 
 _SKILLS_HELP = (
-    f"A folder of skills. Repeatable; the earlier wins. Default: ./{SKILLS}, and unless you give --config or --plugin,"
-    " also ./.agents/skills and ./.claude/skills."
+    f"A folder of skills; the earlier wins. Default: ./{SKILLS}, and unless you give --config or --plugin, also"
+    " ./.agents/skills and ./.claude/skills."
 )
-_CONFIG_HELP = (
-    f"A config of MCP servers and policy. Repeatable; the earlier wins. Default: ./{CONFIG}, once you trust it."
-)
-_PLUGIN_HELP = (
-    f"A plugin, or a folder of plugins. Repeatable. Default: those in {LOCK}, unless you name skills or a config."
-)
+_CONFIG_HELP = f"A config of MCP servers and policy; the earlier wins. Default: ./{CONFIG}, once you trust it."
+_PLUGIN_HELP = f"A plugin, or a folder of plugins. Default: those in {LOCK}, unless you name skills or a config."
+_SANDBOX_HELP = "Let skills' scripts run in a sandbox, in this folder. Installs their packages."
 _LOCK_HELP = f"The servers' pins (see `lock`). Default: ./{LOCK}. The lock beside each config applies too."
 _TIER_HELP = (
     "Which calls need approval: ask (all that may change something; the default), auto (only those declared"
     " destructive) or full (none). A stricter tier in the config still applies."
 )
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+Texts = list[str] | None
+"""The values of a parameter that can be repeated."""
+JsonFlag = Annotated[bool, option("--json", "Print JSON.")]
 
 
 @dataclass(frozen=True)
 class CallerOptions:
     """The options that say who is calling."""
 
-    user: Annotated[str | None, _caller(metavar="ID", help="The caller's user id. Default: none.")] = None
-    role: Annotated[list[str] | None, _caller(metavar="NAME", help="A role of the caller. Repeatable.")] = None
-    invoker: Annotated[
-        Invoker, _caller(metavar="WHO", help="model (the default), or user for the skills and prompts meant for users.")
-    ] = "model"
+    user: Annotated[str | None, _caller("--user ID", "The caller's user id. Default: none.")] = None
+    role: Annotated[Texts, _caller("--role NAME", "A role of the caller.")] = None
+    invoker: Annotated[Invoker, _caller("--invoker WHO", "Whose skills to use: model (default) or user.")] = "model"
 
     def apply(self, view: View) -> View:
         """`view` for this caller."""
@@ -75,30 +72,34 @@ class CallerOptions:
 
 
 @dataclass(frozen=True)
+class SearchOptions:
+    """The options of the commands that search for tools."""
+
+    semantic: Annotated[bool, _search("--semantic", "Use a small local model too, which is downloaded once.")] = False
+    model: Annotated[str | None, _search("--embedding-model NAME", "Use this Hugging Face model or folder.")] = None
+
+    def embedder(self) -> LocalEmbedder | None:
+        """Return the embedder, if search is by meaning too."""
+        if not (self.semantic or self.model):
+            return None
+        embedder = LocalEmbedder(model := self.model or DEFAULT_MODEL)
+        if embedder.needs_download():
+            logs.announce(f"Downloading the embedding model {model}. This happens only once.")
+        return embedder
+
+
+@dataclass(frozen=True)
 class Setup:
     """The common options, which say what to load and under which policy."""
 
-    skills: Annotated[list[str] | None, _source(metavar="DIR", help=_SKILLS_HELP)] = None
-    config: Annotated[list[str] | None, _source(metavar="FILE", help=_CONFIG_HELP)] = None
-    plugin: Annotated[list[str] | None, _source(metavar="DIR", help=_PLUGIN_HELP)] = None
-    module: Annotated[
-        list[str] | None,
-        _source(metavar="FILE_OR_MODULE", help="Add the @tool functions of tools.py or app.tools. Repeatable."),
-    ] = None
-    sandbox: Annotated[
-        str | None,
-        _source(metavar="DIR", help="Let skills' scripts run in a sandbox, in this folder. Installs their packages."),
-    ] = None
-    profile: Annotated[
-        str | None, _policy(metavar="NAME", help="A profile of the config, or observe (only read-only tools).")
-    ] = None
-    tier: Annotated[Tier | None, _policy("--tier", metavar="TIER", help=_TIER_HELP)] = None
-    lock: Annotated[str | None, _policy(metavar="FILE", help=_LOCK_HELP)] = None
-
-    @property
-    def model_name(self) -> str | None:
-        """The embedding model, if search is by meaning too."""
-        return None
+    skills: Annotated[Texts, _source("--skills DIR", _SKILLS_HELP)] = None
+    config: Annotated[Texts, _source("--config FILE", _CONFIG_HELP)] = None
+    plugin: Annotated[Texts, _source("--plugin DIR", _PLUGIN_HELP)] = None
+    module: Annotated[Texts, _source("--module FILE_OR_MODULE", "The @tool functions of tools.py or app.tools.")] = None
+    sandbox: Annotated[str | None, _source("--sandbox DIR", _SANDBOX_HELP)] = None
+    profile: Annotated[str | None, _policy("--profile NAME", "A profile of the config, or observe (read-only).")] = None
+    tier: Annotated[Tier | None, _policy("--tier TIER", _TIER_HELP)] = None
+    lock: Annotated[str | None, _policy("--lock FILE", _LOCK_HELP)] = None
 
     @property
     def names_no_source(self) -> bool:
@@ -127,19 +128,17 @@ class Setup:
         # A broken link counts, so that a missing policy is an error and not ignored.
         return self.config or ([CONFIG] if os.path.lexists(CONFIG) else [])
 
-    def named_origins(self) -> list["Origin"]:
-        """The configs of `--config`, followed by those that hold the servers of `--plugin`."""
-        return _origins(self.config or [], self.plugin or [])
-
     def found_origins(self) -> list["Origin"]:
-        """The same for what no option names, and what therefore needs trust."""
+        """Return the config and the plugins that no option names, whose servers therefore need trust."""
         return _origins([] if self.config else self.config_files, [] if self.plugin else self.plugin_folders)
 
     def load_config(self) -> "Config":
-        """Read the configs and the plugins' servers, without opening a registry. Raises ConfigError."""
+        """Read the configs and then the plugins' servers. An untrusted one is not usable. Raises ConfigError."""
+        from skillrack.cli import trust
         from skillrack.sources.config.load import join, load
 
-        return join([load(origin) for origin in (*self.found_origins(), *self.named_origins())])
+        origins = [*map(trust.guarded, self.found_origins()), *_origins(self.config or [], self.plugin or [])]
+        return join(list(map(load, origins)))
 
     @property
     def has_configs(self) -> bool:
@@ -175,31 +174,28 @@ class Setup:
         # A command that passes configs of its own starts no servers.
         if "config" not in overrides:
             self.require_trust()
-        model = self.model_name
-        embedder = LocalEmbedder(model) if model else None
-        if downloads := embedder and embedder.needs_download():
-            logs.announce(f"Downloading the embedding model {model}. This happens only once.")
-        registry = self._registry({"embedder": embedder} | overrides)
+        # While it downloads a model, the hub's client draws a progress bar, which a spinner would overwrite.
+        embeds_at_once = (embedder := overrides.get("embedder")) and not embedder.needs_download()
+        registry = self._registry(overrides)
         if before_opening:
             before_opening(registry.view(profile=self.profile))
         async with aclosing(registry):
             try:
-                spinner = output.spinner("Starting servers") if self.has_configs else nullcontext()
+                spinner = output.spinner("Starting servers" if self.has_configs else None)
                 with spinner, logs.filter_diagnostics(logs.duplicate_filter()):
                     await registry.open()
             except InvalidFunctionError as error:
                 raise ConfigError(f"--module: {error}") from None
-            # On a terminal the hub's client draws a progress bar, which a spinner would overwrite.
-            with output.spinner("Embedding the tools") if embedder and not downloads else nullcontext():
+            with output.spinner("Embedding the tools" if embeds_at_once else None):
                 await registry.indexed()
             yield registry, registry.view(profile=self.profile)
 
     def _registry(self, overrides: dict[str, Any]) -> Registry:
-        for option, folders, content in (("--skills", self.skills, "skills"), ("--plugin", self.plugin, "plugin")):
+        for name, folders, content in (("--skills", self.skills, "skills"), ("--plugin", self.plugin, "plugin")):
             for folder in folders or ():
                 if not os.path.isdir(os.path.expanduser(folder)):
                     hint = f"Name the folder that holds the {content}."
-                    raise ConfigError(f"{option} {folder}: there is no such folder.", hint)
+                    raise ConfigError(f"{name} {folder}: there is no such folder.", hint)
         arguments: dict[str, Any] = {
             "skills": self.skill_folders,
             **self._server_sources(watch=overrides.get("watch", False)),
@@ -228,23 +224,6 @@ class Setup:
         from skillrack.cli import trust
 
         return {"config": list(map(trust.guarded, found)), "plugins": plugins}
-
-
-@dataclass(frozen=True)
-class SearchSetup(Setup):
-    """The common options of the commands that search for tools."""
-
-    semantic: Annotated[
-        bool, _search("--semantic", help="Search by meaning too, with a small local model that is downloaded once.")
-    ] = False
-    embedding_model: Annotated[
-        str | None, _search(metavar="NAME_OR_DIR", help="Like --semantic, with this Hugging Face model or folder.")
-    ] = None
-
-    @property
-    def model_name(self) -> str | None:
-        """The embedding model, if search is by meaning too."""
-        return self.embedding_model or (DEFAULT_MODEL if self.semantic else None)
 
 
 def _origins(configs: list[str], plugins: list[str]) -> list["Origin"]:

@@ -9,8 +9,8 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from itertools import groupby
 from typing import Any, Literal, TextIO
@@ -91,7 +91,7 @@ def reserve_stdout() -> None:
     sys.stdout = sys.stderr
 
 
-def supports_ansi(stream: TextIO) -> bool:
+def _supports_ansi(stream: TextIO) -> bool:
     """Whether `stream` is a terminal that takes escape sequences."""
     return system.is_terminal(stream) and os.environ.get("TERM") != "dumb"
 
@@ -141,24 +141,6 @@ def say_lines(lines: Iterable[Line]) -> None:
     _write(sys.stderr, lines)
 
 
-def say_warning(message: str) -> None:
-    """Print a warning on stderr."""
-    say(("warning: ", "yellow"), message)
-
-
-def say_error(message: str, hint: str | None = None) -> None:
-    """Print an error and its hint on stderr."""
-    first, *rest = message.split("\n")
-    say_lines(problem_lines([("error: ", "red"), first], rest, hint, width(sys.stderr)))
-
-
-def problem_lines(heading: Line, details: Iterable[str], hint: str | None, columns: int | None) -> list[Line]:
-    """Lay out a problem's first line, with its other lines and its hint indented below it."""
-    lines: list[Line] = [heading, *([f"  {line}"] for line in details)]
-    lines += ([(f"  {line}", "cyan")] for line in (hint or "").splitlines())
-    return [part for line in lines for part in wrap_line(line, columns, indent=2)]
-
-
 def wrap_text(text: str, indent: int = 0) -> list[Line]:
     """Indent `text`, and wrap it to the width of stdout."""
     return [part for line in text.strip().splitlines() for part in wrap_line([" " * indent + line], width(), indent)]
@@ -192,20 +174,14 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-@contextmanager
-def spinner(text: str) -> Iterator[None]:
-    """Show a spinner while the block runs, if stderr is a terminal."""
-    if not supports_ansi(sys.stderr):
-        yield
-        return
+def spinner(text: str | None) -> AbstractContextManager[object]:
+    """Show `text` with a spinner while the block runs, if there is a text and stderr is a terminal."""
+    if not text or not _supports_ansi(sys.stderr):
+        return nullcontext()
     from rich.console import Console
-    from rich.live import Live
-    from rich.spinner import Spinner
     from rich.text import Text
 
-    shown = Spinner("dots", Text(printable(text)))
-    with Live(shown, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=10):
-        yield
+    return Console(stderr=True).status(Text(printable(text)))
 
 
 def text_and_style(span: Span) -> tuple[str, Style]:
@@ -216,11 +192,11 @@ def text_and_style(span: Span) -> tuple[str, Style]:
 def _render(line: Line, colour: bool) -> str:
     runs = groupby(map(text_and_style, line), key=lambda span: span[1] if colour else "")
     texts = ((printable("".join(text for text, _ in run)), style) for style, run in runs)
-    return "".join(f"\x1b[{_ANSI_CODES[style]}m{text}\x1b[0m" if style else text for text, style in texts)
+    return "".join(f"\x1b[{_ANSI_CODES[style]}m{text}\x1b[0m" if style and text else text for text, style in texts)
 
 
 def _write(stream: TextIO, lines: Iterable[Line]) -> None:
-    colour = supports_ansi(stream) and not os.environ.get("NO_COLOR")
+    colour = _supports_ansi(stream) and not os.environ.get("NO_COLOR")
     _send(stream, "".join(_render(line, colour) + "\n" for line in lines))
 
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
-import typer
-
 from skillrack.cli import logs, modules
-from skillrack.cli.options import Setup
+from skillrack.cli.help import option
+from skillrack.cli.options import SearchOptions, Setup
 from skillrack.model.call import Middleware
 from skillrack.registry import Registry
 from skillrack.support import system
@@ -21,37 +20,33 @@ from skillrack.view import View
 # After SIGTERM, running calls get as long as a call may take by default.
 DRAIN_SECONDS = 60
 
-_listing = partial(typer.Option, rich_help_panel="What clients get")
-_operation = partial(typer.Option, rich_help_panel="Limits and logs")
+_listing = partial(option, heading="What clients get")
+_limit = partial(option, heading="Limits and approvals")
+_log = partial(option, heading="Logs")
 
 
 @dataclass(frozen=True)
-class ServiceOptions:
+class ServiceOptions(SearchOptions):
     """The options that `serve` and `connect` have besides the common ones."""
 
-    compact: Annotated[
-        bool, _listing("--compact", help="List search_tools and call_tool in place of the tools, which stay callable.")
-    ] = False
-    code: Annotated[bool, _listing("--code", help="Like --compact, with run_code, which runs programs.")] = False
-    lazy: Annotated[bool, _listing("--lazy", help="List cached tools; start each server at its first call.")] = False
-    approver: Annotated[
-        str | None, _listing(metavar="MODULE:FUNCTION", help="A function that approves calls, in place of the user.")
-    ] = None
-    rate_limit: Annotated[str | None, _operation(metavar="RATE", help="Calls for each user, such as 60/minute.")] = None
-    max_concurrent: Annotated[int | None, _operation(metavar="N", min=1, help="Calls at once for each user.")] = None
-    store: Annotated[str | None, _operation(metavar="URL", help="The Redis server that replicas share.")] = None
-    audit: Annotated[str | None, _operation(metavar="FILE", help="Append a line of JSON for each call.")] = None
-    log_level: Annotated[
-        logs.Level, _operation(metavar="LEVEL", help="debug, info, warning (the default) or error.")
-    ] = "warning"
-    log_format: Annotated[logs.Format, _operation(metavar="FORMAT", help="text (the default) or json.")] = "text"
+    compact: Annotated[bool, _listing("--compact", "List search_tools and call_tool in place of the tools.")] = False
+    code: Annotated[bool, _listing("--code", "Like --compact, with run_code, which runs programs.")] = False
+    lazy: Annotated[bool, _listing("--lazy", "List cached tools; start each server at its first call.")] = False
+    approver: Annotated[str | None, _limit("--approver MODULE:FUNCTION", "Approves in place of the user.")] = None
+    rate_limit: Annotated[str | None, _limit("--rate-limit RATE", "Calls for each user, such as 60/minute.")] = None
+    max_concurrent: Annotated[int | None, _limit("--max-concurrent N", "Calls at once for each user.", min=1)] = None
+    store: Annotated[str | None, _limit("--store URL", "The Redis server that replicas share.")] = None
+    audit: Annotated[str | None, _log("--audit FILE", "Append a line of JSON for each call.")] = None
+    log_level: Annotated[logs.Level, _log("--log-level LEVEL", "debug, info, warning (default) or error.")] = "warning"
+    log_format: Annotated[logs.Format, _log("--log-format FORMAT", "text (default) or json.")] = "text"
 
     def __post_init__(self) -> None:
         logs.configure(self.log_level, self.log_format)
 
     def registry_arguments(self) -> dict[str, Any]:
         """Return the arguments of `Registry` that these options set. Raises ConfigError."""
-        return {"watch": True, "lazy": self.lazy, "store": self.store, "middleware": self._middleware()}
+        arguments = {"watch": True, "lazy": self.lazy, "store": self.store}
+        return {**arguments, "embedder": self.embedder(), "middleware": self._middleware()}
 
     def apply(self, view: View) -> View:
         """Return the view that clients get."""

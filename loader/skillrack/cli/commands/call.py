@@ -10,7 +10,8 @@ import typer
 from platformdirs import user_state_path
 
 from skillrack.cli import lookup, output
-from skillrack.cli.options import CallerOptions, JsonFlag, Setup
+from skillrack.cli.help import argument, option
+from skillrack.cli.options import CallerOptions, JsonFlag, Setup, Texts
 from skillrack.core.checkpoint.parse import parse_arguments
 from skillrack.core.policy import approval
 from skillrack.core.policy.remembered import RememberedAnswers
@@ -26,19 +27,13 @@ from skillrack.terminal import TerminalApprover
 
 
 async def call(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The tool, as `list` names it.")],
+    name: Annotated[str, argument("NAME", "The tool, as `list` names it.")],
     setup: Setup,
     caller: CallerOptions,
-    words: Annotated[
-        list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="The arguments. They override --args.")
-    ] = None,
-    args: Annotated[
-        str | None, typer.Option("--args", metavar="JSON", help="Arguments as one JSON object, or - for stdin.")
-    ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve the call, if it needs approval.")] = False,
-    timeout: Annotated[
-        float | None, typer.Option("--timeout", metavar="SECONDS", help="Replaces the tool's own timeout.")
-    ] = None,
+    words: Annotated[Texts, argument("KEY=VALUE...", "The arguments. They override --args.")] = None,
+    args: Annotated[str | None, option("--args JSON", "Arguments as one JSON object, or - for stdin.")] = None,
+    yes: Annotated[bool, option("--yes -y", "Approve the call, if it needs approval.")] = False,
+    timeout: Annotated[float | None, option("--timeout SECONDS", "Replaces the tool's own timeout.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Call a tool as a model would, under your policy.
@@ -69,8 +64,8 @@ async def call(
     answers = _answers_file(setup)
     approve = (lambda _: True) if yes else TerminalApprover(answers) if output.is_interactive() else None
     async with setup.open(lazy=True) as (registry, view):
-        view = lookup.view_for(caller.apply(view), name).view(approve=approve)
-        if tool := await lookup.find_tool(registry, view, name):
+        view, tool = await lookup.find_tool(registry, caller.apply(view).view(approve=approve), name)
+        if tool:
             try:
                 arguments = text_values.parse_pairs(pairs, tool.input_schema, arguments)
             except text_values.ConflictingArgumentsError as error:
@@ -83,14 +78,12 @@ async def call(
             result = await make_call(approved=refusal.request.digest)
         if as_json:
             output.out_json(_result_json(result))
-        elif result.error is None:
-            output.out_text(result.text)
-        if result.error and as_json:
-            raise typer.Exit(output.FAILED)
+            raise typer.Exit(output.FAILED if result.error else 0)
+        if result.error and not tool:
+            raise lookup.not_found(setup, registry, view, name)
         if result.error:
-            raise (
-                _command_error(result.error, name, registry) if tool else lookup.not_found(setup, registry, view, name)
-            )
+            raise _command_error(result.error, name, registry)
+        output.out_text(result.text)
 
 
 def _answers_file(setup: Setup) -> Path:

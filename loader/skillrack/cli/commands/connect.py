@@ -3,10 +3,9 @@
 import os
 from typing import Annotated
 
-import typer
-
 from skillrack.cli import logs, serving
-from skillrack.cli.options import SearchSetup
+from skillrack.cli.help import argument, option
+from skillrack.cli.options import Setup, Texts
 from skillrack.cli.serving import ServiceOptions
 from skillrack.model.context import Context
 from skillrack.serve.platos.link import PlatosLink
@@ -17,12 +16,10 @@ _SECRET_VARIABLE = "PLATOS_SECRET"
 
 
 async def connect(
-    setup: SearchSetup,
+    setup: Setup,
     service: ServiceOptions,
-    url: Annotated[str, typer.Argument(metavar="URL", envvar="PLATOS_URL", help="The address. Default: $PLATOS_URL.")],
-    role: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A role that every call has. Repeatable.")
-    ] = None,
+    url: Annotated[str, argument("URL", "The address. Default: $PLATOS_URL.", envvar="PLATOS_URL")],
+    role: Annotated[Texts, option("--role NAME", "A role that every call has.")] = None,
 ) -> None:
     """Offer every skill, server and function to the Platos platform.
 
@@ -32,13 +29,7 @@ async def connect(
     Examples:
       skillrack connect https://platos.example.com
       skillrack connect https://platos.example.com --audit audit.jsonl
-
-    Environment variables:
-      Each option has one, such as SKILLRACK_RATE_LIMIT for --rate-limit, or
-      SKILLRACK_LAZY=true. Separate repeated values with commas. The command
-      line overrides a variable.
     """
-
     if not (secret := os.environ.get(_SECRET_VARIABLE)):
         raise ConfigError(f"{_SECRET_VARIABLE} is not set.", "Export the secret that the platform has issued.")
     try:

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Annotated, get_args
 
-import typer
-
 from skillrack.cli import lookup, output, tool_display
+from skillrack.cli.help import argument, option
 from skillrack.cli.logs import display_path
-from skillrack.cli.options import GETTING_STARTED_HINT, CallerOptions, JsonFlag, SearchSetup, Setup
+from skillrack.cli.options import GETTING_STARTED_HINT, CallerOptions, JsonFlag, SearchOptions, Setup
 from skillrack.cli.output import Line, Span
 from skillrack.cli.table import table
 from skillrack.cli.tool_display import RULE_LABELS, ApprovalSummary, approval_of, listed_size
@@ -49,21 +48,19 @@ async def list_tools(setup: Setup, caller: CallerOptions, as_json: JsonFlag = Fa
         if not setup.has_sources:
             notes.append(f"No tools. {GETTING_STARTED_HINT}")
         elif not as_json and (output.on_terminal() or not tools):
-            plugins = ", ".join(sorted({p.name for root in lookup.skill_roots(registry) for p in root.layout.plugins}))
+            plugins = ", ".join(sorted({p.name for root in lookup.skill_roots(view) for p in root.layout.plugins}))
             notes.insert(0, f"{tool_display.summarize_tools(tools)}.{f' Plugins: {plugins}.' if plugins else ''}")
         output.say_lines([(note, "dim")] for note in notes)
 
 
 async def search(
-    words: Annotated[list[str], typer.Argument(metavar="QUERY...", help="What the tool should do.")],
-    setup: SearchSetup,
+    words: Annotated[list[str], argument("QUERY...", "What the tool should do.")],
+    setup: Setup,
+    by_meaning: SearchOptions,
     caller: CallerOptions,
-    limit: Annotated[int, typer.Option("--limit", min=1, metavar="N", help="Show at most N tools. Default: 5.")] = 5,
-    kind: Annotated[
-        SearchKind | None,
-        typer.Option("--kind", metavar="KIND", help=f"Only one of: {', '.join(get_args(SearchKind))}."),
-    ] = None,
-    server: Annotated[str | None, typer.Option("--server", metavar="ID", help="Only this server's tools.")] = None,
+    limit: Annotated[int, option("--limit N", "Show at most N tools. Default: 5.", min=1)] = 5,
+    kind: Annotated[SearchKind | None, option("--kind KIND", f"One of: {', '.join(get_args(SearchKind))}.")] = None,
+    server: Annotated[str | None, option("--server ID", "Only this server's tools.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find tools as a model would, best match first.
@@ -74,7 +71,7 @@ async def search(
       skillrack search save a note
       skillrack search "web page" --limit 1 --json
     """
-    async with setup.open(lazy=True) as (_, view):
+    async with setup.open(lazy=True, embedder=by_meaning.embedder()) as (_, view):
         view = caller.apply(view)
         found = view.search(" ".join(words), limit, kind=kind, server=server)
         if as_json:
@@ -100,12 +97,12 @@ def _rules(view: View, tools: Sequence[Tool]) -> Iterator[str]:
 
 def _omissions(registry: Registry, view: View) -> Iterator[str]:
     """Notes on tools that are not listed, where no diagnostic explains why."""
-    reasons = {id: lookup.left_out_reason(registry, view, id) for id in registry.servers()}
+    left_out = {id: lookup.left_out_note(view, id) for id in registry.servers()}
     others = [
         entry
         for entry in lookup.permitted_entries(view)
         if view.get(entry.name) is None
-        and not (entry.binding.server.needs_unrestricted_tools and reasons[entry.identity.server])
+        and not (entry.binding.server.needs_unrestricted_tools and left_out[entry.identity.server])
     ]
     prompts = sum(entry.tool.kind == "prompt" for entry in others)
     if len(others) > prompts:
@@ -113,8 +110,8 @@ def _omissions(registry: Registry, view: View) -> Iterator[str]:
     if prompts:
         yield f"Not listed: {output.plural(prompts, 'prompt')}. Add --invoker user."
     for server in registry.servers().values():
-        if reason := reasons[server.id]:
-            yield lookup.describe_left_out(server.id, reason)
+        if note := left_out[server.id]:
+            yield note
         if server.instructions:
             yield f'Server "{server.id}" has instructions: `skillrack show {server.id}`.'
         if server.state == "starting":
@@ -124,7 +121,7 @@ def _omissions(registry: Registry, view: View) -> Iterator[str]:
 
 
 async def show(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The tool, as `list` names it, or a server.")],
+    name: Annotated[str, argument("NAME", "The tool, as `list` names it, or a server.")],
     setup: Setup,
     caller: CallerOptions,
     as_json: JsonFlag = False,
@@ -139,8 +136,7 @@ async def show(
       skillrack show notes
     """
     async with setup.open(lazy=True) as (registry, view):
-        view = lookup.view_for(caller.apply(view), name)
-        tool = await lookup.find_tool(registry, view, name)
+        view, tool = await lookup.find_tool(registry, caller.apply(view), name)
         if tool is None and name in registry.servers():
             await _show_server(registry, view, name, as_json=as_json)
         elif tool is None:
@@ -149,13 +145,13 @@ async def show(
             output.out_json(tool_display.tool_json(view, tool))
         else:
             output.out_lines([[(tool.name, "bold")], *output.wrap_text(tool.description), []])
-            output.out_lines([*_details(registry, view, tool), [], *_arguments(tool), [], _example(tool, caller)])
+            output.out_lines([*_details(view, tool), [], *_arguments(tool), [], _example(tool, caller)])
 
 
 async def _show_server(registry: Registry, view: View, id: str, *, as_json: bool) -> None:
     with output.spinner(f"Starting {id}"):
         status = await registry.start_server(id)
-    reason = lookup.left_out_reason(registry, view, id)
+    reason = lookup.left_out_reason(view, id)
     own = {tool.name: tool for tool in (*view.tools(), *view.view(invoker="user").tools()) if tool.server == id}
     if as_json:
         output.out_json(asdict(status) | {"names": sorted(own), "resources_left_out": reason})
@@ -180,8 +176,8 @@ def _left_out(reason: str | None) -> str | None:
     return reason and f"left out, with the server's prompts and skills, because {reason}"
 
 
-def _details(registry: Registry, view: View, tool: Tool) -> list[Line]:
-    skill = lookup.find_skill(registry, tool)
+def _details(view: View, tool: Tool) -> list[Line]:
+    skill = lookup.find_skill(view, tool)
     approval = approval_of(view, tool.name)
     is_servers_own = tool.server and tool.name != scope_of(view).name_of(resource_reader(tool.server))
     declared = {"read-only": tool.read_only, "idempotent": tool.idempotent, "destructive": tool.destructive}
@@ -191,7 +187,7 @@ def _details(registry: Registry, view: View, tool: Tool) -> list[Line]:
         "Plugin": skill.plugin.name if skill and skill.plugin else None,
         "File": display_path(skill.path) if skill else None,
         "Server": f"{tool.server}, which calls it {tool.original_name}" if is_servers_own else tool.server,
-        "Resources": tool.server and _left_out(lookup.left_out_reason(registry, view, tool.server)),
+        "Resources": tool.server and _left_out(lookup.left_out_reason(view, tool.server)),
         "Version": tool.version,
         "Declared": ", ".join(word for word, is_set in declared.items() if is_set) or "nothing",
         "Approval": _describe(approval),

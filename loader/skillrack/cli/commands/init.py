@@ -7,9 +7,8 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from skillrack.cli import output, trust
+from skillrack.cli import logs, output, trust
+from skillrack.cli.help import argument
 from skillrack.cli.options import CONFIG, TESTS, JsonFlag
 from skillrack.sources.config.schema import json_schema
 from skillrack.support.errors import UserError
@@ -59,9 +58,7 @@ _SERVER_CASES = """
 
 
 def init(
-    folder: Annotated[
-        str, typer.Argument(metavar="FOLDER", help="Created if it is missing. Default: the current folder.")
-    ] = ".",
+    folder: Annotated[str, argument("FOLDER", "Created if it is missing. Default: the current folder.")] = ".",
     as_json: JsonFlag = False,
 ) -> None:
     """Write a first skill, config, server and test file.
@@ -88,7 +85,7 @@ def init(
         try:
             trust.trust_config(root / CONFIG)
         except UserError as error:
-            output.say_warning(error.message)
+            logs.warn(error.message)
     if as_json:
         output.out_json([{"path": str(root / name), "written": is_new} for name, is_new in written.items()])
         return
@@ -120,7 +117,7 @@ def _starter(name: str) -> str:
 def _ignore_env(path: Path) -> bool:
     """Append `.env` to the .gitignore at `path`, and return whether that was needed."""
     if path.is_symlink():
-        output.say_warning(f"{path} is a symlink, which git does not read. Make sure that .env is never committed.")
+        logs.warn(f"{path} is a symlink, which git does not read. Make sure that .env is never committed.")
         return False
     text = path.read_bytes() if path.exists() else b""
     if _ENV_RULE.search(text):

@@ -6,15 +6,16 @@ from typing import Annotated
 
 import typer
 
-from skillrack.cli import output
+from skillrack.cli import logs, output
+from skillrack.cli.help import argument, option
 from skillrack.cli.install.candidates import Candidate, public_candidates, select
 from skillrack.cli.install.hashes import has_hash
 from skillrack.cli.install.installer import open_installer
 from skillrack.cli.install.project import Contents, FolderChange
-from skillrack.cli.options import JsonFlag
+from skillrack.cli.options import JsonFlag, Texts
 from skillrack.cli.output import Line, Style
 from skillrack.cli.table import table
-from skillrack.support.errors import ConfigError
+from skillrack.support.errors import ConfigError, UserError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import shorten
 
@@ -25,24 +26,15 @@ _SHARED_FILES_HINT = (
     "Skills share files only inside a plugin. To install a whole folder as one, add it with `--plugin .`"
 )
 
-_ForceFlag = Annotated[bool, typer.Option("--force", help="Discard local edits.")]
+_ForceFlag = Annotated[bool, option("--force", "Discard local edits.")]
 
 
 def add(
-    source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="owner/repo[/path][#ref], a GitHub tree address, or a git URL.")
-    ],
-    skills: Annotated[
-        list[str] | None, typer.Option("--skill", metavar="NAME", help="A skill to install. Repeatable.")
-    ] = None,
-    plugins: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--plugin", metavar="NAME", help="A plugin to install, or . for all of SOURCE as one. Repeatable."
-        ),
-    ] = None,
-    all_skills: Annotated[bool, typer.Option("--all", help="Install every skill.")] = False,
-    list_only: Annotated[bool, typer.Option("--list", help="List what the source has, and install nothing.")] = False,
+    source: Annotated[str, argument("SOURCE", "owner/repo[/path][#ref], a GitHub tree address, or a git URL.")],
+    skills: Annotated[Texts, option("--skill NAME", "A skill to install.")] = None,
+    plugins: Annotated[Texts, option("--plugin NAME", "A plugin to install, or . for all of SOURCE as one.")] = None,
+    all_skills: Annotated[bool, option("--all", "Install every skill.")] = False,
+    list_only: Annotated[bool, option("--list", "List what the source has, and install nothing.")] = False,
     force: _ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -71,9 +63,7 @@ def add(
 
 
 def update(
-    names: Annotated[
-        list[str] | None, typer.Argument(metavar="NAME...", help="Installed skills or plugins. Default: all.")
-    ] = None,
+    names: Annotated[Texts, argument("NAME...", "Installed skills or plugins. Default: all.")] = None,
     force: _ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -90,7 +80,7 @@ def update(
 
 
 def remove(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Installed skills or plugins.")],
+    names: Annotated[list[str], argument("NAME...", "Installed skills or plugins.")],
     force: _ForceFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -136,14 +126,14 @@ def _show_changes(changes: Sequence[FolderChange], *, as_json: bool) -> None:
         output.say("Nothing is installed here. Install a skill with `skillrack add SOURCE`.")
     for change in changes:
         if change.error:
-            output.say_error(f"{change.label}: {change.error.message}", change.error.hint)
+            logs.show_error(UserError(f"{change.label}: {change.error.message}", change.error.hint))
         elif not as_json:
             output.out_lines(_change_lines(change))
             if change.missing:
                 lines = [f"{change.label} is incomplete:", *_capped(change.missing)]
-                output.say_error("\n".join(lines), _SHARED_FILES_HINT if change.section == "skills" else None)
+                logs.show_error(UserError("\n".join(lines), _SHARED_FILES_HINT if change.section == "skills" else None))
             for warning in _capped(change.warnings) if _has_new_files(change) else ():
-                output.say_warning(f"{change.label}: {warning}")
+                logs.warn(f"{change.label}: {warning}")
     if any(change.error or change.missing for change in changes):
         raise typer.Exit(output.FAILED)
 

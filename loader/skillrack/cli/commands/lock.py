@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-import typer
-
 from skillrack.cli import output
+from skillrack.cli.help import option
 from skillrack.cli.logs import display_path
 from skillrack.cli.options import LOCK, Setup
 from skillrack.cli.output import Line, Style
@@ -24,9 +23,9 @@ _STATUS_STYLES: dict[str, Style] = {"added": "green", "changed": "yellow", "remo
 
 async def lock(
     setup: Annotated[Setup, "skills", "module", "sandbox", "profile", "tier"],
-    check: Annotated[bool, typer.Option("--check", help="Write nothing, and exit with 1 if anything differs.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Accept the changes without a question.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print an array of the servers that differ.")] = False,
+    check: Annotated[bool, option("--check", "Write nothing, and exit with 1 if anything differs.")] = False,
+    yes: Annotated[bool, option("--yes -y", "Accept the changes without a question.")] = False,
+    as_json: Annotated[bool, option("--json", "Print an array of the servers that differ.")] = False,
 ) -> None:
     """Pin the servers' definitions in skillrack.lock.
 

@@ -2,11 +2,9 @@
 
 from typing import Annotated
 
-import typer
-
-from skillrack.cli import output, trust
-from skillrack.cli.options import CONFIG, Setup
-from skillrack.sources.config.load import join, load
+from skillrack.cli import output
+from skillrack.cli.help import argument, option
+from skillrack.cli.options import CONFIG, Setup, Texts
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.transports.http.network import ConnectionPool
 from skillrack.sources.mcp.transports.http.oauth import OAuth
@@ -17,12 +15,10 @@ from skillrack.support.threads import ThreadPool
 
 
 async def login(
-    server: Annotated[str, typer.Argument(metavar="SERVER", help="A remote server of the config or of a plugin.")],
+    server: Annotated[str, argument("SERVER", "A remote server of the config or of a plugin.")],
     setup: Annotated[Setup, "skills", "module", "sandbox", "profile", "tier", "lock"],
-    scope: Annotated[
-        list[str] | None, typer.Option("--scope", metavar="SCOPE", help="Ask for this scope as well. Repeatable.")
-    ] = None,
-    forget: Annotated[bool, typer.Option("--forget", help="Revoke and delete the stored login instead.")] = False,
+    scope: Annotated[Texts, option("--scope SCOPE", "Ask for this scope as well.")] = None,
+    forget: Annotated[bool, option("--forget", "Revoke and delete the stored login instead.")] = False,
 ) -> None:
     """Log in to a remote server with OAuth, in your browser.
 
@@ -34,7 +30,6 @@ async def login(
       skillrack login linear --forget
     """
     spec = _find(server, setup)
-
     threads = ThreadPool()
     oauth = OAuth(OAuthClient(spec, ConnectionPool(threads), threads))
     try:
@@ -45,9 +40,8 @@ async def login(
     except DiagnosticError as problem:
         raise ConfigError(spec.masker.text(f'server "{server}": {problem.message}'), problem.hint) from None
     except ToolError as error:
-        raise UserError(
-            spec.masker.text(f'server "{server}": {error.message}'), error.developer_hint or error.hint
-        ) from None
+        hint = error.developer_hint or error.hint
+        raise UserError(spec.masker.text(f'server "{server}": {error.message}'), hint) from None
     output.say(f'Logged {"out of" if forget else "in to"} server "{server}".')
 
 
@@ -56,8 +50,7 @@ def _find(id: str, setup: Setup) -> ServerSpec:
         raise ConfigError(f"There is no {CONFIG} here.", "Name the config with --config.")
     # Logging in sends the entry's client secret, which may be any of the user's variables.
     setup.require_trust()
-    origins = [*map(trust.guarded, setup.found_origins()), *setup.named_origins()]
-    servers = join([*map(load, origins)]).servers
+    servers = setup.load_config().servers
     if id not in servers:
         remote = ", ".join(each.id for each in servers.values() if each.entry.url) or "none"
         raise ConfigError(f'There is no server "{id}".', did_you_mean(id, servers) or f"Remote servers: {remote}.")

@@ -1,7 +1,6 @@
 """`skillrack serve`: the registry as one MCP server, on stdio or HTTP."""
 
 import asyncio
-import logging
 import os
 import secrets
 import socket
@@ -10,10 +9,9 @@ from functools import partial
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from skillrack.cli import logs, output, serving
-from skillrack.cli.options import SearchSetup, Setup
+from skillrack.cli.help import option
+from skillrack.cli.options import Setup, Texts
 from skillrack.cli.serving import ServiceOptions
 from skillrack.support import system
 from skillrack.support.errors import ConfigError, UserError
@@ -21,37 +19,27 @@ from skillrack.support.errors import ConfigError, UserError
 if TYPE_CHECKING:
     from skillrack.serve.guard import Authenticate
 
-log = logging.getLogger("skillrack")
-
 _TOKEN_VARIABLE = "SKILLRACK_TOKEN"
 _SECRET_VARIABLE = "SKILLRACK_SECRET"
 # After the client has disconnected, the gateway has this long to answer what was piped in.
 _DISCONNECT_SECONDS = 5
 
-_http = partial(typer.Option, rich_help_panel="HTTP")
-_oidc = partial(typer.Option, rich_help_panel="Logins on HTTP (OpenID Connect)")
+_http = partial(option, heading="HTTP")
+_oidc = partial(option, heading="Logins on HTTP (OpenID Connect)")
 
 
 @dataclass(frozen=True)
 class HttpOptions:
     """The options that only `serve --http` has."""
 
-    allow_host: Annotated[
-        list[str] | None, _http(metavar="NAME", help="A host name that clients use, besides localhost. Repeatable.")
-    ] = None
-    allow_origin: Annotated[
-        list[str] | None, _http(metavar="URL", help="A web origin whose pages may call. Repeatable.")
-    ] = None
-    oidc_issuer: Annotated[str | None, _oidc(metavar="URL", help="Accept this issuer's JWTs, and no others.")] = None
-    oidc_audience: Annotated[
-        list[str] | None, _oidc(metavar="AUD", help="The tokens' audience: usually the address of /mcp. Repeatable.")
-    ] = None
-    oidc_scope: Annotated[list[str] | None, _oidc(metavar="NAME", help="A scope that tokens need. Repeatable.")] = None
-    oidc_request_scope: Annotated[
-        list[str] | None, _oidc(metavar="NAME", help="A scope for clients to request instead. Repeatable.")
-    ] = None
-    public_url: Annotated[str | None, _oidc(metavar="URL", help="The address of /mcp, if not the audience.")] = None
-    roles_claim: Annotated[str | None, _oidc(metavar="NAME", help="The claim with the roles. Default: roles.")] = None
+    allow_host: Annotated[Texts, _http("--allow-host NAME", "A host name that clients use, besides localhost.")] = None
+    allow_origin: Annotated[Texts, _http("--allow-origin URL", "A web origin whose pages may call.")] = None
+    issuer: Annotated[str | None, _oidc("--oidc-issuer URL", "Accept this issuer's JWTs, and no others.")] = None
+    audience: Annotated[Texts, _oidc("--oidc-audience AUD", "The tokens' audience: usually the URL of /mcp.")] = None
+    scopes: Annotated[Texts, _oidc("--oidc-scope NAME", "A scope that tokens need.")] = None
+    request_scopes: Annotated[Texts, _oidc("--oidc-request-scope NAME", "A scope that clients request instead.")] = None
+    public_url: Annotated[str | None, _oidc("--public-url URL", "The URL of /mcp, if that is not the audience.")] = None
+    roles_claim: Annotated[str | None, _oidc("--roles-claim NAME", "The claim with the roles. Default: roles.")] = None
 
     def authenticator(self) -> tuple["Authenticate", str | None]:
         """Return the `authenticate` function, and its token if that had to be made up. Raises ConfigError."""
@@ -61,17 +49,17 @@ class HttpOptions:
             given = os.environ.get(_TOKEN_VARIABLE, "").strip()
             token = given or secrets.token_urlsafe(32)
             return bearer(token), None if given else token
-        if self.oidc_issuer is None or self.oidc_audience is None:
+        if self.issuer is None or self.audience is None:
             raise ConfigError("An issuer's tokens cannot be checked.", "Give both --oidc-issuer and --oidc-audience.")
         from skillrack.serve import oidc
 
         try:
             authenticate = oidc(
-                self.oidc_issuer,
-                self.oidc_audience,
+                self.issuer,
+                self.audience,
                 self.roles_claim or "roles",
-                scopes=self.oidc_scope or (),
-                request_scopes=self.oidc_request_scope or (),
+                scopes=self.scopes or (),
+                request_scopes=self.request_scopes or (),
                 public_url=self.public_url,
             )
         except ValueError as error:
@@ -80,27 +68,20 @@ class HttpOptions:
 
 
 async def serve(
-    setup: SearchSetup,
+    setup: Setup,
     service: ServiceOptions,
     options: HttpOptions,
-    http: Annotated[
-        str | None, _http(metavar="[HOST:]PORT", help="Serve HTTP, without TLS. Default host: 127.0.0.1.")
-    ] = None,
+    http: Annotated[str | None, _http("--http [HOST:]PORT", "Serve HTTP, without TLS. Default: on 127.0.0.1.")] = None,
 ) -> None:
     """Serve every skill, server and function as one MCP server.
 
     It speaks MCP on stdio, or with --http at /mcp, beside plain JSON at /tools. An HTTP client needs a JWT from
-    --oidc-issuer, or else the bearer token in SKILLRACK_TOKEN. Without either, a fresh token is printed.
+    --oidc-issuer, or else the bearer token in SKILLRACK_TOKEN. Without either, a fresh token is printed. Replicas need
+    the same SKILLRACK_SECRET, of 32 characters or more.
 
     Examples:
       skillrack serve --compact
       skillrack serve --http 8000 --profile observe
-
-    Environment variables:
-      Each option has one, such as SKILLRACK_RATE_LIMIT for --rate-limit, or
-      SKILLRACK_LAZY=true. Separate repeated values with commas. The command
-      line overrides a variable.
-      SKILLRACK_SECRET, of 32 characters or more, must be equal on all replicas.
     """
     _refuse_recursion(setup)
     # The question needs stdin, which the protocol takes later.
@@ -156,7 +137,7 @@ async def _serve_http(setup: Setup, service: ServiceOptions, options: HttpOption
         raise ConfigError("A fresh token would be written to the log.", f"Set {_TOKEN_VARIABLE}, or use --oidc-issuer.")
     secret = os.environ.get(_SECRET_VARIABLE) or None
     if service.store and not secret:
-        log.warning("%s is not set, so no other replica accepts our approvals.", _SECRET_VARIABLE)
+        logs.warn(f"{_SECRET_VARIABLE} is not set, so no other replica accepts our approvals.")
     # uvicorn raises the signal again when it is done, which must not end the process before its servers.
     stop = serving.stop_signal()
     with _listen(hostname, port) as listener:
@@ -201,7 +182,7 @@ def _listen(hostname: str, port: int) -> socket.socket:
 def _announce(hostname: str, listener: socket.socket, fresh_token: str | None) -> None:
     address, port, *_ = listener.getsockname()
     if not ip_address(address).is_loopback:
-        log.warning("other machines can connect, and HTTP is not encrypted. Put TLS in front.")
+        logs.warn("other machines can connect, and HTTP is not encrypted. Put TLS in front.")
     if fresh_token:
         output.say("Token: ", (fresh_token, "bold"), (f" (set {_TOKEN_VARIABLE} to choose your own)", "dim"))
     logs.announce("Serving MCP at ", (f"http://{hostname}:{port}/mcp", "bold"), " and plain JSON at /tools")

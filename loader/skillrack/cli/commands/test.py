@@ -8,7 +8,8 @@ import typer
 from skillrack.cli import logs, lookup, output
 from skillrack.cli.cases import report, runner
 from skillrack.cli.cases.case import Case, load
-from skillrack.cli.options import TESTS, JsonFlag, Setup
+from skillrack.cli.help import argument, option
+from skillrack.cli.options import TESTS, JsonFlag, Setup, Texts
 from skillrack.support.errors import ConfigError, Diagnostic, DiagnosticError
 from skillrack.support.text import did_you_mean, shorten
 from skillrack.view import View, scope_of
@@ -16,14 +17,10 @@ from skillrack.view import View, scope_of
 
 async def run_cases(
     setup: Setup,
-    files: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE...", help=f"Files of cases. Default: ./{TESTS}.")
-    ] = None,
-    only: Annotated[
-        str, typer.Option("--only", "-k", metavar="TEXT", help="Run the cases with TEXT in their name or tool.")
-    ] = "",
-    coverage: Annotated[bool, typer.Option("--coverage", help="List the tools that no case calls.")] = False,
-    junit: Annotated[str | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML there.")] = None,
+    files: Annotated[Texts, argument("FILE...", f"Files of cases. Default: ./{TESTS}.")] = None,
+    only: Annotated[str, option("--only -k TEXT", "Run the cases with TEXT in their name or tool.")] = "",
+    coverage: Annotated[bool, option("--coverage", "List the tools that no case calls.")] = False,
+    junit: Annotated[str | None, option("--junit FILE", "Also write JUnit XML there.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a file of test calls, and check their results.
@@ -67,8 +64,8 @@ async def run_cases(
     outcomes = []
     async with setup.open() as (registry, view):
         for case in chosen:
-            await lookup.find_tool(registry, view, case.tool)
-            outcomes.append(await runner.run(lookup.view_for(view, case.tool), case))
+            case_view, _ = await lookup.find_tool(registry, view, case.tool)
+            outcomes.append(await runner.run(case_view, case))
             if not as_json:
                 output.out_lines(report.lines(outcomes[-1]))
             if not outcomes[-1].failure_lines and case.expect.get("error") == "not_found":

@@ -2,15 +2,14 @@
 
 from typing import Annotated
 
-import typer
-
 from skillrack.cli import output, trust
+from skillrack.cli.help import option
 from skillrack.cli.options import CONFIG, Setup
 from skillrack.support.errors import ConfigError
 
 
 def trust_folder(
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Trust them without a question.")] = False,
+    yes: Annotated[bool, option("--yes -y", "Trust them without a question.")] = False,
 ) -> None:
     """Show and trust the servers that this folder would start.
 

@@ -10,9 +10,9 @@ from typing import Any
 from skillrack.cli import logs, output, tool_display
 from skillrack.cli.options import SKILLS, JsonFlag, Setup
 from skillrack.cli.output import Span, Style
+from skillrack.cli.serving import stop_signal
 from skillrack.model.events import CatalogChanged, Event, ServerStateChanged
 from skillrack.registry import Registry
-from skillrack.support import system
 from skillrack.support.errors import Diagnostic
 from skillrack.view import View
 
@@ -44,12 +44,11 @@ async def watch(setup: Setup, as_json: JsonFlag = False) -> None:
         async with setup.open(watch=True, skills=setup.skills or [SKILLS, *setup.skill_folders]) as (registry, view):
             printer = _ChangePrinter(registry, view, None if setup.skills else SKILLS, as_json=as_json)
             # Handling SIGTERM lets the block end, which stops the servers.
-            stop = asyncio.Event()
-            system.on_stop_signal(asyncio.get_running_loop(), stop.set)
+            stop = stop_signal()
             printer.print_changes()
             tools = view.tools()
             printer.print("ready", tool_display.summarize_tools(tools), tools=sorted(tool.name for tool in tools))
-            while not stop.is_set():
+            while not stop.done():
                 await asyncio.sleep(_POLL_SECONDS)
                 printer.print_changes()
 

@@ -10,17 +10,17 @@ from pathlib import Path
 from skillrack.backends.sandbox.packages import Package, parse_package
 from skillrack.cli import lookup
 from skillrack.cli.doctor import quote_names
-from skillrack.registry import Registry
 from skillrack.sources.scripts import dependencies, imports
 from skillrack.sources.scripts.dependencies import python_package
 from skillrack.sources.skills.access import Access
 from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.support.errors import Diagnostic
+from skillrack.view import View
 
 
-def check(registry: Registry, sandbox_packages: Sequence[str]) -> Iterator[Diagnostic]:
+def check(view: View, sandbox_packages: Sequence[str]) -> Iterator[Diagnostic]:
     """Check the scripts of every skill in use. Each of them also has `sandbox_packages`."""
-    if source := lookup.skill_source(registry):
+    if source := lookup.skill_source(view):
         packages = list(filter(None, map(parse_package, sandbox_packages)))
         for skill in source.in_use():
             if files := [os.path.realpath(os.path.join(skill.folder, path)) for path in source.files(skill)]:

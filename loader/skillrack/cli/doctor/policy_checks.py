@@ -2,10 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
-from itertools import count
 from typing import Any
 
 from skillrack.core.catalog import Entry
@@ -16,17 +14,18 @@ from skillrack.core.policy.restricting import RestrictedValues
 from skillrack.core.schema.hiding import hide_fields
 from skillrack.core.schema.traversal import subschemas
 from skillrack.model.call import PathContext
+from skillrack.model.events import ServerStatus
 from skillrack.model.policy import Policy
 from skillrack.model.rules import ANY_FIELD, Condition, Rule, parse_rule
 from skillrack.model.tool import sanitize
 from skillrack.sources.config.document import lookup
 from skillrack.sources.config.load import File
-from skillrack.sources.config.spec import ServerSpec
 from skillrack.support import limits
 from skillrack.support.errors import Diagnostic
 from skillrack.support.files import read_bounded
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import did_you_mean, shorten
+from skillrack.view import View, scope_of
 
 # These built-ins come and go with the host's code and the skills, so a rule for one is not reported.
 _BUILT_IN = ("read_skill_file", "run_skill_script", "run_command")
@@ -34,54 +33,23 @@ _BUILT_IN = ("read_skill_file", "run_skill_script", "run_command")
 _IN_LOCATION = re.compile(r"\$\{[^{}]*\}|\$[A-Z_]{2,}")
 _IN_OTHER_VALUE = re.compile(r"^\$\{[^{}]*\}|\{[\w./*-]+(?:, ?[\w./*-]+)+\}")
 _NUMBER_GLOB = re.compile(r"[\d*.eE+-]+")
-_MAX_SUGGESTIONS = 20
 _REMOVE_HINT = "Remove it. If it is for the host's own functions, give --module."
 
 
-class KnownTools:
-    """The tools that a pattern may match, and the servers whose tools are not known."""
-
-    def __init__(self, entries: Sequence[Entry], servers: Mapping[str, ServerSpec], unlisted: list[str]) -> None:
-        self._entries = entries
-        self._servers = servers
-        self._prefixes = [f"{alias}__" for id in unlisted for alias in (id, sanitize(id))]
-        self._suggestions = count()
-
-    def matches(self, pattern: str, *, restricts: bool) -> Iterator[Entry]:
-        """Yield the tools that match. A rule that `restricts` goes by any of a tool's names, as it does in a call."""
-        rule = matcher((pattern,))
-        return filter(rule.matches_any_name if restricts else rule.matches_final_name, self._entries)
-
-    def may_match_later(self, pattern: str) -> bool:
-        """Whether the pattern could match a tool that is not known yet."""
-        if pattern.startswith("kind:"):
-            return pattern != "kind:mcp" or bool(self._prefixes) or not self._servers
-        if pattern.startswith("server:"):
-            matches = name_test([pattern.removeprefix("server:")])
-            return any(f"{id}__" in self._prefixes and matches(id) for id in self._servers)
-        start = re.split(r"[*?\[]", pattern)[0]
-        has_wildcard = start != pattern
-        return any(start.startswith(prefix) or (has_wildcard and prefix.startswith(start)) for prefix in self._prefixes)
-
-    def suggest(self, pattern: str) -> str | None:
-        """Return a hint with a similar name, if there is one. Only the first few patterns get one, as it is slow."""
-        if next(self._suggestions) >= _MAX_SUGGESTIONS:
-            return None
-        if pattern.startswith("server:"):
-            return did_you_mean(pattern, (f"server:{id}" for id in self._servers))
-        return did_you_mean(pattern, (entry.name for entry in self._entries))
-
-
-def check(path: str, file: File, known: KnownTools) -> Iterator[Diagnostic]:
-    """Yield a warning for each rule that matches nothing, in the policy and profiles of the config at `path`."""
-    layers = [("policy", "the policy", file.policy)]
-    layers += [(name, f'the profile "{name}"', each) for name, each in file.profiles.items()]
-    lines = cache(partial(_lines_of_strings, path))
-    for key, label, layer in layers:
-        for text, message, hint in _unmatched(layer, known):
-            start = min(lines().get(key, [0]))
-            line = next((line for line in lines().get(text, ()) if line >= start), None)
-            yield Diagnostic("warning", "policy_unmatched", path, f"in {label}, {message}", hint, line)
+def check(
+    view: View, files: Mapping[str, File], servers: Collection[str], statuses: Mapping[str, ServerStatus]
+) -> Iterator[Diagnostic]:
+    """Yield a warning for each rule that matches nothing, in the policy and profiles of the configs in `files`."""
+    unlisted = [id for id in servers if id not in statuses or statuses[id].state != "ready"]
+    for path, file in files.items():
+        layers = [("policy", "the policy", file.policy)]
+        layers += [(name, f'the profile "{name}"', each) for name, each in file.profiles.items()]
+        lines = _lines_of_strings(path)
+        for key, label, layer in layers:
+            start = min(lines.get(key, [0]))
+            for text, message, hint in _unmatched(layer, scope_of(view).snapshot.ordered, servers, unlisted):
+                line = next((line for line in lines.get(text, ()) if line >= start), None)
+                yield Diagnostic("warning", "policy_unmatched", path, f"in {label}, {message}", hint, line)
 
 
 def condition_problems(rule: Rule, schemas: Sequence[JsonObject], *, restricts: bool) -> Iterator[tuple[str, str]]:
@@ -141,29 +109,44 @@ def _lines_of_strings(path: str) -> dict[str, list[int]]:
     return lines
 
 
-def _unmatched(layer: Policy, known: KnownTools) -> Iterator[tuple[str, str, str]]:
-    """Each pattern or field name that matches nothing, with a message and a hint."""
+def _unmatched(
+    layer: Policy, entries: Sequence[Entry], servers: Collection[str], unlisted: list[str]
+) -> Iterator[tuple[str, str, str]]:
+    """Yield each pattern or field name that matches nothing, with a message and a hint."""
     overrides = {"hidden_arguments": layer.hidden_arguments, "fixed_arguments": layer.fixed_arguments}
     overrides["destinations"] = layer.destinations
     lists = {"allow": layer.allow or (), "auto_approve": layer.auto_approve, "deny": layer.deny, "ask": layer.ask}
+    names = [*(entry.name for entry in entries), *(f"server:{id}" for id in servers)]
     for key, texts in (*lists.items(), ("roles", layer.roles), ("trusted", layer.trusted), *overrides.items()):
         restricts = key not in ("allow", "auto_approve", "trusted")
         for text in texts:
             rule = parse_rule(text)
-            is_open = known.may_match_later(rule.tools)
-            matched = () if is_open else known.matches(rule.tools, restricts=restricts)
-            schemas = [entry.tool.input_schema for entry in matched]
+            pattern = matcher((rule.tools,))
+            # A rule that restricts goes by any of a tool's names, as it does in a call.
+            matches = pattern.matches_any_name if restricts else pattern.matches_final_name
+            is_open = _may_match_later(rule.tools, servers, unlisted)
+            schemas = [] if is_open else [entry.tool.input_schema for entry in filter(matches, entries)]
             for reason, hint in condition_problems(rule, schemas, restricts=restricts):
                 yield text, f'"{key}" contains "{shorten(text)}", but {reason}.', hint
-            if not schemas:
-                if not is_open and not any(map(name_test([rule.tools]), _BUILT_IN)):
-                    hint = known.suggest(rule.tools) or _REMOVE_HINT
-                    yield text, f'"{key}" contains "{shorten(text)}", which matches no tool.', hint
-                continue
-            for field in overrides[key][text] if key in overrides else ():
+            if not (schemas or is_open or any(map(name_test([rule.tools]), _BUILT_IN))):
+                hint = did_you_mean(rule.tools, names) or _REMOVE_HINT
+                yield text, f'"{key}" contains "{shorten(text)}", which matches no tool.', hint
+            for field in overrides[key][text] if schemas and key in overrides else ():
                 if not any(_has_field(schema, field) for schema in schemas):
                     message = f'"{key}" names "{shorten(field)}", which is not an argument of "{shorten(text)}".'
                     yield field, message, _suggest_field(field, schemas)
+
+
+def _may_match_later(pattern: str, servers: Collection[str], unlisted: list[str]) -> bool:
+    """Whether the pattern could match a tool that is not known yet, such as one of the `unlisted` servers."""
+    if pattern.startswith("kind:"):
+        return pattern != "kind:mcp" or bool(unlisted) or not servers
+    if pattern.startswith("server:"):
+        return any(map(name_test([pattern.removeprefix("server:")]), unlisted))
+    start = re.split(r"[*?\[]", pattern)[0]
+    has_wildcard = start != pattern
+    prefixes = (f"{alias}__" for id in unlisted for alias in (id, sanitize(id)))
+    return any(start.startswith(prefix) or (has_wildcard and prefix.startswith(start)) for prefix in prefixes)
 
 
 def _has_field(schema: JsonObject, field: str) -> bool:

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from skillrack.cli import lookup
 from skillrack.cli.doctor import policy_checks
 from skillrack.model.events import ServerStatus
 from skillrack.model.rules import parse_rule
 from skillrack.model.tool import resource_reader, strip_server_prefix
+from skillrack.sources.config.load import Config
 from skillrack.sources.config.schema import ServerEntry
 from skillrack.sources.config.secrets import KNOWN_FORMAT, SECRET_NAME, secrets
 from skillrack.sources.config.spec import ServerSpec
@@ -17,10 +19,10 @@ from skillrack.sources.mcp import cache, features, launch
 from skillrack.support import limits
 from skillrack.support.errors import Diagnostic, DiagnosticError
 from skillrack.support.text import did_you_mean, shorten
+from skillrack.view import View
 
 _INTERPRETER = re.compile(r"(python|node|bun|ruby|bash|sh)[\d.]*")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
-_MAX_SUGGESTIONS = 20
 
 # The rules for secrets are stricter than those for masking, because a warning that is often wrong gets ignored.
 _METADATA_SUFFIX = re.compile(r"(file|path|dir|url|uri|endpoint|var|vars|id|name|mode|type|method|timeout)$", re.I)
@@ -30,24 +32,25 @@ _MIN_LENGTH = 6
 _RANDOM_LENGTH = 20
 
 
-def check(spec: ServerSpec, status: ServerStatus | None) -> Iterator[Diagnostic]:
-    """Check one server. `status` is None if no server was started."""
-    if not spec.usable:
-        return
-    if status and status.state == "ready":
-        message = f"started in {status.startup_seconds or 0:.2f} s."
-        hint = 'If that is too slow, open the registry with lazy=True, or set "auto_start": false.'
-        yield spec.diagnostic("info", "server_start_time", message, hint)
-        yield from _check_tool_names(spec)
-    elif spec.entry.command and (status is None or status.state == "idle"):
-        yield from _check_command(spec)
-
-
-def check_secrets(spec: ServerSpec) -> Iterator[Diagnostic]:
-    """Yield a warning for each field of a server's entry that seems to contain a secret, without its value."""
-    for field in dict.fromkeys(_secret_fields(spec.raw_entry, ())):
-        hint = "Write ${NAME} there, and put NAME=... in .env beside the config. Rotate it if the file was shared."
-        yield spec.diagnostic("warning", "server_secret_in_file", f': "{field}" seems to contain a secret.', hint)
+def check(view: View, config: Config, statuses: Mapping[str, ServerStatus]) -> Iterator[Diagnostic]:
+    """Check every server. `statuses` is empty if none was started."""
+    for id, spec in config.servers.items():
+        status = statuses.get(id)
+        if reason := lookup.left_out_reason(view, id):
+            message = f": its resources, prompts and skills are left out, because {reason}."
+            yield spec.diagnostic("info", "server_resources_left_out", message, lookup.KEEP_RESOURCES_HINT)
+        if status and status.state == "ready":
+            message = f"started in {status.startup_seconds or 0:.2f} s."
+            hint = 'If that is too slow, open the registry with lazy=True, or set "auto_start": false.'
+            yield spec.diagnostic("info", "server_start_time", message, hint)
+            yield from _check_tool_names(spec)
+        elif spec.usable and spec.entry.command and (status is None or status.state == "idle"):
+            yield from _check_command(spec)
+    # An entry that another config overrides can hold a secret too.
+    for spec in (spec for file in config.files if file.is_config for spec in file.servers.values()):
+        for field in dict.fromkeys(_secret_fields(spec.raw_entry, ())):
+            hint = "Write ${NAME} there, and put NAME=... in .env beside the config. Rotate it if the file was shared."
+            yield spec.diagnostic("warning", "server_secret_in_file", f': "{field}" seems to contain a secret.', hint)
 
 
 def _check_command(spec: ServerSpec) -> Iterator[Diagnostic]:
@@ -89,10 +92,9 @@ def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
     for glob in (*entry.tool_filter.allow, *entry.tool_filter.deny):
         if glob not in filtered and not any(fnmatchcase(name, glob) for name in filtered):
             unmatched.append(("tool_filter", glob))
-    for number, (key, name) in enumerate(unmatched):
-        suggestion = did_you_mean(name.removeprefix(f"{spec.id}__"), own) if number < _MAX_SUGGESTIONS else None
+    for key, name in unmatched:
         message = f': "{key}" contains "{shorten(name)}", which matches none of its tools.'
-        hint = suggestion or "Use the server's own name for the tool."
+        hint = did_you_mean(name.removeprefix(f"{spec.id}__"), own) or "Use the server's own name for the tool."
         yield spec.diagnostic("warning", "policy_unmatched", message, hint)
 
 

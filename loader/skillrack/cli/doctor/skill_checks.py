@@ -20,7 +20,6 @@ from markdown_it import MarkdownIt
 from skillrack.cli import lookup
 from skillrack.cli.doctor import quote_names
 from skillrack.model.words import FREE_TEXT
-from skillrack.registry import Registry
 from skillrack.sources.skills import body, invisible
 from skillrack.sources.skills.jinja import ENVIRONMENT
 from skillrack.sources.skills.skill import Skill
@@ -28,18 +27,11 @@ from skillrack.support import limits
 from skillrack.support.errors import Diagnostic, Severity
 from skillrack.support.files import read_bounded
 from skillrack.support.text import did_you_mean, remove_tag_characters, shorten
-from skillrack.view import scope_of
+from skillrack.view import View, scope_of
 
 _SPEC_KEYS = ("name", "description", "license", "compatibility", "metadata", "allowed-tools")
-_EXTENSION_KEYS = (
-    "arguments",
-    "argument-hint",
-    "template",
-    "disable-model-invocation",
-    "user-invocable",
-    "title",
-    "version",
-)
+_INVOCATION_KEYS = ("arguments", "argument-hint", "template", "disable-model-invocation", "user-invocable")
+_KNOWN_KEYS = (*_SPEC_KEYS, *_INVOCATION_KEYS, "title", "version")
 _MAX_LENGTHS = {"name": 64, "description": 1024, "compatibility": 500}
 # Matches a typo of a letter or two, but not "argument-hints" for "arguments".
 _TYPO_SIMILARITY = 0.85
@@ -72,27 +64,28 @@ class _SkillFile:
         found = re.search(rf"""^["']?{re.escape(key)}["']?\s*:""", self.head, re.MULTILINE)
         return self.head.count("\n", 0, found.start()) + 1 if found else None
 
-    def line_in_body(self, offset: int = 0) -> int:
-        """Return the file's line for an offset in the body."""
-        return self.head.count("\n") + self.skill.text.count("\n", 0, max(offset, 0)) + 1
+    @property
+    def body_line(self) -> int:
+        """The line on which the body starts."""
+        return self.head.count("\n") + 1
 
     def diagnostic(self, severity: Severity, code: str, message: str, hint: str, line: int | None) -> Diagnostic:
         """Return a diagnostic about this file."""
         return Diagnostic(severity, code, self.skill.path, message, hint, line)
 
 
-def check(registry: Registry) -> Iterator[Diagnostic]:
+def check(view: View) -> Iterator[Diagnostic]:
     """Yield the problems of every skill, including the overridden ones."""
-    for entry in scope_of(registry).snapshot.ordered:
+    for entry in scope_of(view).snapshot.ordered:
         if list_files := entry.binding.skill.list_files:
             # SKILL.md is checked when it is loaded.
             yield from invisible.check_files(path for name, path in list_files().items() if name != "SKILL.md")
-    for skill in (skill for root in lookup.skill_roots(registry) for skill in root.skills.values()):
+    for skill in (skill for root in lookup.skill_roots(view) for skill in root.skills.values()):
         # The file may be gone, and a template can be just shallow enough to load, but too deep to traverse here.
         with suppress(OSError, RecursionError):
             text = read_bounded(skill.path, limits.SKILL_BYTES)[0].decode(errors="replace")
             file = _SkillFile(skill, re.sub(r"\r\n?", "\n", remove_tag_characters(text)))
-            for check_part in () if skill.is_command else (_check_format, _check_name, _check_keys):
+            for check_part in () if skill.is_command else (_check_format, _check_yaml, _check_name, _check_keys):
                 yield from check_part(file)
             yield from _check_body(file)
 
@@ -105,17 +98,22 @@ def _check_format(file: _SkillFile) -> Iterator[Diagnostic]:
         what = "a byte order mark" if file.text[:1] == "\ufeff" else "whitespace"
         message = f"{what} comes before the first ---, so other clients find no frontmatter."
         yield file.diagnostic("warning", "spec_file", message, "Remove it, and save as plain UTF-8.", 1)
+
+
+def _check_yaml(file: _SkillFile) -> Iterator[Diagnostic]:
     opening = file.head.find("---")
-    header = _BOUNDARY.split(file.head[opening:])[1:2]
+    header = "".join(_BOUNDARY.split(file.head[opening:])[1:2])
     first_line = file.head.count("\n", 0, opening) + 1
-    if problem := header and _yaml_problem(header[0]):
+    if problem := _yaml_problem(header):
         reason, offset = problem
         message = f"other clients read the frontmatter as strict YAML: {reason}."
         hint = "Put the value in double quotes, and write each key once."
         yield file.diagnostic("warning", "spec_yaml", message, hint, first_line + offset)
-    elif header and (line := _inline_collection(header[0])) is not None:
+        return
+    inline = (event.start_mark for event in yaml.parse(header, _YAML_LOADER) if getattr(event, "flow_style", False))
+    if mark := next(inline, None):
         message = "a list or mapping is written inline. That is YAML, but the specification's own validator refuses it."
-        yield file.diagnostic("info", "spec_yaml", message, "Put each item on a line of its own.", first_line + line)
+        yield file.diagnostic("info", "spec_yaml", message, "Put each item on its own line.", first_line + mark.line)
 
 
 def _yaml_problem(header: str) -> tuple[str, int] | None:
@@ -138,12 +136,6 @@ def _yaml_problem(header: str) -> tuple[str, int] | None:
         if name == "description" and not value.style and re.match(r" +#\S", lines[end.line][end.column :]):
             return "the description is cut off at the #", end.line
     return None
-
-
-def _inline_collection(header: str) -> int | None:
-    events = yaml.parse(header, _YAML_LOADER) if "[" in header or "{" in header else ()
-    marks = (event.start_mark for event in events if getattr(event, "flow_style", False))
-    return next((mark.line for mark in marks if mark), None)
 
 
 def _check_name(file: _SkillFile) -> Iterator[Diagnostic]:
@@ -173,10 +165,9 @@ def _check_keys(file: _SkillFile) -> Iterator[Diagnostic]:
             message = f'"{key}" has {len(value):,} characters, and other clients allow {max_length:,}.'
             hint = "Shorten it. Details belong in the body."
             yield file.diagnostic("warning", "spec_length", message, hint, file.line_of_key(key))
-    known = (*_SPEC_KEYS, *_EXTENSION_KEYS)
     extra = [key for key in meta if key not in _SPEC_KEYS]
     for key in extra:
-        meant = get_close_matches(key[:50].lower().replace("_", "-"), known, 1, _TYPO_SIMILARITY)
+        meant = get_close_matches(key[:50].lower().replace("_", "-"), _KNOWN_KEYS, 1, _TYPO_SIMILARITY)
         if meant and meant[0] not in meta:
             message = f'the key "{shorten(key)}" has no effect.'
             hint = f'Did you mean "{meant[0]}"?'
@@ -206,7 +197,7 @@ def _check_body(file: _SkillFile) -> Iterator[Diagnostic]:
 
 
 def _check_template(file: _SkillFile, tree: nodes.Template) -> Iterator[Diagnostic]:
-    line_offset = file.line_in_body() - 1
+    line_offset = file.body_line - 1
     arguments = file.skill.tool.input_schema["properties"]
     # Scopes are not followed: a name that is set or tested anywhere counts as known.
     known = {*_JINJA_BUILTINS, *arguments, *(macro.name for macro in tree.find_all(nodes.Macro))}
@@ -243,7 +234,7 @@ def _check_placeholders(file: _SkillFile, declared: list[str]) -> Iterator[Diagn
     unspaced = _SPACED.sub(r"{{\1}}", skill.text)
     unfilled = {slot.name: slot.start for slot in reversed(body.undeclared_slots(unspaced))}
     for name in sorted(unfilled.keys() - skill.tool.input_schema["properties"].keys())[:_MAX_NAMES]:
-        line = file.line_in_body() + unspaced.count("\n", 0, unfilled[name])
+        line = file.body_line + unspaced.count("\n", 0, unfilled[name])
         message = f'"{shorten(name)}" in braces is not an argument, so it is not replaced.'
         if meta.get("arguments") is not None:
             hint = did_you_mean(name, declared) or "If it is meant as one, declare it under arguments:."
@@ -262,9 +253,8 @@ def _check_links(file: _SkillFile) -> Iterator[Diagnostic]:
                 lines.setdefault(path, block.map[0] if block.map else 0)
     if lines:
         message = f"the body links to {quote_names(lines)}, which the skill does not have."
-        line = min(lines.values())
         hint = "Add the file, or fix the link. Paths start at the skill's folder."
-        yield file.diagnostic("warning", "skill_missing_file", message, hint, file.line_in_body() + line)
+        yield file.diagnostic("warning", "skill_missing_file", message, hint, file.body_line + min(lines.values()))
 
 
 def _missing_path(folder: str, target: str) -> str | None:

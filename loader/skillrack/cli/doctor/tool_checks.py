@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,11 +14,10 @@ from skillrack.cli.tool_display import listed_size
 from skillrack.core.catalog import Entry
 from skillrack.hosts import objections
 from skillrack.model.tool import Tool, strip_server_prefix
-from skillrack.registry import Registry
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.support import jsondata
 from skillrack.support.errors import Diagnostic, Severity
-from skillrack.view import View
+from skillrack.view import View, scope_of
 
 # A rule of thumb for English and JSON. Each provider counts in its own way.
 _CHARACTERS_PER_TOKEN = 4
@@ -41,15 +40,19 @@ class ToolOrigin:
         return Diagnostic(severity, code, self.skill_file or self.file, message, hint, self.line)
 
 
-def origin_of(tool: Tool, registry: Registry, servers: Mapping[str, ServerSpec]) -> ToolOrigin:
-    """Return where `tool` comes from."""
+def origins(view: View, servers: Mapping[str, ServerSpec]) -> dict[str, ToolOrigin]:
+    """Return where each tool of the registry comes from, by its name."""
+    return {entry.name: _origin(entry.tool, view, servers) for entry in scope_of(view).snapshot.ordered}
+
+
+def _origin(tool: Tool, view: View, servers: Mapping[str, ServerSpec]) -> ToolOrigin:
     if tool.server:
         spec = servers[tool.server]
         return ToolOrigin(f'server "{spec.id}"', spec.source, spec.line)
-    if skill := lookup.find_skill(registry, tool):
+    if skill := lookup.find_skill(view, tool):
         if skill.plugin:
             return ToolOrigin(f'plugin "{skill.plugin.name}"', skill.plugin.folder, None, skill.path)
-        root = next(root.tree.root.path for root in lookup.skill_roots(registry) if skill.path in root.skills)
+        root = next(root.tree.root.path for root in lookup.skill_roots(view) if skill.path in root.skills)
         return ToolOrigin(f"skills in {os.path.basename(root)}/", root, None, skill.path)
     return ToolOrigin("functions", "--module") if tool.kind == "python" else ToolOrigin("built-ins", "skillrack")
 
@@ -70,16 +73,14 @@ class PromptShare(NamedTuple):
         return Diagnostic("info", "tool_prompt_share", origin.file, f"{origin.label}: {size}.", hint, origin.line)
 
 
-def prompt_shares(permitted: Sequence[Entry], view: View, origins: Mapping[str, ToolOrigin]) -> list[PromptShare]:
+def prompt_shares(view: View, origins: Mapping[str, ToolOrigin]) -> list[PromptShare]:
     """How much of the tool definitions in a prompt comes from each origin, largest first."""
     counts: Counter[ToolOrigin] = Counter()
     sizes: Counter[ToolOrigin] = Counter()
-    for entry in permitted:
+    for entry in lookup.permitted_entries(view):
         if "model" not in entry.binding.hidden_from:
-            tool = view.get(entry.name) or entry.tool
-            origin = origins[entry.name]
-            counts[origin] += 1
-            sizes[origin] += listed_size(tool)
+            counts[origins[entry.name]] += 1
+            sizes[origins[entry.name]] += listed_size(view.get(entry.name) or entry.tool)
     total = sizes.total()
     return [
         PromptShare(each, counts[each], size // _CHARACTERS_PER_TOKEN, size / total)
@@ -87,10 +88,10 @@ def prompt_shares(permitted: Sequence[Entry], view: View, origins: Mapping[str, 
     ]
 
 
-def check(entries: Sequence[Entry], origins: Mapping[str, ToolOrigin]) -> Iterator[Diagnostic]:
+def check(view: View, origins: Mapping[str, ToolOrigin]) -> Iterator[Diagnostic]:
     """Yield the problems with the tools' names, descriptions, schemas and annotations."""
     by_origin: dict[ToolOrigin, list[Tool]] = {}
-    for entry in entries:
+    for entry in scope_of(view).snapshot.ordered:
         origin = origins[entry.name]
         if entry.tool.kind != "builtin":
             yield from _check_name(entry, origin)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from skillrack.cli import output
+from skillrack.cli import logs
 from skillrack.cli.install.address import Address, join_path, parse_address
 from skillrack.cli.install.git import Commit
 from skillrack.cli.install.staging import is_portable
@@ -164,7 +164,7 @@ def discover(commit: Commit, address: Address) -> list[Candidate]:
                 if (target := listing.address()).url == address.url:
                     plugins.pop(target.path, None)
     except UserError as error:
-        output.say_warning(f"the marketplace is ignored: {error.message}")
+        logs.warn(f"the marketplace is ignored: {error.message}")
     return _without_copies(commit, [*listed, *plugins.values(), *skills])
 
 
