@@ -49,6 +49,7 @@ class Pipes:
         self._may_read = asyncio.Event()
         self._reader = None if self._polls_input else asyncio.create_task(self._read_on_thread())
         self._unsent = bytearray()
+        self._writer: asyncio.Task[None] | None = None
         self._waiting_since: float | None = None
         """When the write began that the client has not yet accepted."""
         self._drained = asyncio.Event()
@@ -145,6 +146,7 @@ class Pipes:
             self._skipping_line = True
 
     def _flush(self) -> None:
+        """Write what the client takes at once, and leave the rest to a task."""
         self._write_without_waiting()
         if self._unsent:
             self._drained.clear()
