@@ -256,3 +256,9 @@ def test_wrong_usage_is_explained(folder):
         assert done.returncode == 2, done.stderr
         assert done.stdout == "", done.stderr
         assert why in done.stderr, done.stderr
+
+
+def test_a_short_secret_is_refused_with_its_variable(folder):
+    done = run(folder, "--http", "0", env=os.environ | {"SKILLRACK_SECRET": "short"})
+    assert done.returncode == 2
+    assert "SKILLRACK_SECRET: The secret needs 32 characters" in done.stderr

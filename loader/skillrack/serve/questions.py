@@ -15,7 +15,7 @@ from skillrack.serve.request import ClientRequest, view_digest
 from skillrack.sources.mcp.protocol import elicitation, jsonrpc, requests
 from skillrack.sources.mcp.protocol.elicitation import Answer
 from skillrack.sources.mcp.protocol.errors import INVALID_PARAMS, RpcError
-from skillrack.support import jsondata
+from skillrack.support import jsondata, limits
 from skillrack.support.errors import ToolError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import printable
@@ -37,7 +37,6 @@ _APPROVAL_FORM = {
 MAX_SHOWN_CHARS = 1_000_000
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
-MIN_SECRET_LENGTH = 32
 # The store keeps a nonce for each token, so one user gets no more than this many within ANSWER_SECONDS.
 MAX_TOKENS = 10_000
 # No call has this digest, so the checkpoint reports the approval as outdated.
@@ -141,9 +140,9 @@ class ApprovalTokens:
         # The SDK is slow to import, and a gateway on stdio needs no tokens.
         from mcp.server.request_state import AESGCMRequestStateCodec
 
-        if secret is not None and len(secret) < MIN_SECRET_LENGTH:
-            raise ValueError(f"The secret has fewer than {MIN_SECRET_LENGTH} characters. Use `openssl rand -hex 32`.")
-        secret = secret or secrets.token_hex(MIN_SECRET_LENGTH)
+        secret = secrets.token_hex() if secret is None else secret
+        if problem := limits.secret_problem(secret):
+            raise ValueError(problem)
         self._codec = AESGCMRequestStateCodec([secret])
         # The prefix tells a token that was altered from one that a replica with another secret issued.
         self._prefix = f"approval.{sha256(f'key id {secret}'.encode()).hexdigest()[:8]}."

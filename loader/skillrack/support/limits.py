@@ -38,7 +38,17 @@ DEFAULT_TIMEOUT_SECONDS = 60.0
 # Progress restarts a call's timeout, but cannot keep the call alive for longer than this.
 MAX_CALL_SECONDS = 3600.0
 
+# The secret that replicas share encrypts approvals and logins, so it must be too long to guess.
+_MIN_SHARED_SECRET_CHARS = 32
+
 
 def format_size(count: int) -> str:
     """A limit in bytes, as messages write it."""
     return f"{count // MIB} MiB" if count >= MIB else f"{count // KIB} KiB"
+
+
+def secret_problem(secret: str) -> str | None:
+    """Return a sentence that says why replicas cannot use this as their shared secret, if they cannot."""
+    if len(secret) >= _MIN_SHARED_SECRET_CHARS:
+        return None
+    return f"The secret needs {_MIN_SHARED_SECRET_CHARS} characters or more, as from `openssl rand -hex 32`."

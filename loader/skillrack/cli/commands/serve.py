@@ -130,18 +130,19 @@ async def _serve_stdio(setup: Setup, service: ServiceOptions) -> None:
 
 async def _serve_http(setup: Setup, service: ServiceOptions, options: HttpOptions, address: str) -> None:
     from skillrack.serve import create_app, uvicorn_server
+    from skillrack.view import scope_of
 
     hostname, port = _parse_address(address)
     authenticate, fresh_token = options.authenticator()
     if fresh_token and service.log_format == "json":
         raise ConfigError("A fresh token would be written to the log.", f"Set {_TOKEN_VARIABLE}, or use --oidc-issuer.")
-    secret = os.environ.get(_SECRET_VARIABLE) or None
-    if service.store and not secret:
-        logs.warn(f"{_SECRET_VARIABLE} is not set, so no other replica accepts our approvals.")
     # uvicorn raises the signal again when it is done, which must not end the process before its servers.
     stop = serving.stop_signal()
     with _listen(hostname, port) as listener:
         async with serving.opening_in_background(setup, service, stop) as view:
+            secret = scope_of(view).state.secret or None
+            if service.store and not secret:
+                logs.warn(f"{_SECRET_VARIABLE} is not set, so no other replica accepts our approvals.")
             try:
                 app = create_app(
                     view,
