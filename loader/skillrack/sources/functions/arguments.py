@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property
 from typing import Any
 
 import pydantic
@@ -26,10 +25,6 @@ class FunctionArguments(ToolArguments):
         self._signature = signature
 
     def canonical(self) -> JsonObject:
-        return self._canonical
-
-    @cached_property
-    def _canonical(self) -> JsonObject:
         # A validator can do anything, so the converted spelling is used only if it leads to the same values.
         with suppress(Exception):
             given = {name: value for name, value in self._by_schema_name(self.values).items() if name in self.sent}

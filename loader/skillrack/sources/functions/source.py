@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import Any
 
 from skillrack.model.binding import CatalogWriter, Source, ToolBinding
 from skillrack.model.tool import Identity
@@ -94,8 +93,7 @@ class FunctionSource(Source):
 def _without_tag_characters(binding: ToolBinding, writer: CatalogWriter) -> ToolBinding:
     """A function may come from a library, or take its description from elsewhere."""
     tool = binding.tool
-    visible: dict[str, Any] = {"title": tool.title, "description": tool.description, "input_schema": tool.input_schema}
-    visible["output_schema"] = tool.output_schema
+    visible = {key: getattr(tool, key) for key in ("title", "description", "input_schema", "output_schema")}
     cleaned = remove_tag_characters(visible)
     if cleaned is visible:
         writer.report(binding.identity)

@@ -141,16 +141,15 @@ def _read_manifest(folder: str, listing: Document | None) -> tuple[Document, boo
     if top and is_agent_manifest(top.data):
         return top, True
     copilot = top if top and is_copilot_manifest(top.data) else None
-    own = next(filter(None, (read_document(folder, name) for name in CLIENT_MANIFESTS)), copilot)
-    if own and listing:
-        data = {**listing.data, **own.data}
-        for key in _LOADED_KEYS:
-            if listing.data.get(key) and listing.data[key] != data[key]:
-                data[key] = as_list(data[key]) + as_list(listing.data[key])
-        return Document(data, own.source), False
-    if only := own or listing:
-        return Document(only.data, only.source), False
-    return (top, True) if top else (Document({}, folder), False)
+    own = next(filter(None, (read_document(folder, name) for name in CLIENT_MANIFESTS)), copilot) or listing
+    if own is None:
+        return (top, True) if top else (Document({}, folder), False)
+    listed = listing.data if listing else {}
+    data = listed | own.data
+    for key in _LOADED_KEYS:
+        if listed.get(key) and listed[key] != data[key]:
+            data[key] = as_list(data[key]) + as_list(listed[key])
+    return Document(data, own.source), False
 
 
 def _component_paths(manifest: Document, key: str, folder: str, diagnostics: list[Diagnostic]) -> list[str]:

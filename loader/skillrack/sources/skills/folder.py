@@ -160,10 +160,10 @@ class Tree:
     def _list(self, folder: Folder) -> list[_Entry] | None:
         """Return the entries of `folder`, or None after an error that may be temporary."""
         folder.problems = ()
-        stamp = stamps.ABSENT
+        folder.stamp = stamps.ABSENT
         try:
             state = os.stat(folder.path)
-            stamp = stamps.to_keep(stamps.stamp(state))
+            folder.stamp = stamps.to_keep(stamps.stamp(state))
             with os.scandir(folder.path) as listing:
                 entries = sorted(listing, key=attrgetter("name"))
         except OSError as error:
@@ -176,10 +176,8 @@ class Tree:
             if stamps.is_transient(error):
                 folder.stamp = stamps.UNSURE
                 return None
-            folder.stamp = stamp
             folder.inode = None
             return []
-        folder.stamp = stamp
         folder.inode = state.st_dev, state.st_ino
         is_virtual_environment = folder is not self.root and any(entry.name == "pyvenv.cfg" for entry in entries)
         return [] if is_virtual_environment else entries
