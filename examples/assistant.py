@@ -56,7 +56,10 @@ if __name__ == "__main__":
     parser.add_argument("folder")
     parser.add_argument("--allow", action="append", default=[], metavar="HOSTNAME")
     parser.add_argument("--key", action="append", default=[], metavar="VARIABLE", dest="keys")
-    with make_registry(**vars(parser.parse_args())) as registry, suppress(EOFError, KeyboardInterrupt):
+    options = parser.parse_args()
+    if not os.path.isdir(options.folder) or set(options.keys) - os.environ.keys():
+        parser.error("the folder must exist, and each --key must be a variable that is set")
+    with make_registry(**vars(options)) as registry, suppress(EOFError, KeyboardInterrupt):
         client, chat, messages = Anthropic(), registry.conversation(), []
         while True:
             if line := input("> ").strip():

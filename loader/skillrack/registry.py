@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Self
 from skillrack.backends.memory import MemoryStore
 from skillrack.backends.sandbox.setting import SandboxSetting
 from skillrack.core.policy.compiled import PolicyStack
+from skillrack.core.policy.misspellings import misspelled_restrictions
 from skillrack.core.scope import Scope
 from skillrack.core.search.ranker import Embedder, ToolSearch
 from skillrack.core.state import RegistryState
 from skillrack.core.store import require_store
 from skillrack.model.call import Approver, Elicit, Middleware
 from skillrack.model.context import Context
-from skillrack.model.events import Event, ServerStatus
+from skillrack.model.events import CatalogChanged, Event, ServerStatus
 from skillrack.model.policy import Policy
 from skillrack.model.store import Store
 from skillrack.model.tool import Tool
@@ -27,7 +28,7 @@ from skillrack.sources.functions.source import FunctionSource
 from skillrack.sources.functions.wrappers import Function
 from skillrack.sources.manager import SourceManager, SourceOptions
 from skillrack.support import system
-from skillrack.support.errors import Diagnostic, require_type, requires_extra
+from skillrack.support.errors import Diagnostic, require_function, require_type, requires_extra
 from skillrack.support.loop import LoopRunner, run_on
 from skillrack.tenant import Tenant, Tenants
 from skillrack.view import EditableView
@@ -93,6 +94,8 @@ class Registry(EditableView):
     ) -> None:
         require_type("policy", policy, Policy)
         require_type("secret", secret, str)
+        require_function("approve", approve)
+        require_function("elicit", elicit)
         if store is not None and not isinstance(store, str):
             require_store(store)
         if sandbox is not None:
@@ -104,6 +107,7 @@ class Registry(EditableView):
         policy = policy or Policy()
         self._state = RegistryState(tuple(_as_list(middleware)), elicit, secret or os.environ.get("SKILLRACK_SECRET"))
         super().__init__(Scope(self._state, PolicyStack((policy,)), Context(), approve, elicit))
+        self._policy = policy
         self._store = store
         self._embedder = embedder
         self._indexer: Indexer | None = None
@@ -246,6 +250,7 @@ class Registry(EditableView):
 
     async def _reload(self) -> None:
         await self._sources.reload()
+        self._check_policies()
         if self._indexer:
             self._indexer.restart()
 
@@ -303,6 +308,8 @@ class Registry(EditableView):
             if isinstance(self._store, str):
                 state.store.backend = await runner.threads.run(self._connect_store, self._store)
             await self._sources.open()
+            self._check_policies()
+            self._resources.callback(state.catalog_subscribers.add(self._check_policies))
             if self._embedder is not None:
                 indexer = await runner.threads.run(self._new_indexer, self._embedder)
                 if not state.closed:
@@ -315,6 +322,13 @@ class Registry(EditableView):
             raise
         finally:
             self._state.opening.set_result(None)
+
+    def _check_policies(self, event: Event | None = None) -> None:
+        # An event that names no tool stands for an edit to a config's policy.
+        if event in (None, CatalogChanged()):
+            policies = [self._policy, *(file.policy for file in self._state.config_policies[-1])]
+            catalog = self._state.catalog
+            catalog.report(self, misspelled_restrictions(policies, catalog.snapshot.ordered))
 
     def _connect_store(self, url: str) -> Store:
         with requires_extra("redis", "A shared store"):

@@ -48,7 +48,7 @@ class TerminalApprover:
         lines = ["", *(f"New destination: {display_name(each)}" for each in request.destinations)]
         lines += [request.reason, request.tool.name, *_format_fields(request.arguments, "  ")]
         if request.destinations:
-            lines.append('A yes makes each new destination known in this conversation. No "always" covers another.')
+            lines.append('A yes allows them for this conversation. After an "always", other destinations still ask.')
         choices = "[y]es, [n]o, [a]lways this tool"
         always = dict.fromkeys(("a", "always"), request.tool.name)
         if suggestion := suggest_rule(request):

@@ -25,7 +25,7 @@ from skillrack.model.policy import Policy
 from skillrack.model.result import Result
 from skillrack.model.tool import SEARCH_KINDS, Identity, SearchKind, Tool
 from skillrack.sources.functions.wrappers import Function
-from skillrack.support.errors import ToolError, require_type, requires_extra
+from skillrack.support.errors import ToolError, require_function, require_type, requires_extra
 from skillrack.support.loop import run_on
 from skillrack.support.text import as_tuple, did_you_mean
 
@@ -187,6 +187,8 @@ class View:
         require_type("policy", policy, Policy)
         require_type("profile", profile, str)
         require_type("context", context, Context)
+        require_function("approve", approve)
+        require_function("elicit", elicit)
         if invoker is not None and invoker not in _INVOKERS:
             raise ValueError(f'invoker is {invoker!r}. Use "model" or "user".')
         patterns = _compact_patterns(compact, parent.compact)

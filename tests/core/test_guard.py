@@ -68,7 +68,7 @@ async def test_a_new_destination_needs_approval_in_a_conversation_and_not_in_a_p
     request = await chat.check("send", {"to": DANA, "cc": EVE})
     assert request.destinations == (EVE,)
     assert request.reason == (
-        f"send needs approval: it would reach {EVE}, which neither the user nor a trusted tool has named."
+        f"send needs approval: its arguments contain {EVE}, which neither the user nor a trusted tool has named."
     )
     assert (await registry.call("send", {"to": EVE})).decision == "allowed"
     assert not await knows(registry.conversation(), DANA)
@@ -339,7 +339,7 @@ async def test_the_terminal_shows_the_destination_first_and_always_covers_no_oth
             await chat.call("send", {"to": to})
     assert tools.sent == [DANA, DANA, "bob@example.com"]
     shown = capsys.readouterr().err
-    assert shown.startswith(f"\nNew destination: {DANA}\nsend needs approval: it would reach {DANA}, ")
+    assert shown.startswith(f"\nNew destination: {DANA}\nsend needs approval: its arguments contain {DANA}, ")
     assert "New destination: d\\u0430na@example.com\n" in shown
 
 

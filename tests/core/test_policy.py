@@ -4,8 +4,8 @@ import random
 import pytest
 from pydantic import BaseModel, Field
 
-from skillrack import ConfigError, Context, Policy, Registry, ToolError, tool
-from support import echo_entry, names, write_skill
+from skillrack import ConfigError, Context, Policy, Registry, TerminalApprover, ToolError, tool
+from support import echo_entry, eventually, names, write_skill
 
 
 async def outcome(view, name, arguments=None):
@@ -285,3 +285,40 @@ async def test_a_policys_roles_hide_tools_from_callers_without_one_and_every_lay
     assert view.search("git_hub__read") == []
     assert names(narrower.view(context=Context(roles="dev"))) == ["git_hub__read", "git_hub__write", "guide", "ping"]
     assert names(narrower.view(context=Context(roles="ops"))) == [*GITHUB, "guide", "ping"]
+
+
+@pytest.mark.parametrize("key", ["deny", "ask"])
+@pytest.mark.parametrize(
+    ("rule", "meant"),
+    [
+        ("write", "git_hub__write"),
+        ("git_hub_write(text=a)", "git_hub__write"),
+        ("LogDone", "log_done"),
+        ("log_done", None),
+        ("git hub__write", None),
+        ("git_hub__writes", None),
+        ("write*", None),
+    ],
+)
+async def test_a_restriction_that_surely_misspells_a_tool_is_reported(key, rule, meant):
+    options = {"config": {"servers": {"git hub": echo_entry()}}, "tools": [tool(name="log_done")(lambda: 1)]}
+    async with Registry(**options, policy=Policy(**{key: rule})) as registry:
+        hints = [each.hint for each in registry.diagnostics() if each.code == "policy_unmatched"]
+    assert hints == ([f'Did you mean "{meant}"?'] if meant else [])
+
+
+async def test_the_report_of_a_misspelled_restriction_follows_edits(tmp_path):
+    path = tmp_path / "mcp_config.json"
+    path.write_text(json.dumps({"policy": {"deny": ["logdone"]}}))
+    async with Registry(config=path, tools=[tool(name="log_done")(lambda: 1)]) as registry:
+        assert "policy_unmatched" in [each.code for each in registry.diagnostics()]
+        path.write_text(json.dumps({"policy": {"deny": ["log_done"]}}))
+        await eventually(lambda: "policy_unmatched" not in [each.code for each in registry.diagnostics()])
+
+
+@pytest.mark.parametrize("hook", ["approve", "elicit"])
+@pytest.mark.parametrize(("value", "message"), [(True, "must be a function"), (TerminalApprover, "Pass an instance")])
+def test_a_hook_that_cannot_work_is_refused_at_once(hook, value, message):
+    for make in (Registry, Registry().view):
+        with pytest.raises(TypeError, match=message):
+            make(**{hook: value})

@@ -237,6 +237,7 @@ def test_the_conditions_of_different_rules_are_not_mixed(registry):
         ("auto_approve", "read_*(path=a)", "by name"),
         ("auto_approve", "read(*=a)", "Name the field"),
         ("deny", "read(path=**/*.{bak,old})", "one rule for each"),
+        ("deny", "write(path=!out/**)", "name what may run"),
         ("deny", "*(*=**/*.{pem, key})", "one rule for each"),
         ("auto_approve", "read(file=/{a,b}/*)", "one rule for each"),
     ],

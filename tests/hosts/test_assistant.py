@@ -27,6 +27,7 @@ def test_the_assistant_works_without_a_question_shows_images_and_masks_a_key(tmp
         [("tone", {})],
         "All\x1b done.",
     ]
+    (tmp_path / "work").mkdir()
     command = [sys.executable, "-c", RUN, REPO / "examples/assistant.py", tmp_path / "work", "--key", "API_KEY"]
     env = os.environ | endpoint.env | {"HOME": str(tmp_path / "home"), "API_KEY": KEY}
     done = subprocess.run(command, env=env, input="Go.\n", capture_output=True, text=True, timeout=120)
@@ -45,6 +46,7 @@ def test_the_manuals_assistant_runs_a_command_without_a_question(tmp_path, endpo
     system_tool("bwrap")
     endpoint.script += [[("run_command", {"command": "seq 5 > numbers.txt"})], "I wrote numbers.txt."]
     follow(REPO / "docs/guides/assistant.md", tmp_path)
+    (tmp_path / "my-project").mkdir()
     done = shell("python assistant.py my-project", tmp_path, endpoint.env, typed="Write the numbers.\n\n")
     assert done.stdout == "> I wrote numbers.txt.\n> "
     assert (tmp_path / "my-project/numbers.txt").read_text() == "1\n2\n3\n4\n5\n"

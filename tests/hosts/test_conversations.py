@@ -97,7 +97,7 @@ async def test_always_approve_in_openai_agents_covers_no_other_destination(regis
     await host.start()
     await host.resume(True, always=True)
     assert sent == [DANA, DANA]
-    assert f"it would reach {EVE}" in host.read[-1]
+    assert f"its arguments contain {EVE}" in host.read[-1]
 
 
 async def test_a_provider_asks_the_approver_once_for_a_destination(registry, sent):

@@ -196,6 +196,22 @@ async def test_a_saved_skill_can_be_called_at_once_or_gives_the_reason(kit):
         assert (await registry.call("new")).text == "Be brief."
 
 
+async def test_the_packages_that_a_writable_skill_declares_need_approval(kit, index):
+    kit.write({"run.py": '# /// script\n# dependencies = ["alpha"]\n# ///\nimport alpha'})
+    sandbox = Sandbox(kit.skills.parent, install=True, writable=["skills"])
+    call = {"skill": "kit", "path": "run.py"}
+    async with Registry(skills=kit.skills, sandbox=sandbox, policy=Policy(auto_approve="run_skill_script")) as registry:
+        assert 'packages=["alpha"]' in (await registry.call("run_skill_script", call)).text
+        assert (await registry.call("run_skill_script", call | {"packages": ["alpha"]})).decision == "approval_required"
+
+
+@pytest.mark.parametrize("text", ["'), 1) or ('", '"""\\', "\x00\n\u2028\U0001f600"])
+async def test_a_files_name_and_content_stay_text(registry, kit, text):
+    name = text.replace("\x00", "")
+    await registry.call("write_file", {"path": name, "content": text})
+    assert (kit.workspace / name).read_bytes() == text.encode()
+
+
 async def test_a_footer_says_how_to_run_scripts_and_counts_schema_files(kit):
     kit.write({"run.py": "", **{f"schemas/{number}/a.xsd": "" for number in range(30)}})
     async with kit.registry() as registry:

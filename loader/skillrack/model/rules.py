@@ -76,6 +76,8 @@ def parse_rule(text: str, *, literal: bool = False) -> Rule:
         is_location = condition.is_path or condition.is_url or condition.field.endswith(ANY_FIELD)
         if is_location and (braces := _ALTERNATIVES.search(condition.value)):
             raise RuleSyntaxError(f"A rule has no alternatives such as {shorten(braces[0])}: write one rule for each.")
+        if is_location and condition.value.startswith("!"):
+            raise RuleSyntaxError('A rule has no "!" for "except": name what may run in auto_approve.')
     return Rule(text, tools, conditions, literal)
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from skillrack.backends.sandbox.setting import SandboxSetting
@@ -18,15 +20,19 @@ from skillrack.sources.base import SourceContext
 from skillrack.sources.functions.source import FunctionSource
 from skillrack.sources.programs.source import ProgramSource
 from skillrack.sources.scripts.source import ScriptSource
+from skillrack.support.errors import UserError
 from skillrack.support.watcher.watcher import Watcher
 
 if TYPE_CHECKING:
+    from skillrack.backends.sandbox.sandbox import Sandbox
     from skillrack.sources.live_config import LiveConfig, RestrictTenants
     from skillrack.sources.mcp.source import ServerSource
     from skillrack.sources.skills.root import Layout
     from skillrack.sources.skills.source import SkillSource
 
 _LOCK_NAME = "skillrack.lock"
+# A command can fill the workspace with such files.
+_MAX_ENV_FILES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,10 +185,8 @@ class SourceManager:
     def _local_sources(self) -> list[Source]:
         context = self._context
         options = self._options
-        if (sandbox := context.sandbox.current) and sandbox.env:
-            from skillrack.sources.config.secrets import credentials_in
-
-            context.writer.set_credentials(self, credentials_in(sandbox.env))
+        if sandbox := context.sandbox.current:
+            context.writer.set_credentials(self, _credentials_of(sandbox))
         sources: list[Source] = [self._functions.attach(context), ProgramSource(context)]
         folders: list[str | Layout] = list(options.skill_roots)
         if options.plugin_folders:
@@ -196,3 +200,18 @@ class SourceManager:
             skills = SkillSource(folders, context)
             sources.append(skills)
         return [*sources, ScriptSource(skills, context)]
+
+
+def _credentials_of(sandbox: Sandbox) -> set[str]:
+    """The sandbox hides its workspace's .env files only from commands, and a server such as git can show them."""
+    files = list(islice(sandbox.workspace.glob(".env*"), _MAX_ENV_FILES))
+    if not files and not sandbox.env:
+        return set()
+    from skillrack.sources.config.secrets import credentials_in
+    from skillrack.sources.config.variables import read_env_file
+
+    variables = [sandbox.env]
+    for file in files:
+        with suppress(UserError):
+            variables.append(read_env_file(file))
+    return credentials_in(variables)

@@ -177,6 +177,14 @@ def require_type(name: str, value: object, kind: type) -> None:
         raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
 
 
+def require_function(name: str, value: object) -> None:
+    """Raise TypeError now for a hook that would otherwise fail at its first use."""
+    if isinstance(value, type):
+        raise TypeError(f"{name} is the class {value.__name__}. Pass an instance: {value.__name__}().")
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}.")
+
+
 def install_hint(extra: str) -> str:
     """Return a sentence that says how to install `extra`."""
     return f'Run `pip install ".[{extra}]"` in a clone of skillrack, or `pip install "skillrack[{extra}] @ git+URL"`.'

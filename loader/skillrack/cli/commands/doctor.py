@@ -14,6 +14,7 @@ from skillrack.cli.help import option
 from skillrack.cli.options import JsonFlag, Setup
 from skillrack.cli.output import Line, Span, Style, plural
 from skillrack.cli.table import table
+from skillrack.core.policy.misspellings import UNMATCHED
 from skillrack.model.events import ServerStatus
 from skillrack.model.tool import Tool
 from skillrack.registry import Registry
@@ -67,7 +68,9 @@ async def doctor(
             origins = tool_checks.origins(view, config.servers)
             shares = tool_checks.prompt_shares(view, origins)
             tools = [entry.tool for entry in lookup.permitted_entries(view)]
-            found += (*config.diagnostics, *registry.diagnostics(), *(share.diagnostic() for share in shares))
+            found += (*config.diagnostics, *(share.diagnostic() for share in shares))
+            # The checks of the policy report these too, with their lines.
+            found += (each for each in registry.diagnostics() if each.code != UNMATCHED)
             found += skill_checks.check(view)
             found += import_checks.check(view, config.sandbox.packages if config.sandbox else ())
             found += tool_checks.check(view, origins)

@@ -76,7 +76,7 @@ def with_reason(verdict: Verdict, unknown: list[Destination]) -> Verdict:
     names = ", ".join(display_name(each.text) for each in unknown[:_MAX_NAMED_DESTINATIONS])
     if len(unknown) > _MAX_NAMED_DESTINATIONS:
         names += f" and {len(unknown) - _MAX_NAMED_DESTINATIONS} more"
-    reason = f"it would reach {names}, which neither the user nor a trusted tool has named"
+    reason = f"its arguments contain {names}, which neither the user nor a trusted tool has named"
     if verdict.approval_reason:
         reason += f", and {verdict.approval_reason}"
     return verdict._replace(approval_reason=reason, destinations=tuple(printable(each.text) for each in unknown))

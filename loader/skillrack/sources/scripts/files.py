@@ -1,7 +1,6 @@
 """The workspace's files: the tools `read_file`, `write_file` and `edit_file`, and the list of what a command made."""
 
 import base64
-import json
 import os
 import sys
 from collections import deque
@@ -132,9 +131,9 @@ async def _on_file(reach: Reach, invocation: Invocation, participle: str, functi
 
 
 async def run_in_sandbox(sandbox: Sandbox, needs: Needs, file: str, request: JsonObject, *options: str) -> Completed:
-    """Run a `file` of this package as a job, with Python's `options`. Raises ToolError."""
+    """Run a `file` of this package as a job, with Python's `options`, and `request` as a literal. Raises ToolError."""
     program = Path(__file__).with_name(file).read_text(encoding="utf-8")
-    return await sandbox.run_with([sys.executable, *options, "-c", program], needs, input=json.dumps(request))
+    return await sandbox.run_with([sys.executable, *options, "-c", program], needs, input=ascii(request))
 
 
 class Listing(NamedTuple):

@@ -1,11 +1,10 @@
 """Finds what a script imports, for `skillrack doctor` and for the hint of a command that lacks a module.
 
-For that hint this file runs inside the sandbox: it reads one JSON request from stdin, and prints the missing modules.
+For that hint this file runs inside the sandbox: it reads one request from stdin, and prints the missing modules.
 It is given to Python as text, and so imports only the standard library.
 """
 
 import ast
-import json
 import os
 import re
 import sys
@@ -75,5 +74,5 @@ def missing_in_node(scripts: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    request = json.load(sys.stdin.buffer)
+    request = ast.literal_eval(sys.stdin.read())
     sys.stdout.write(" ".join(globals()[request.pop("function")](**request)))

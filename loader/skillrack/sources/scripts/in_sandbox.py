@@ -1,16 +1,18 @@
 """The program that the file tools run inside the sandbox, so that they reach exactly what a command reaches.
 
-It reads one JSON request from stdin, and writes its answer to stdout, or a message for the model to stderr. It is given
-to Python as text, and so imports only the standard library.
+It reads one request from stdin, and writes its answer to stdout, or a message for the model to stderr. It is given to
+Python as text, and so imports only the standard library. Importing json and typing would double its time.
 """
 
-import json
 import os
 import sys
 from binascii import b2a_base64
-from collections.abc import Iterator
+from io import BufferedReader
 from itertools import islice
-from typing import BinaryIO
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 
 class RefusalError(Exception):
@@ -43,7 +45,7 @@ def read_text(path: str, offset: int, limit: int, max_bytes: int) -> bytes:
     return b"".join(lines)
 
 
-def _lines(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
+def _lines(file: BufferedReader, max_bytes: int) -> "Iterator[bytes]":
     while line := file.readline(max_bytes):
         rest = line
         while rest and not rest.endswith(b"\n"):
@@ -95,7 +97,7 @@ def _check_size(path: str, max_bytes: int) -> None:
 
 
 if __name__ == "__main__":
-    request = json.load(sys.stdin.buffer)
+    request = eval(sys.stdin.read())
     try:
         check_path(request["path"], request.pop("resolved"))
         sys.stdout.buffer.write(globals()[request.pop("function")](**request))

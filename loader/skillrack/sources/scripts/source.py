@@ -77,6 +77,9 @@ class SandboxWorkspace:
         with suppress(ToolError):
             lines.append(f"Commands and scripts run in a sandbox. Its workspace is {sandbox.workspace_for(context)}.")
         lines += [_WHAT_IS_KEPT, *self._installed(), self._about_network]
+        if sandbox.shell:
+            lines.append("If the workspace has a .venv, run its programs by their paths.")
+            lines += [] if str(sandbox.workspace / ".git") in sandbox.writable else ["Commands cannot change .git."]
         if sandbox.install:
             lines.append("To get other packages, list all that the job needs in one call's `packages`.")
         if sandbox.env:

@@ -173,8 +173,10 @@ def _script_command(skills: SkillLookup, sandbox: Sandbox, invocation: Invocatio
     if interpreter != ["python3"]:
         needs.add_node()
         needs.add_uv()
+    # The model may have written a skill that commands can change, so its packages need approval, as `packages` do.
+    is_writable = any(is_inside(access.root, path) or is_inside(path, access.root) for path in sandbox.writable)
     try:
-        needs.packages = dependencies.for_script(access, script) if sandbox.install else []
+        needs.packages = dependencies.for_script(access, script) if sandbox.install and not is_writable else []
     except dependencies.DeclarationError as error:
         raise ToolError("unavailable", f"The script was not run: {error.message}", developer_hint=error.hint) from None
     return [*command_for(script, interpreter), *invocation.arguments.get("args", ())], needs
