@@ -10,10 +10,10 @@ from mcp_types import ElicitResult
 
 from serve import functions, rig
 from serve.rig import YES
-from skillrack import Policy, Registry, tool
+from skillrack import CallFinished, Policy, Registry, tool
 from skillrack.middleware import AuditLog
 from skillrack.serve import create_app
-from support import write_config
+from support import eventually, write_config
 
 SECRET = "0123456789abcdef" * 2
 EXECUTION_ID = Policy(fixed_arguments={"append": {"tenant": lambda context: context.execution_id}})
@@ -226,6 +226,30 @@ async def test_replicas_accept_one_anothers_approvals_only_with_a_shared_secret(
         answer = await call(other, "append", {"path": str(runs)}, requestState=state, inputResponses=YES)
     assert answer["resultType"] == outcome
     assert runs.exists() == bool(secret)
+
+
+async def test_replicas_share_the_registrys_secret_by_default(folder, runs):
+    async with (
+        rig.registry_in(folder, secret=SECRET) as registry,
+        rig.gateway(registry) as one,
+        rig.gateway(registry) as other,
+    ):
+        state = (await call(one, "append", {"path": str(runs)}))["requestState"]
+        await call(other, "append", {"path": str(runs)}, requestState=state, inputResponses=YES)
+    assert runs.exists()
+
+
+async def test_a_call_ends_when_an_older_client_leaves_without_answering(url, registry, runs):
+    events = []
+    registry.subscribe(events.append)
+    request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+    request["params"] = {"name": "append", "arguments": {"path": str(runs)}}
+    headers = {"Mcp-Session-Id": f"{'0' * 32}.2025-11-25.form", "Accept": "application/json, text/event-stream"}
+    async with rig.http(url) as client, client.stream("POST", "/mcp", json=request, headers=headers) as response:
+        assert "elicitation/create" in await anext(response.aiter_text())
+    [finished] = await eventually(lambda: [each for each in events if isinstance(each, CallFinished)])
+    assert "did not answer" in finished.error.message
+    assert not runs.exists()
 
 
 def test_a_short_secret_is_refused(folder):

@@ -54,7 +54,8 @@ def create_app(
         allowed_origins: The origins whose web pages may call the app, besides its own, such as "https://example.com".
             No CORS headers are sent, so add Starlette's `CORSMiddleware` for them.
         secret: At least 32 characters that sign requests for approval. Replicas that share it accept the answers to one
-            another's requests. The default is a random one. Never give it to a client.
+            another's requests. The default is the registry's `secret`, or else a random one. Never give it to a
+            client.
 
     Returns:
         The app, to run or to mount in another.
@@ -65,6 +66,7 @@ def create_app(
     """
     require_type("view", view, View)
     guard = Guard(authenticate, allowed_hosts, allowed_origins)
+    secret = (scope_of(view).state.secret or None) if secret is None else secret
     mcp = StreamableHttp(Gateway(None if MODERN_SDK_PROBLEM else ApprovalTokens(secret)))
     routes = [
         Route("/mcp", _GuardedEndpoint(view, guard, {"POST": mcp.post, "GET": mcp.get})),

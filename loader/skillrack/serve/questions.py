@@ -110,13 +110,16 @@ async def ask_during_request(request: ClientRequest, question: ClientQuestion) -
     if request.send is None:
         return Answer(None)
     id, outcome = request.session.pending.add()
+    timeout = asyncio.timeout(ANSWER_SECONDS)
     try:
-        async with asyncio.timeout(ANSWER_SECONDS):
+        async with timeout:
+            request.question_timeouts.add(timeout)
             await request.send(jsonrpc.request(id, elicitation.METHOD, question.params))
             return Answer(await outcome)
     except TimeoutError:
         return CANCELLED
     finally:
+        request.question_timeouts.discard(timeout)
         if request.session.pending.discard(id):
             await request.notify(requests.cancellation(id))
 

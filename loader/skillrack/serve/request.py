@@ -172,6 +172,7 @@ class ClientRequest:
         self.id: RequestId = message["id"]
         self.method: str = message["method"]
         self.params: JsonObject = message.get("params") or {}
+        self.question_timeouts: set[asyncio.Timeout] = set()
         token = requests.progress_token(self.params) if type(self.params) is dict else None
         if len(str(self.id)) > MAX_ID_CHARS or (token and len(str(token)) > MAX_ID_CHARS):
             raise RpcError(INVALID_REQUEST, f"The id or the progress token exceeds {MAX_ID_CHARS:,} characters.")
@@ -203,6 +204,13 @@ class ClientRequest:
     def cancel(self) -> None:
         if self.cancellation:
             self.cancellation.cancel_at(0)
+
+    def end_questions(self) -> None:
+        """Wait for no answer from now on, as the client has left. The request itself goes on."""
+        self.send = None
+        for timeout in self.question_timeouts:
+            if not timeout.expired():
+                timeout.reschedule(0)
 
     async def notify(self, notification: JsonObject) -> None:
         if self.send:

@@ -142,7 +142,8 @@ class StreamableHttp:
                 await _stream_notifications(http, notifications, send)
             return
         # From 2026 on, a client cancels by closing the connection. In earlier versions, that does not cancel.
-        response = await reply.keep_alive(self._gateway.respond(request), request.cancel if client.modern else None)
+        on_disconnect = request.cancel if client.modern else request.end_questions
+        response = await reply.keep_alive(self._gateway.respond(request), on_disconnect)
         if response and is_handshake(message) and "result" in response:
             agreed = ClientCapabilities.from_handshake(request.params)
             session_id = ".".join((secrets.token_hex(16), agreed.version, *agreed.elicitation_modes))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -20,7 +19,6 @@ from skillrack.sources.base import SourceContext
 from skillrack.sources.functions.source import FunctionSource
 from skillrack.sources.programs.source import ProgramSource
 from skillrack.sources.scripts.source import ScriptSource
-from skillrack.support.errors import UserError
 from skillrack.support.watcher.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -208,10 +206,6 @@ def _credentials_of(sandbox: Sandbox) -> set[str]:
     if not files and not sandbox.env:
         return set()
     from skillrack.sources.config.secrets import credentials_in
-    from skillrack.sources.config.variables import read_env_file
+    from skillrack.sources.config.variables import read_dotenv
 
-    variables = [sandbox.env]
-    for file in files:
-        with suppress(UserError):
-            variables.append(read_env_file(file))
-    return credentials_in(variables)
+    return credentials_in([sandbox.env, *(read_dotenv(file, []) for file in files)])

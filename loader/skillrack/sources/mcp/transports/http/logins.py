@@ -40,7 +40,7 @@ def login_required(spec: ServerSpec, reason: str, missing_scopes: Sequence[str] 
             message = f'The user\'s login to server "{spec.id}" lacks a scope{reason}.'
         return LoginRequiredError("login_required", message, details, "Ask the user to log in.")
     if spec.from_tenant:
-        hint = 'Add it again with a token under "headers", or with client credentials under "auth".'
+        hint = 'Add it again with a token under "headers", or with "per_user" or client credentials under "auth".'
         return LoginRequiredError("unavailable", f"The server requires other credentials{reason}.", developer_hint=hint)
     command = f"skillrack login {shlex.quote(spec.id)}"
     message = f"The server requires a login{reason}."
