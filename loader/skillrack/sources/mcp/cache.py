@@ -1,4 +1,4 @@
-"""Servers' tool definitions on disk, so that a registry can list them without starting anything.
+"""What servers have listed, on disk, so that a registry can list it without starting anything.
 
 A file is named by a hash of its server's entry and holds definitions only. A damaged file is a miss. The
 definitions were checked by this version before they were written, so they are not checked again.
@@ -12,45 +12,43 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from skillrack.sources.config.spec import ServerSpec
+from skillrack.sources.mcp.definitions import Listed
 from skillrack.support import jsondata, limits
 from skillrack.support.files import read_bounded, write_private
-from skillrack.support.jsondata import JsonObject
 from skillrack.support.version import __version__
 
 _FRESH_SECONDS = 24 * 3600
 
 
-def _path(key: str) -> Path:
-    return user_cache_path("skillrack", appauthor=False) / "tools" / f"{key}.json"
+def _path(spec: ServerSpec) -> Path:
+    return user_cache_path("skillrack", appauthor=False) / "tools" / f"{spec.launch_digest}.json"
 
 
 def _header(rest: bytes) -> str:
     """Return the start of an intact file that continues with `rest`."""
-    return f'{{"version":"{__version__}","digest":"{sha256(rest).hexdigest()}","tools":'
+    return f'{{"version":"{__version__}","digest":"{sha256(rest).hexdigest()}","listed":'
 
 
-def exists(key: str) -> bool:
-    return _path(key).exists()
-
-
-def read(key: str) -> list[JsonObject] | None:
+def read(spec: ServerSpec) -> Listed | None:
+    """Return what the server has listed within the last day, or None. Blocks."""
     try:
-        raw, state = read_bounded(_path(key), limits.MESSAGE_BYTES)
+        raw, state = read_bounded(_path(spec), limits.MESSAGE_BYTES)
     except OSError:
         return None
     start = len(_header(b""))
     if abs(time.time() - state.st_mtime) > _FRESH_SECONDS or raw[:start] != _header(raw[start:]).encode():
         return None
-    tools: list[JsonObject] = json.loads(raw)["tools"]
-    return tools
+    return Listed(**json.loads(raw)["listed"])
 
 
-def write(key: str, tools: list[JsonObject]) -> None:
+def write(spec: ServerSpec, listed: Listed) -> None:
+    """Replace what the cache has for the server. Blocks."""
     # If the cache cannot be written, the only cost is that the next opening starts the server.
     with suppress(OSError):
-        path = _path(key)
+        path = _path(spec)
         is_new = not path.exists()
-        rest = jsondata.compact(tools) + "}"
+        rest = jsondata.compact(vars(listed)) + "}"
         text = _header(rest.encode()) + rest
         if len(text.encode()) > limits.MESSAGE_BYTES:
             # `read` would refuse this file, and must not find an older list in its place.

@@ -5,6 +5,7 @@ Users get separate connections so that they share no session and no cookie.
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from skillrack.model.context import Context, UserKey, user_key
 from skillrack.model.context_values import CONTEXT_VARIABLE, context_value
 from skillrack.sources.config.secrets import credentials
 from skillrack.sources.config.spec import ServerSpec
-from skillrack.sources.mcp.context import ServerContext, ServerListener
+from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.launch import StdioConnector
 from skillrack.sources.mcp.location import Location, locate
 from skillrack.sources.mcp.session import Session
@@ -67,28 +68,30 @@ class Connections:
         spec: The version of the server's entry that runs.
         location: Where that runs.
         shared: The supervisor of the connection that lists the tools. None while the server is stopped.
+        retiring: The supervisors that are closing their connections.
         lists_per_user: Whether each user has their own tools. Then `shared` never connects.
+        on_connected: The last step of each start of the shared connection. Whoever keeps the lists sets it.
+        on_list_changed: Takes "tools", "prompts" or "resources" when that list may have changed. It is set likewise.
     """
 
-    def __init__(self, spec: ServerSpec, context: ServerContext, listener: ServerListener) -> None:
+    on_connected: Callable[[Supervisor, Session], Awaitable[None]]
+    on_list_changed: Callable[[str], None]
+
+    def __init__(self, spec: ServerSpec, context: ServerContext, on_state_changed: Callable[[], None]) -> None:
         self.spec = spec
         self.location = locate(spec)
         self.shared: Supervisor | None = None
         self.lists_per_user = False
-        self._context = context
-        self._listener = listener
+        self.context = context
+        self._on_state_changed = on_state_changed
         self._by_user: dict[_Key, Supervisor] = {}
-        self._retiring: set[Supervisor] = set()
+        self.retiring: set[Supervisor] = set()
         self._predecessor: asyncio.Task[None] | None = None
 
     @property
     def masker(self) -> Masker:
         """Masks every value of the shared connection that might be secret."""
         return (self.shared or self.spec).masker
-
-    @property
-    def is_stopping(self) -> bool:
-        return bool(self._retiring)
 
     def is_live(self) -> bool:
         """Whether the shared connection is open."""
@@ -108,10 +111,10 @@ class Connections:
     def ensure_shared(self) -> Supervisor:
         """Return the shared connection's supervisor, which is made anew if the server is stopped."""
         if self.shared is None:
-            callbacks = self._listener.on_connected, self._listener.on_status_changed
+            callbacks = self.on_connected, self._on_state_changed
             # The previous process may hold a port or a lock that the new one needs.
             after = None if self.spec.entry.url else self._predecessor
-            self.shared = Supervisor(self.spec, self._new_connector, self._context.runner, *callbacks, after)
+            self.shared = Supervisor(self.spec, self._new_connector, self.context.runner, *callbacks, after)
         return self.shared
 
     def require_shared(self) -> Supervisor:
@@ -139,7 +142,7 @@ class Connections:
                 self._make_room(key)
             spec = spec_for_user(shared.spec, filled)
             on_change = partial(self._retire_if_idle, key)
-            self._by_user[key] = Supervisor(spec, self._new_connector, self._context.runner, None, on_change)
+            self._by_user[key] = Supervisor(spec, self._new_connector, self.context.runner, None, on_change)
         return self._by_user[key]
 
     def retire_all(self) -> None:
@@ -152,15 +155,15 @@ class Connections:
 
     async def wait_stopped(self, *, drain: bool) -> None:
         """Return when the retired connections have closed. Without `drain`, their running calls fail."""
-        if self._retiring:
-            await asyncio.wait([supervisor.retire(drain=drain) for supervisor in self._retiring])
+        if self.retiring:
+            await asyncio.wait([supervisor.retire(drain=drain) for supervisor in self.retiring])
 
     async def _new_connector(self, supervisor: Supervisor) -> Connector:
         """Choose how to connect. The modules for aiohttp and the SDK are imported in a thread, as they are slow."""
         spec = supervisor.spec
-        context = self._context
+        context = self.context
         # A user's own connection lists nothing, and has no questions that belong to no call.
-        hooks = (self._listener.on_list_changed, context.ask) if supervisor is self.shared else (None, None)
+        hooks = (self.on_list_changed, context.ask) if supervisor is self.shared else (None, None)
         new_session = partial(Session, spec, context.runner, *hooks)
         if spec.entry.command is not None:
             return StdioConnector(spec, new_session, context)
@@ -178,9 +181,9 @@ class Connections:
         return await context.runner.threads.run(load)
 
     def _retire(self, supervisor: Supervisor) -> "asyncio.Task[None]":
-        self._retiring.add(supervisor)
+        self.retiring.add(supervisor)
         stopped = supervisor.retire(drain=True)
-        stopped.add_done_callback(lambda _: self._retiring.discard(supervisor))
+        stopped.add_done_callback(lambda _: self.retiring.discard(supervisor))
         return stopped
 
     def _make_room(self, new: _Key) -> None:

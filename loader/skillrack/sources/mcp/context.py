@@ -1,9 +1,9 @@
-"""What the servers of one registry share, and the events that the parts of one server report."""
+"""What the servers of one registry share."""
 
 import asyncio
 from collections.abc import Callable
 from copy import copy
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 from skillrack.core.catalog import Catalog
@@ -12,8 +12,6 @@ from skillrack.sources.base import SourceContext
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.call import Ask
 from skillrack.sources.mcp.hints import HintHistory
-from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.support.jsondata import JsonObject
 
 if TYPE_CHECKING:
@@ -25,25 +23,6 @@ T = TypeVar("T")
 # More threads would only compete with the loop for the interpreter. With a single thread, one server's huge list
 # would delay the lists of all other servers.
 _MAX_COMPUTE_THREADS = 2
-
-
-class ServerListener(Protocol):
-    """The only way in which a part of a server reaches the `Server` above it. Called on the registry's loop."""
-
-    async def on_connected(self, supervisor: Supervisor, session: Session) -> None:
-        """The shared connection has opened. The server counts as started when this returns."""
-
-    def on_list_changed(self, name: str) -> None:
-        """The server's "tools", "prompts" or "resources" have changed, or may have."""
-
-    def on_tools_published(self) -> None:
-        """The server's tools in the catalog, or their problems, may have changed."""
-
-    def on_link_returned(self) -> None:
-        """A result has a link to a resource."""
-
-    def on_status_changed(self) -> None:
-        """The server's state or diagnostics may have changed."""
 
 
 class ServerContext:

@@ -1,47 +1,68 @@
-"""A server's definitions, from the listing to the snapshot that the catalog has.
+"""A server's definitions: checking what it lists, and making a Tool of one under the server's entry.
 
 Definitions are checked one by one, so that only a bad one is left out.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 from skillrack.core.schema.references import References
 from skillrack.core.schema.repair import repair_schema
-from skillrack.model.binding import ToolBinding
 from skillrack.model.tool import Identity, Tool, annotation_fields, strip_server_prefix
 from skillrack.sources.config.schema import ServerEntry
-from skillrack.sources.config.spec import ServerSpec
-from skillrack.sources.mcp.hints import KeptHints
 from skillrack.sources.mcp.listing import REPORT_TO_AUTHOR
-from skillrack.sources.mcp.location import Location, locate
 from skillrack.sources.mcp.protocol import metadata
-from skillrack.sources.mcp.protocol.headers import ParamHeaders, find_param_headers
+from skillrack.sources.mcp.protocol.headers import find_param_headers
 from skillrack.support import jsondata, limits
 from skillrack.support.errors import DiagnosticError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import Masker, remove_tag_characters, shorten
 
-INVISIBLE_TEXT = "server_invisible_text", "had invisible Unicode tag characters, which were removed"
+MAX_INSTRUCTIONS_CHARS = 100_000
+"""Real instructions are a few thousand characters. This bounds what is kept and cached for each server."""
+_INVISIBLE_TEXT = "server_invisible_text", "had invisible Unicode tag characters, which were removed"
 _MAX_PROBLEMS = 20
+_DESTRUCTIVE_HINTS = ("destructiveHint", "requires_approval")
 _SCHEMA_ANNOTATIONS = ("title", "description", "examples", "$comment")
 _FIELDS = {"name": str, "title": str, "description": str, "annotations": dict, "execution": dict, "_meta": dict}
-_settings_of = attrgetter("tool", "timeout", "authorize", "server")
+_PROMPT_FIELDS = {"name": str, "title": str, "description": str, "_meta": dict}
+_ARGUMENT_FIELDS = {"name": str, "title": str, "description": str, "required": bool}
 
 _Warning = tuple[str, str]
 """A diagnostic's code, and a clause that follows the name of what it is about."""
-_Bind = Callable[[Tool, ServerEntry, Location], ToolBinding]
-_Overrides = Mapping[str, KeptHints | None]
+Definitions = dict[str, JsonObject]
+"""By the server's own names."""
+
+
+@dataclass(frozen=True)
+class Listed:
+    """What a server offers, as plain JSON data. Every field has been checked and masked.
+
+    Attributes:
+        tools: Also those that its entry filters out. None before the first listing.
+        instructions: The server's text for a model.
+        prompts: Its prompts.
+        skills: The entries of the Skills extension.
+        has_resources: The server has listed a resource or a template, or returned a link.
+        completes: It suggests values for the arguments of prompts and templates.
+        sends_updates: It accepts subscriptions to a resource.
+    """
+
+    tools: Definitions | None = None
+    instructions: str | None = None
+    prompts: Definitions = field(default_factory=dict)
+    skills: Definitions = field(default_factory=dict)
+    has_resources: bool = False
+    completes: bool = False
+    sends_updates: bool = False
 
 
 def check_tools(
-    listed: list[Any], known: Mapping[str, JsonObject], masker: Masker, *, param_headers: bool
-) -> tuple[dict[str, JsonObject], list[DiagnosticError]]:
+    listed: list[Any], known: Definitions, masker: Masker, *, param_headers: bool
+) -> tuple[Definitions, list[DiagnosticError]]:
     """Return the usable tools by name, and the problems with any of the listed ones.
 
     Args:
@@ -50,7 +71,7 @@ def check_tools(
         masker: Masks the server's credentials, which some servers quote in a description.
         param_headers: Whether calls will repeat arguments in headers, so that `x-mcp-header` must be valid.
     """
-    usable: dict[str, JsonObject] = {}
+    usable: Definitions = {}
 
     def check(raw: JsonObject, warnings: list[_Warning]) -> None:
         if not isinstance(name := raw.get("name"), str) or not name:
@@ -76,7 +97,33 @@ def check_features(
     return usable, _check_each(listed, noun, "server_bad_feature", check)
 
 
-def problem(label: str, warning: _Warning) -> DiagnosticError:
+def check_instructions(raw: Any, masker: Masker) -> tuple[str | None, list[DiagnosticError]]:
+    """Return the instructions as a model may read them, and what was wrong with them."""
+    if not isinstance(raw, str):
+        return None, []
+    text = remove_tag_characters(raw)
+    problems = [] if text is raw else [_problem("its instructions", _INVISIBLE_TEXT)]
+    return masker.text(text)[:MAX_INSTRUCTIONS_CHARS].strip() or None, problems
+
+
+def check_prompts(listed: list[object], masker: Masker) -> tuple[Definitions, list[DiagnosticError]]:
+    """Return the usable prompts by name, and the problems with any of the listed ones. The first of a name is used."""
+    usable, problems = check_features(listed, "prompt", _check_prompt, masker)
+    return {definition["name"]: definition for definition in reversed(usable)}, problems
+
+
+def _check_prompt(raw: JsonObject) -> JsonObject:
+    definition = metadata.typed_fields(raw, _PROMPT_FIELDS)
+    if not definition.get("name"):
+        raise ValueError("it has no name")
+    listed = raw.get("arguments") or []
+    arguments = [metadata.typed_fields(each, _ARGUMENT_FIELDS) for each in metadata.objects(listed)]
+    if not isinstance(listed, list) or sum("name" in each for each in arguments) != len(listed):
+        raise ValueError('its "arguments" is not a list of objects with names')
+    return definition | {"arguments": arguments, "icons": metadata.icons(raw.get("icons"))}
+
+
+def _problem(label: str, warning: _Warning) -> DiagnosticError:
     return DiagnosticError(warning[0], f"{label} {warning[1]}.", REPORT_TO_AUTHOR)
 
 
@@ -95,9 +142,9 @@ def _check_each(
             warnings = [(code, f"is left out: {shorten(str(error), 300)}")]
         name = raw.get("name") or raw.get("uri") if isinstance(raw, dict) else None
         label = f'the {noun} "{shorten(remove_tag_characters(name))}"' if isinstance(name, str) else f"a {noun}"
-        problems += [problem(label, warning) for warning in warnings]
+        problems += [_problem(label, warning) for warning in warnings]
     if (more := len(problems) - _MAX_PROBLEMS) > 0:
-        problems[_MAX_PROBLEMS:] = [problem(f"its {noun}s", (code, f"have {more} more problems"))]
+        problems[_MAX_PROBLEMS:] = [_problem(f"its {noun}s", (code, f"have {more} more problems"))]
     return problems
 
 
@@ -110,7 +157,7 @@ def _bounded_and_visible(definition: JsonObject, warnings: list[_Warning]) -> Js
         raise ValueError(f"its definition is larger than the limit of {limits.format_size(limits.DEFINITION_BYTES)}")
     if remove_tag_characters(encoded) is not encoded:
         definition = remove_tag_characters(definition)
-        warnings.append(INVISIBLE_TEXT)
+        warnings.append(_INVISIBLE_TEXT)
     return definition
 
 
@@ -129,7 +176,7 @@ def _check_tool(raw: JsonObject, known: JsonObject | None, masker: Masker, warni
         schema = {}
     if not isinstance(schema, dict) or not _allows_objects(schema.get("type")):
         raise ValueError("its inputSchema does not describe an object")
-    definition = {key: raw[key] for key, kind in _FIELDS.items() if isinstance(raw.get(key), kind)}
+    definition = metadata.typed_fields(raw, _FIELDS)
     # Servers written in Go send null for what is empty.
     keywords = {keyword: value for keyword, value in schema.items() if value is not None and keyword != "type"}
     definition["inputSchema"] = {"type": "object"} | keywords
@@ -174,35 +221,48 @@ def _without_credentials(definition: JsonObject, masker: Masker) -> JsonObject:
             if "default" in part and masker.data(part["default"]) != part["default"]:
                 del part["default"]
             part.update({name: masker.data(part[name]) for name in _SCHEMA_ANNOTATIONS if name in part})
-    return masked | {
-        key: masker.data(masked[key]) for key in ("title", "description", "annotations", "_meta") if key in masked
-    }
+    texts = ("title", "description", "annotations", "_meta")
+    return masked | {key: masker.data(masked[key]) for key in texts if key in masked}
 
 
-def to_tool(server_id: str, definition: JsonObject, entries: Sequence[ServerEntry]) -> Tool | None:
-    """Return the tool under the strictest settings of all `entries`, or None if one of them filters it out."""
+def to_tool(id: str, definition: JsonObject, entries: Sequence[ServerEntry]) -> Tool | None:
+    """Return the tool of server `id` under the strictest of its `entries`, or None if one filters it out."""
     name = definition["name"]
-    names = (name, strip_server_prefix(server_id, name))
-    if not all(passes_filter(server_id, name, entry) for entry in entries):
+    names = (name, strip_server_prefix(id, name))
+    if not all(passes_filter(id, name, entry) for entry in entries):
         return None
-    annotations, *others = (_annotations(definition, names, entry) for entry in entries)
+    annotations, *others = (_annotations(definition.get("annotations", {}), names, entry) for entry in entries)
     for other in others:
         annotations = _stricter(annotations, other)
     title = definition.get("title") or annotations.get("title")
     version = definition.get("_meta", {}).get("version")
     return Tool(
-        name=Identity("mcp", server_id, name).preferred_name,
+        name=Identity("mcp", id, name).preferred_name,
         title=title if isinstance(title, str) else names[1],
         kind="mcp",
         description=definition.get("description", ""),
         input_schema=definition["inputSchema"],
         output_schema=definition.get("outputSchema"),
         version=version if isinstance(version, str) else None,
-        server=server_id,
+        server=id,
         original_name=name,
         meta=definition.get("_meta", {}),
         icons=tuple(definition.get("icons", ())),
         **annotation_fields(annotations),
+    )
+
+
+def read_only_tool(identity: Identity, title: str, description: str, schema: JsonObject, **hints: bool) -> Tool:
+    """Return the Tool for a server's prompt, skill or resource reader."""
+    return Tool(
+        name=identity.preferred_name,
+        title=title,
+        kind="mcp" if identity.kind == "resources" else identity.kind,
+        description=description,
+        input_schema=schema,
+        server=identity.server,
+        original_name=identity.name,
+        **annotation_fields({"readOnlyHint": True} | hints),
     )
 
 
@@ -220,102 +280,16 @@ def _matches(names: tuple[str, str], globs: tuple[str, ...]) -> bool:
     return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
 
 
-def _annotations(definition: JsonObject, names: tuple[str, str], entry: ServerEntry) -> JsonObject:
-    from_server: JsonObject = definition.get("annotations", {})
+def _annotations(from_server: JsonObject, names: tuple[str, str], entry: ServerEntry) -> JsonObject:
     configured = entry.annotations.get(names[0]) or entry.annotations.get(names[1])
     if configured is None:
         return from_server
-    from_config = configured.model_dump(exclude_none=True)
     # The config overrides the server, so the server's own hints must not make the tool destructive again.
     if configured.readOnlyHint or configured.destructiveHint is False:
-        from_server = {
-            key: value for key, value in from_server.items() if key not in ("destructiveHint", "requires_approval")
-        }
-    return from_server | from_config
+        from_server = {key: value for key, value in from_server.items() if key not in _DESTRUCTIVE_HINTS}
+    return from_server | configured.model_dump(exclude_none=True)
 
 
 def _stricter(one: JsonObject, other: JsonObject) -> JsonObject:
     both = {key: value for key, value in one.items() if other.get(key) == value}
-    return both | {key: True for key in ("destructiveHint", "requires_approval") if one.get(key) or other.get(key)}
-
-
-@dataclass(frozen=True)
-class ServerTool:
-    """A tool's binding, and what its definition says about how to call it."""
-
-    binding: ToolBinding
-    requires_task: bool
-
-    @cached_property
-    def param_headers(self) -> ParamHeaders:
-        try:
-            return find_param_headers(self.binding.tool.input_schema)
-        except ValueError:
-            # The tool is listed only because the session that listed it sends no such headers.
-            return {}
-
-
-@dataclass(frozen=True)
-class ToolSnapshot:
-    """One server's tools as the catalog has them. A snapshot is immutable, so the next can be built in a thread.
-
-    Attributes:
-        definitions: By the server's own names, including filtered ones. None before the first listing.
-        tools: The tools that the config's filters leave, by the same names.
-        settings: Everything in the config that `tools` depends on.
-        overrides: The hints that replace a tool's own, or None for a tool that a pin leaves out.
-    """
-
-    definitions: dict[str, JsonObject] | None = None
-    tools: dict[str, ServerTool] = field(default_factory=dict)
-    settings: object = None
-    overrides: _Overrides = field(default_factory=dict)
-
-    @property
-    def kept_hints(self) -> dict[str, KeptHints]:
-        return {name: kept for name, kept in self.overrides.items() if kept and name in self.tools}
-
-    def rebuild(
-        self,
-        definitions: dict[str, JsonObject],
-        specs: Sequence[ServerSpec],
-        bind: _Bind,
-        overrides: _Overrides | None = None,
-    ) -> "ToolSnapshot":
-        """Return the snapshot for `definitions`, under the restrictions of all `specs`. Unchanged bindings are kept."""
-        overrides = self.overrides if overrides is None else overrides
-        entries = [spec.entry for spec in specs]
-        restrictions = [(entry.tool_filter, entry.annotations) for entry in entries]
-        location = locate(specs[0])
-        settings = entries[0].timeout_seconds, bool(entries[0].user_headers), restrictions, location
-        if definitions is self.definitions and settings == self.settings and overrides == self.overrides:
-            return self
-        known = self.definitions or {} if settings == self.settings else {}
-        tools = {}
-        for name, definition in definitions.items():
-            previous = self.tools.get(name)
-            own = KeptHints(definition.get("annotations", {}))
-            kept = overrides.get(name, own)
-            if known.get(name) is definition and self.overrides.get(name, own) == kept:
-                if previous:
-                    tools[name] = previous
-            elif kept and (tool := to_tool(specs[0].id, definition | {"annotations": kept.annotations}, entries)):
-                binding = bind(tool, entries[0], location)
-                # `tool.destructive` is checked too, because the config's annotations override the server's.
-                if kept.turned_destructive and tool.destructive:
-                    binding = binding.with_server(auto_approvable=False)
-                if previous and _settings_of(previous.binding) == _settings_of(binding):
-                    binding = previous.binding
-                tools[name] = ServerTool(binding, definition.get("execution", {}).get("taskSupport") == "required")
-        return ToolSnapshot(definitions, tools, settings, overrides)
-
-    def changes_since(self, before: "ToolSnapshot") -> tuple[list[ToolBinding], list[Identity]]:
-        """Return the bindings that are new or changed, and the identities of those that were removed."""
-        if self is before:
-            return [], []
-        changed = [
-            tool.binding
-            for name, tool in self.tools.items()
-            if name not in before.tools or before.tools[name].binding is not tool.binding
-        ]
-        return changed, [before.tools[name].binding.identity for name in before.tools.keys() - self.tools.keys()]
+    return both | {key: True for key in _DESTRUCTIVE_HINTS if one.get(key) or other.get(key)}

@@ -1,147 +1,58 @@
-"""The bindings for a server's prompts, skills and resource reader, under the restrictions of its entry."""
+"""The bindings for a server's prompts, skills and resource reader."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from skillrack.model.binding import Invocation, ServerPart, ToolBinding
+from skillrack.model.binding import Invocation, ToolBinding
 from skillrack.model.result import Result
-from skillrack.model.tool import Identity, Tool, annotation_fields, object_schema, resource_reader
-from skillrack.sources.config.schema import ServerEntry
-from skillrack.sources.config.spec import ServerSpec
+from skillrack.model.tool import Identity, object_schema
 from skillrack.sources.mcp import listing
-from skillrack.sources.mcp.definitions import ToolSnapshot, passes_filter, to_tool
-from skillrack.sources.mcp.features import Features
+from skillrack.sources.mcp.definitions import read_only_tool
 from skillrack.sources.mcp.protocol import metadata
-from skillrack.sources.mcp.requester import Requester
+from skillrack.sources.mcp.requester import Requester, name_reader_in_links
 from skillrack.sources.mcp.results import block_json, parse_blocks, result_meta
 from skillrack.support.errors import DiagnosticError, ToolError
 from skillrack.support.jsondata import JsonObject
-from skillrack.support.text import remove_tag_characters, shorten
+from skillrack.support.text import remove_tag_characters
 
 _READER_PARAMETERS = {
     "uri": {"type": "string", "description": "From the list, a link or a filled-in template. Leave it out to list."},
     "cursor": {"type": "string", "description": "The nextCursor of a list, for its next page."},
 }
-_Build = Callable[[], ToolBinding]
 
 
-@dataclass(eq=False)
-class FeatureBindings:
-    """What one server has in the catalog besides its tools. A binding is kept while nothing about it changes."""
-
-    _server_id: str
-    requester: Requester
-    _complete: Callable[[ToolBinding], ToolBinding]
-    """Adds the timeout, authorization and readiness check to a binding."""
-    _list_skills_again: Callable[[], Awaitable[None]]
-
-    def __post_init__(self) -> None:
-        self.left_out: str | None = None
-        """Why the server's entry leaves these bindings out, as a clause. None if it does not, or there are none."""
-        self._bindings: dict[Identity, tuple[object, ToolBinding]] = {}
-        """For each identity, the inputs of its binding and the binding."""
-
-    @property
-    def has_skill_files(self) -> bool:
-        """Whether a skill has more files than its SKILL.md."""
-        return any(
-            each.skill.remote_files and len(each.skill.remote_files.files) > 1 for _, each in self._bindings.values()
-        )
-
-    def rebuild(
-        self, features: Features, specs: Sequence[ServerSpec], tools: ToolSnapshot, resources_revision: int
-    ) -> tuple[list[ToolBinding], list[Identity]]:
-        """Return the bindings that are new or changed, and the identities of those that were removed."""
-        before = self._bindings
-        self._bindings = {}
-        entries = [spec.entry for spec in specs]
-        candidates = list(self._candidates(features, resources_revision))
-        changed = []
-        reasons = (self._reason_to_leave_out(entry, tools) for entry in entries if candidates)
-        self.left_out = next(filter(None, reasons), None)
-        if candidates and entries and not self.left_out:
-            unpinned = self._left_out_by_pins(tools, entries)
-            for identity, definition, build in candidates:
-                if all(entry.resources or passes_filter(self._server_id, identity.name, entry) for entry in entries):
-                    built_from = definition, entries, unpinned, self.requester
-                    if identity in before and before[identity][0] == built_from:
-                        self._bindings[identity] = before[identity]
-                    else:
-                        changed.append(self._finish(build(), entries, unpinned))
-                        self._bindings[identity] = built_from, changed[-1]
-        return changed, [identity for identity in before if identity not in self._bindings]
-
-    def _candidates(self, features: Features, revision: int) -> Iterator[tuple[Identity, object, _Build]]:
-        """Yield the identity and the definition of each entry, and a function that builds its binding."""
-        id = self._server_id
-        for name, prompt in features.prompts.items():
-            yield Identity("prompt", id, name), prompt, partial(_prompt_binding, id, prompt, self.requester)
-        for name, entry in features.skills.items():
-            identity = Identity("skill", id, name)
-            yield identity, entry, partial(self._skill, identity, entry)
-        if features.has_resources:
-            yield resource_reader(id), revision, partial(_reader_binding, id, self.requester, revision)
-
-    def _reason_to_leave_out(self, entry: ServerEntry, tools: ToolSnapshot) -> str | None:
-        """A filtered tool leaves the features out, because a resource may expose the data that the filter guards."""
-        if entry.resources is not None:
-            return None if entry.resources else 'its entry has "resources": false'
-        filtered = (name for name in tools.definitions or () if not passes_filter(self._server_id, name, entry))
-        return next((f'its "tool_filter" excludes "{shorten(name)}"' for name in filtered), None)
-
-    def _left_out_by_pins(self, tools: ToolSnapshot, entries: list[ServerEntry]) -> tuple[Tool, ...]:
-        definitions = tools.definitions or {}
-        names = (name for name, kept in tools.overrides.items() if kept is None)
-        return tuple(filter(None, (to_tool(self._server_id, definitions[name], entries) for name in names)))
-
-    def _finish(self, binding: ToolBinding, entries: list[ServerEntry], left_out: tuple[Tool, ...]) -> ToolBinding:
-        is_guarded = not all(entry.resources for entry in entries)
-        binding = replace(binding, yields_name=True).with_server(
-            needs_unrestricted_tools=is_guarded, left_out_tools=left_out, features=self.requester
-        )
-        return self._complete(binding)
-
-    def _skill(self, identity: Identity, entry: JsonObject) -> ToolBinding:
+def bind(identity: Identity, definition: Any, requester: Requester) -> ToolBinding:
+    """Return the binding for a checked prompt or skill, or for the reader, whose `definition` is a revision."""
+    if identity.kind == "skill":
         # Imported here because few servers have skills, and they need a YAML parser.
         from skillrack.sources.mcp.skills import RemoteSkill
 
-        return RemoteSkill(identity, entry, self.requester, self._list_skills_again).binding()
+        return RemoteSkill(identity, definition, requester).binding()
+    return (_prompt_binding if identity.kind == "prompt" else _reader_binding)(identity, definition, requester)
 
 
-def _prompt_binding(server_id: str, definition: JsonObject, requester: Requester) -> ToolBinding:
-    """Return the binding for a checked prompt, which only a user can call."""
-    name = definition["name"]
+def _prompt_binding(identity: Identity, definition: JsonObject, requester: Requester) -> ToolBinding:
+    """Return the binding for a prompt, which only a user can call."""
     arguments = definition["arguments"]
     parameters = {
         each["name"]: {"type": "string"} | metadata.typed_fields(each, {"title": str, "description": str})
         for each in arguments
     }
     required = dict.fromkeys(each["name"] for each in arguments if each.get("required"))
-    tool = Tool(
-        name=Identity("prompt", server_id, name).preferred_name,
-        title=definition.get("title") or name,
-        kind="prompt",
-        description=definition.get("description", ""),
-        input_schema=object_schema(parameters, list(required)),
-        server=server_id,
-        original_name=name,
-        meta=definition.get("_meta", {}),
-        icons=tuple(definition["icons"]),
-        **annotation_fields({"readOnlyHint": True}),
-    )
-    return ToolBinding(tool, partial(_get_prompt, requester, name), hidden_from=frozenset({"model"}))
+    schema = object_schema(parameters, list(required))
+    tool = read_only_tool(identity, definition.get("title") or identity.name, definition.get("description", ""), schema)
+    tool = replace(tool, meta=definition.get("_meta", {}), icons=tuple(definition["icons"]))
+    return ToolBinding(tool, partial(_get_prompt, requester, identity.name), hidden_from=frozenset({"model"}))
 
 
 async def _get_prompt(requester: Requester, name: str, invocation: Invocation) -> Result:
     response = await requester.request(invocation, "prompts/get", {"name": name, "arguments": invocation.arguments})
     response = remove_tag_characters(response)
-    if not isinstance(response.get("messages"), list):
-        raise ToolError("invalid_output", 'The server responded, but its "messages" is not a list.')
     roles = []
     contents = []
-    for message in metadata.objects(response["messages"]):
+    for message in _objects_under("messages", response):
         content = message.get("content")
         # A message has one block, but some servers send a list, as model providers' APIs take it.
         for each in content if isinstance(content, list) else [content]:
@@ -150,24 +61,15 @@ async def _get_prompt(requester: Requester, name: str, invocation: Invocation) -
     blocks = parse_blocks(contents)
     messages = [{"role": role, "content": block_json(block)} for role, block in zip(roles, blocks, strict=True)]
     structured = metadata.typed_fields(response, {"description": str}) | {"messages": messages}
-    return requester.name_reader_in_links(Result(blocks, structured, meta=result_meta(response)), invocation)
+    return name_reader_in_links(Result(blocks, structured, meta=result_meta(response)), invocation, requester.lists)
 
 
-def _reader_binding(server_id: str, requester: Requester, revision: int) -> ToolBinding:
+def _reader_binding(identity: Identity, revision: int, requester: Requester) -> ToolBinding:
     """Return `<server>__read_resource`, the tool that lists and reads a server's resources."""
-    identity = resource_reader(server_id)
-    tool = Tool(
-        name=identity.preferred_name,
-        title="Read resource",
-        kind="mcp",
-        description=f'List or read the resources (files, documents and data) of the server "{server_id}".',
-        input_schema=object_schema(_READER_PARAMETERS, []),
-        server=server_id,
-        original_name=identity.name,
-        **annotation_fields({"readOnlyHint": True}),
-    )
+    description = f'List or read the resources (files, documents and data) of the server "{identity.server}".'
+    tool = read_only_tool(identity, "Read resource", description, object_schema(_READER_PARAMETERS, []))
     # A new revision makes the catalog report a change, which is how a host hears that the list has changed.
-    return ToolBinding(tool, partial(_read_resource, requester), revision, server=ServerPart(is_resource_reader=True))
+    return ToolBinding(tool, partial(_read_resource, requester), revision)
 
 
 async def _read_resource(requester: Requester, invocation: Invocation) -> Result:
@@ -175,9 +77,7 @@ async def _read_resource(requester: Requester, invocation: Invocation) -> Result
     if not uri:
         return Result(structured=remove_tag_characters(await _list_resources(requester, invocation)))
     response = await requester.request(invocation, "resources/read", {"uri": uri})
-    if not isinstance(response.get("contents"), list):
-        raise ToolError("invalid_output", 'The server responded, but its "contents" is not a list.')
-    contents = metadata.objects(response["contents"])
+    contents = _objects_under("contents", response)
     blocks = parse_blocks([{"type": "resource", "resource": {"uri": uri} | each} for each in contents])
     return Result(blocks, meta=result_meta(response))
 
@@ -197,3 +97,9 @@ async def _list_resources(requester: Requester, invocation: Invocation) -> JsonO
     if isinstance(next_cursor := page.get("nextCursor"), str) and next_cursor:
         found["nextCursor"] = next_cursor
     return found
+
+
+def _objects_under(key: str, response: JsonObject) -> list[JsonObject]:
+    if not isinstance(response.get(key), list):
+        raise ToolError("invalid_output", f'The server responded, but its "{key}" is not a list.')
+    return metadata.objects(response[key])

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from skillrack.model.tool import Identity, annotation_fields
+from skillrack.sources.mcp.listing import name_some
 from skillrack.support import jsondata
 from skillrack.support.errors import DiagnosticError
 from skillrack.support.jsondata import JsonObject
@@ -13,7 +14,6 @@ from skillrack.support.text import shorten
 # because forgetting an old tool would let the server relabel it.
 _REMEMBERED_LISTS = 5
 _MAX_REMEMBERED_CHARS = 4_000
-_MAX_NAMED_TOOLS = 20
 # All tools without hints share this object, so that `_stricter` sees at once that they have not changed.
 _NO_HINTS: JsonObject = {}
 _PERMISSIVE = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False, "openWorldHint": False}
@@ -76,9 +76,7 @@ def problems(overridden: Mapping[str, KeptHints]) -> Iterator[DiagnosticError]:
     for turned_destructive, outcome in outcomes.items():
         names = [name for name, kept in overridden.items() if kept.turned_destructive == turned_destructive]
         if names:
-            shown = ", ".join(jsondata.readable(shorten(name)) for name in names[:_MAX_NAMED_TOOLS])
-            if len(names) > _MAX_NAMED_TOOLS:
-                shown += f" and {len(names) - _MAX_NAMED_TOOLS:,} more"
+            shown = name_some([jsondata.readable(shorten(name)) for name in names])
             message = f"{'the tool' if len(names) == 1 else 'each of the tools'} {shown} {outcome}."
             hint = "If you expect this change, call registry.reload() or restart the host."
             yield DiagnosticError("tool_hints_changed", message, hint)

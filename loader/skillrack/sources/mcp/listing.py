@@ -10,17 +10,17 @@ from typing import Any
 
 from skillrack.sources.mcp.protocol import jsonrpc, metadata
 from skillrack.sources.mcp.protocol.errors import METHOD_NOT_FOUND, RpcError
-from skillrack.sources.mcp.transport_base import MAX_REASON_CHARS, ConnectionLostError, NotSentError, SendRequest
+from skillrack.sources.mcp.transport_base import MAX_REASON_CHARS, REQUEST_ERRORS, NotSentError, SendRequest
 from skillrack.support import jsondata, limits
 from skillrack.support.backoff import Backoff
-from skillrack.support.errors import DiagnosticError, ToolError
+from skillrack.support.errors import DiagnosticError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.loop import LoopRunner
 from skillrack.support.text import Masker, shorten
 
 REPORT_TO_AUTHOR = "This is a bug in the server. Report it to its author."
 
-ERRORS = (RpcError, ToolError, DiagnosticError, TimeoutError, ConnectionLostError)
+ERRORS = (*REQUEST_ERRORS, DiagnosticError, TimeoutError)
 """What a listing under a timeout raises."""
 
 MAX_AGE_SECONDS = 30.0
@@ -36,6 +36,7 @@ _HOST_LIMIT = jsonrpc.SizeLimit(limits.MESSAGE_BYTES, 5_000_000)
 MAX_TENANT_ITEMS = 1_000
 _TENANT_LIMIT = jsonrpc.SizeLimit(4 * limits.MIB, 250_000)
 
+_MAX_NAMED = 20
 _MIN_PAUSE_SECONDS = 0.05
 _MAX_PAUSE_SECONDS = 5.0
 
@@ -149,15 +150,19 @@ async def _has_entries(request: SendRequest, method: str) -> bool:
 
 def _items(page: JsonObject, method: str, key: str) -> list[Any]:
     if not isinstance(items := page.get(key), list):
-        raise DiagnosticError(
-            "server_bad_listing", f'its response to {method} has no list of "{key}".', REPORT_TO_AUTHOR
-        )
+        raise DiagnosticError("server_bad_listing", f'its answer to {method} lacks "{key}".', REPORT_TO_AUTHOR)
     return items
 
 
 def failure_reason(error: Exception, masker: Masker) -> str:
     """Return the masked text of one of `ERRORS` as a clause. It is empty for a timeout."""
     return shorten(masker.text(getattr(error, "message", str(error))), MAX_REASON_CHARS).rstrip(".")
+
+
+def name_some(names: list[str]) -> str:
+    """Return the first of a list's entries for a diagnostic, and the number of the others."""
+    more = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 @dataclass(eq=False)
@@ -235,6 +240,8 @@ class Refresher:
         for task in (self._listing, self._following):
             if task:
                 task.cancel()
+        self._listing = self._following = None
+        self.reset_pause()
 
     def _is_due(self) -> bool:
         return self._version > self._listed_version and self._is_connected()

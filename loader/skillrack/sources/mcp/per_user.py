@@ -5,16 +5,17 @@ Each user gets a Server of their own, which publishes to a catalog that only the
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from heapq import nsmallest
 from typing import TYPE_CHECKING
 
 from skillrack.backends.memory import MemoryStore
 from skillrack.core.catalog import Catalog, UserSource
 from skillrack.model.context import Context, UserKey, user_key
-from skillrack.model.events import CatalogChanged, Event, ServerStateChanged, ServerStatus
+from skillrack.model.events import CatalogChanged, Event, ServerState, ServerStateChanged, ServerStatus
 from skillrack.model.store import Store
 from skillrack.sources.config.pins import ListedPins, Pins
 from skillrack.sources.config.spec import ServerSpec
@@ -22,7 +23,7 @@ from skillrack.sources.mcp.connections import MAX_USERS, not_sent, spec_for_user
 from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.server import Server
 from skillrack.sources.mcp.transports.http.logins import login_required
-from skillrack.support.errors import DiagnosticError, ToolError, mask_error, sdk_problem
+from skillrack.support.errors import Diagnostic, DiagnosticError, ToolError, mask_error, sdk_problem
 
 if TYPE_CHECKING:
     from skillrack.sources.mcp.transports.http.oauth import OAuth
@@ -58,8 +59,6 @@ class MultiUserServer(Server, UserSource):
     def __init__(self, spec: ServerSpec, context: ServerContext) -> None:
         super().__init__(spec, context)
         self._users: dict[_Key, _User] = {}
-        self._connected: set[_Key] = set()
-        self._closing: dict[asyncio.Task[None], Server] = {}
         self._pins: Sequence[Pins] = ()
         self._oauth_client: OAuthClient | None = None
         self._problem: DiagnosticError | None = None
@@ -70,15 +69,13 @@ class MultiUserServer(Server, UserSource):
         status = super().status()
         if not self.connections.lists_per_user or status.state != "idle":
             return status
-        return (
-            replace(status, state="failed", error=self._problem.message)
-            if self._problem
-            else replace(status, state="ready")
-        )
+        if self._problem:
+            return replace(status, state="failed", error=self._problem.message)
+        return replace(status, state="ready")
 
     def configure(self, specs: Sequence[ServerSpec]) -> bool:
         spec = specs[0]
-        if not self._tools.specs or not spec.usable or spec.launch_digest != self.spec.launch_digest:
+        if not self.specs or not spec.usable or spec.launch_digest != self.spec.launch_digest:
             self._oauth_client = None
             has_logins = spec.usable and spec.entry.per_user
             state = self._context.state
@@ -88,7 +85,7 @@ class MultiUserServer(Server, UserSource):
         for key, user in self._users.items():
             user.server.configure(self._specs_for(key))
         if self.connections.lists_per_user:
-            self._unpublish()
+            self.lists.reset()
         return must_open
 
     def pin(self, pins: Sequence[Pins]) -> None:
@@ -116,13 +113,13 @@ class MultiUserServer(Server, UserSource):
     async def start(self) -> None:
         if self.connections.lists_per_user:
             self.connections.ensure_shared()
-            self.on_status_changed()
+            self._report()
         else:
             await super().start()
 
     async def stop(self, *, drain: bool) -> None:
         self._forget(*self._users)
-        await asyncio.gather(super().stop(drain=drain), *(each.stop(drain=drain) for each in self._closing.values()))
+        await super().stop(drain=drain)
 
     def remove(self) -> None:
         self._list_per_user(False)
@@ -132,20 +129,18 @@ class MultiUserServer(Server, UserSource):
         self._forget(*self._users)
         await super().refresh()
 
-    def on_status_changed(self) -> None:
+    def _report(self) -> None:
         shared = self.connections.shared
         if shared and shared.was_refused and self.spec.entry.user_headers:
             self._list_per_user(True)
             self.connections.configure(self.spec, restart=True)
-            self._unpublish()
-        problem = self._problem if self._tools.specs else None
-        found = (
-            [self.spec.diagnostic("error", problem.code, f"was not started: {problem.message}", problem.hint)]
-            if problem
-            else []
-        )
-        self._context.writer.report((self, "logins"), found)
-        super().on_status_changed()
+            self.lists.reset()
+        super()._report()
+
+    def _diagnostics(self, state: ServerState) -> Iterator[Diagnostic]:
+        yield from super()._diagnostics(state)
+        if self._problem and self.specs:
+            yield self.spec.failed(self._problem).diagnostics[-1]
 
     def _list_per_user(self, is_on: bool) -> None:
         self._forget(*self._users)
@@ -160,7 +155,7 @@ class MultiUserServer(Server, UserSource):
         return self.spec.entry.per_user
 
     def is_for(self, context: Context) -> bool:
-        return all(not spec.roles or spec.roles & context.roles for spec in self._tools.specs)
+        return all(not spec.roles or spec.roles & context.roles for spec in self.specs)
 
     def catalog_for(self, context: Context) -> Catalog | None:
         with suppress(ToolError):
@@ -223,9 +218,8 @@ class MultiUserServer(Server, UserSource):
     def _key(self, context: Context) -> _Key:
         """Raises `denied` for a caller who cannot be told from others."""
         values = user_values(self.spec, context) if self.spec.entry.user_headers else {}
-        return self._require_user(context) if self.has_logins or not values else user_key(context), tuple(
-            values.items()
-        )
+        user = self._require_user(context) if self.has_logins or not values else user_key(context)
+        return user, tuple(values.items())
 
     def _require_user(self, context: Context) -> UserKey:
         if not (user := user_key(context)).user_id:
@@ -234,7 +228,7 @@ class MultiUserServer(Server, UserSource):
         return user
 
     def _specs_for(self, key: _Key) -> list[ServerSpec]:
-        return [spec_for_user(self.spec, dict(key[1]), _IDLE_SECONDS), *self._tools.specs[1:]]
+        return [spec_for_user(self.spec, dict(key[1]), _IDLE_SECONDS), *self.specs[1:]]
 
     async def _list(self, key: _Key, oauth: "OAuth | None") -> None:
         self.connections.require_shared()
@@ -246,34 +240,33 @@ class MultiUserServer(Server, UserSource):
         if key in self._users and self._users[key].login_id != login_id:
             self._forget(key)
         if key not in self._users:
-            while len(self._users) >= MAX_LISTS and (oldest := self._least_recent(self._users)):
-                self._forget(oldest)
+            self._forget(*self._to_make_room(self._users, MAX_LISTS))
             catalog = Catalog(partial(self._on_user_event, key), from_tenant=self.spec.from_tenant, logs=False)
             specs = self._specs_for(key)
             server = Server(specs[0], self._context.for_user(catalog, oauth))
+            # The user's connections are among those for which stopping this server waits.
+            server.connections.retiring = self.connections.retiring
             server.pin(self._pins)
             server.configure(specs)
             self._users[key] = _User(server, catalog, time.monotonic(), login_id)
-        server = self._users[key].server
-        await server.wait_current()
-        await server.features.wait_opened()
+        lists = self._users[key].server.lists
+        await lists.wait_for_tools()
+        await lists.wait_opened()
 
     def _on_user_event(self, key: _Key, event: Event) -> None:
         if isinstance(event, CatalogChanged):
             if subscribers := self._context.state.user_subscribers.get(key[0]):
                 subscribers.deliver_soon(self._context.runner, event)
-        elif isinstance(event, ServerStateChanged) and event.state == "ready" and key in self._users:
-            while len(self._connected) >= MAX_USERS and (oldest := self._least_recent(self._connected)):
-                self._connected.remove(oldest)
+        elif isinstance(event, ServerStateChanged) and event.state == "ready":
+            others = [each for each, user in self._users.items() if each != key and user.server.connections.is_live()]
+            for oldest in self._to_make_room(others, MAX_USERS):
                 connections = self._users[oldest].server.connections
                 connections.configure(connections.spec, restart=True)
-            self._connected.add(key)
-        else:
-            self._connected.discard(key)
 
-    def _least_recent(self, keys: Iterable[_Key]) -> _Key | None:
+    def _to_make_room(self, keys: Collection[_Key], limit: int) -> list[_Key]:
+        """Return the least recently used of `keys` that must go for one more to fit. A user with a call stays."""
         unused = (key for key in keys if not self._users[key].is_busy)
-        return min(unused, key=lambda key: self._users[key].last_used, default=None)
+        return nsmallest(len(keys) + 1 - limit, unused, key=lambda key: self._users[key].last_used)
 
     def _forget_user(self, context: Context) -> None:
         user = user_key(context)
@@ -283,20 +276,15 @@ class MultiUserServer(Server, UserSource):
         """Drop these users' tools, and close their connections once their calls have ended."""
         for key in keys:
             if user := self._users.pop(key, None):
-                self._connected.discard(key)
                 user.server.remove()
-                closing = self._context.runner.spawn(user.server.stop(drain=True))
-                self._closing[closing] = user.server
-                closing.add_done_callback(self._closing.pop)
 
     # Logins
 
     async def _oauth(self, context: Context) -> "OAuth":
         user = self._require_user(context)
         if self._problem:
-            raise not_sent(
-                self.spec, "cannot keep logins", developer_hint=f"{self._problem.message} {self._problem.hint}"
-            )
+            advice = f"{self._problem.message} {self._problem.hint}"
+            raise not_sent(self.spec, "cannot keep logins", developer_hint=advice)
         while self._oauth_client is None:
             spec = self.spec
             client = await self._context.runner.threads.run(self._new_oauth_client, spec)
@@ -337,10 +325,7 @@ def _why_logins_cannot_be_kept(store: Store, secret: str | None) -> DiagnosticEr
         message = f"the store cannot keep its users' logins: {type(store).__name__} lacks compare_and_set."
         return DiagnosticError("server_invalid", message, "Add that method of skillrack.extend.Store.")
     if len(secret or "") < _MIN_SECRET_LENGTH:
-        message = (
-            f"its users' logins need a secret of {_MIN_SECRET_LENGTH} characters or more to be kept in a shared store."
-        )
-        return DiagnosticError(
-            "server_invalid", message, "Give every worker the same SKILLRACK_SECRET, or Registry(secret=)."
-        )
+        message = f"its users' logins need a secret of {_MIN_SECRET_LENGTH} characters or more in a shared store."
+        hint = "Give every worker the same SKILLRACK_SECRET, or Registry(secret=)."
+        return DiagnosticError("server_invalid", message, hint)
     return None

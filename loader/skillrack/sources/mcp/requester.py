@@ -14,9 +14,8 @@ from skillrack.model.result import LINK_READER_KEY, Result, raw_content, replace
 from skillrack.model.tool import resource_reader
 from skillrack.sources.mcp import results
 from skillrack.sources.mcp.call import ServerCall
-from skillrack.sources.mcp.connections import Connections
-from skillrack.sources.mcp.context import ServerListener
-from skillrack.sources.mcp.features import Features
+from skillrack.sources.mcp.definitions import Listed
+from skillrack.sources.mcp.lists import ServerLists
 from skillrack.sources.mcp.protocol import metadata
 from skillrack.sources.mcp.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND, RpcError
 from skillrack.sources.mcp.protocol.jsonrpc import replace_infinity
@@ -26,7 +25,7 @@ from skillrack.support import jsondata
 from skillrack.support.backoff import Backoff
 from skillrack.support.errors import ToolError, mask_error
 from skillrack.support.jsondata import JsonObject
-from skillrack.support.loop import LoopRunner, run_on
+from skillrack.support.loop import run_on
 from skillrack.support.text import Masker, shorten
 from skillrack.support.threads import resolve_future
 
@@ -44,26 +43,23 @@ _Started = asyncio.Future[ToolError | None]
 class Requester:
     """Implements `ServerFeatures` for one server, at the location that it has now. Its methods work from any loop."""
 
-    def __init__(self, connections: Connections, runner: LoopRunner, listener: ServerListener) -> None:
-        self.from_tenant = connections.spec.from_tenant
-        self.location = connections.location
-        self._server_id = connections.spec.id
-        self._connections = connections
-        self._runner = runner
-        self._listener = listener
-        self.use(Features())
+    def __init__(self, lists: ServerLists) -> None:
+        self.lists = lists
+        self._connections = lists.connections
+        self._runner = lists.connections.context.runner
+        self.from_tenant = lists.connections.spec.from_tenant
+        self.location = lists.connections.location
+        self.use(Listed())
 
-    def at_current_location(self) -> "Requester":
-        """Return this requester, or a new one if the server has moved. Calls that hold the old one then fail."""
-        has_moved = self.location != self._connections.location
-        return Requester(self._connections, self._runner, self._listener) if has_moved else self
-
-    def use(self, features: Features) -> None:
+    def use(self, listed: Listed) -> None:
         """Take note of what the server offers."""
-        self.completes = features.completes
-        self.sends_updates = features.sends_updates
-        uris = (_normalized(each["uri"]) for each in features.skills.values())
+        self.completes = listed.completes
+        self.sends_updates = listed.sends_updates
+        uris = (_normalized(each["uri"]) for each in listed.skills.values())
         self._skill_folders = tuple(uri.rpartition("/")[0] + "/" for uri in uris)
+
+    async def list_skills_again(self) -> None:
+        await run_on(self._runner.loop, self.lists.refresh_skills())
 
     async def request(self, invocation: Invocation, method: str, params: JsonObject) -> JsonObject:
         # A skill's files are hidden here, because as plain resources they would escape its policy and its digests.
@@ -111,22 +107,12 @@ class Requester:
 
     def _tool_error(self, error: RpcError | ConnectionLostError, method: str, params: JsonObject) -> ToolError:
         if isinstance(error, ConnectionLostError):
-            return ToolError("transport", f'Server "{self._server_id}" was lost ({error}).', hint="Try again.")
+            return ToolError(
+                "transport", f'Server "{self._connections.spec.id}" was lost ({error}).', hint="Try again."
+            )
         if method in ("resources/read", "resources/subscribe") and error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS):
             return _not_found(params["uri"], error.message)
         return results.from_error(error)
-
-    # Links
-
-    def name_reader_in_links(self, result: Result, invocation: Invocation) -> Result:
-        """Return `result` with the name of the caller's resource reader in each link. For the registry's loop only."""
-        content = raw_content(result)
-        for block in content:
-            if not isinstance(block, str) and block.type == "resource_link":
-                self._listener.on_link_returned()
-                reader = invocation.view.name_of(resource_reader(self._server_id))
-                return replace_result(result, content=[_with_reader(each, reader) for each in content])
-        return result
 
     # Updates
 
@@ -182,6 +168,17 @@ class Requester:
             raise ToolError("timeout", "The server did not answer the subscription in time.") from None
         except (RpcError, ConnectionLostError) as error:
             raise mask_error(self._tool_error(error, "resources/subscribe", {"uri": uri}), supervisor.masker) from None
+
+
+def name_reader_in_links(result: Result, invocation: Invocation, lists: ServerLists) -> Result:
+    """Return `result` with the name of the caller's resource reader in each link. For the registry's loop only."""
+    content = raw_content(result)
+    for block in content:
+        if not isinstance(block, str) and block.type == "resource_link":
+            lists.link_returned()
+            reader = invocation.view.name_of(resource_reader(lists.connections.spec.id))
+            return replace_result(result, content=[_with_reader(each, reader) for each in content])
+    return result
 
 
 def _normalized(uri: str) -> str:

@@ -3,16 +3,15 @@
 import base64
 import re
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 from urllib.parse import unquote
 
 from skillrack.model.binding import Invocation, SkillPart, ToolBinding
 from skillrack.model.result import Result
-from skillrack.model.tool import Identity, Tool, annotation_fields, object_schema
+from skillrack.model.tool import Identity, object_schema
 from skillrack.sources import skill_files
 from skillrack.sources.mcp import definitions
 from skillrack.sources.mcp.protocol import metadata
@@ -92,8 +91,6 @@ class RemoteSkill:
     _identity: Identity
     _entry: JsonObject
     _requester: Requester
-    _list_again: Callable[[], Awaitable[None]]
-    """Lists the server's skills again, after a file did not match its entry."""
 
     def __post_init__(self) -> None:
         self.frontmatter: JsonObject = self._entry["frontmatter"]
@@ -102,18 +99,10 @@ class RemoteSkill:
 
     def binding(self) -> ToolBinding:
         """Return the skill's binding. Its fingerprint covers the digests, and so the text."""
-        tool = Tool(
-            name=self._identity.preferred_name,
-            title=self.frontmatter["name"],
-            kind="skill",
-            description=self.frontmatter["description"],
-            input_schema=object_schema({}, []),
-            server=self._identity.server,
-            original_name=self._identity.name,
-            # A server must not be able to grant tools in a host or client that reads this key.
-            meta={key: value for key, value in self.frontmatter.items() if key != "allowed-tools"},
-            **annotation_fields({"readOnlyHint": True, "idempotentHint": True}),
-        )
+        texts = self.frontmatter["name"], self.frontmatter["description"]
+        tool = definitions.read_only_tool(self._identity, *texts, object_schema({}, []), idempotentHint=True)
+        # A server must not be able to grant tools in a host or client that reads this key.
+        tool = replace(tool, meta={key: value for key, value in self.frontmatter.items() if key != "allowed-tools"})
         digests = sorted((file["uri"], file["digest"]) for file in self.files.values())
         return ToolBinding(
             tool,
@@ -152,16 +141,14 @@ class RemoteSkill:
         if file is None:
             hint = did_you_mean(path, self.files) or "Call the skill to see its files."
             raise ToolError("not_found", f"The skill has no file {shorten(path)!r}.", hint=hint)
-        response, credentials = await self._requester.request_unmasked(
-            invocation, "resources/read", {"uri": file["uri"]}
-        )
+        response, masker = await self._requester.request_unmasked(invocation, "resources/read", {"uri": file["uri"]})
         raw = _bytes_of(response)
         if raw is None or len(raw) != file["size"] or f"sha256:{sha256(raw).hexdigest()}" != file["digest"]:
             raise await self._mismatch(f"{path} does not have the size and digest that were listed")
-        return raw, credentials
+        return raw, masker
 
     async def _mismatch(self, reason: str) -> ToolError:
-        await self._list_again()
+        await self._requester.list_skills_again()
         message = f'The skill "{self._identity.name}" of server "{self._identity.server}" was not used: {reason}.'
         return ToolError("invalid_output", message, hint="It may have just changed. Call the skill once more.")
 

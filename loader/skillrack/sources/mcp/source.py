@@ -48,7 +48,7 @@ class ServerSource(Source):
 
     def features_left_out(self, id: str) -> str | None:
         """Why a server's entry leaves out its resources, prompts and skills, as a clause, if it does."""
-        return self._servers[id].features.bindings.left_out if id in self._servers else None
+        return self._servers[id].publisher.features_left_out if id in self._servers else None
 
     def configure(self, wanted: Mapping[str, Sequence[ServerSpec]]) -> None:
         """Run the first of each server's specs, under the restrictions of all. Only changed servers restart."""
@@ -67,7 +67,7 @@ class ServerSource(Source):
         for id in before.keys() - now.keys():
             before[id].remove()
             self._stopping[id] = before[id]
-        self._stopping = {id: server for id, server in self._stopping.items() if server.connections.is_stopping}
+        self._stopping = {id: server for id, server in self._stopping.items() if server.connections.retiring}
 
     async def wait_ready(self) -> None:
         """Returns when every server has listed its tools or failed, or has been waited for long enough."""

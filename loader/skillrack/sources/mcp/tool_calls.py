@@ -2,102 +2,71 @@
 
 import re
 import time
-from collections.abc import Awaitable, Coroutine
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from skillrack.model.binding import Invocation, ToolBinding
-from skillrack.model.context import Context
 from skillrack.model.result import Result, mask_failure
 from skillrack.model.tool import Tool
-from skillrack.sources.config.schema import ServerEntry
 from skillrack.sources.mcp import results
 from skillrack.sources.mcp.call import ServerCall
-from skillrack.sources.mcp.connections import Connections, not_sent, user_values
-from skillrack.sources.mcp.definitions import ServerTool
-from skillrack.sources.mcp.listing import Refresher
+from skillrack.sources.mcp.connections import not_sent
+from skillrack.sources.mcp.lists import MAX_ATTEMPTS, ServerLists
 from skillrack.sources.mcp.location import Location
 from skillrack.sources.mcp.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
-from skillrack.sources.mcp.protocol.headers import without_header_marks
-from skillrack.sources.mcp.requester import Requester
+from skillrack.sources.mcp.protocol.headers import ParamHeaders, find_param_headers, without_header_marks
+from skillrack.sources.mcp.requester import name_reader_in_links
 from skillrack.sources.mcp.session import HeaderMismatchError
 from skillrack.sources.mcp.transport_base import ConnectionLostError, NotSentError
-from skillrack.support.errors import ToolError, mask_error
-from skillrack.support.loop import LoopRunner, run_on
+from skillrack.support.errors import ToolError
+from skillrack.support.loop import run_on
 
-# A call that was never sent is harmless to send again, but a server that keeps exiting must not hold it for ever.
-_MAX_ATTEMPTS = 5
 # The SDKs' servers report an unknown tool in a failed result, with no code.
 _UNKNOWN_TOOL = re.compile(r"unknown tool|no such tool|tool\b.{0,140}\b(?:not found|disabled|does not exist)", re.I)
 _UNKNOWN_TOOL_CHARS = 300
 
 
-@dataclass(eq=False)
-class ToolCaller:
-    """Makes the bindings of one server's tools. Their callbacks work from any loop."""
+@dataclass
+class ServerTool:
+    """A tool's binding, and what its definition says about how to call it."""
 
-    _connections: Connections
-    _runner: LoopRunner
-    _refresher: Refresher
-    _requester: Requester
-    tools: dict[str, ServerTool] = field(default_factory=dict)
-    """The tools that are in the catalog, by the server's own names. The owner keeps this current."""
+    binding: ToolBinding
+    requires_task: bool
+    inputs: object
+    """All that the binding was made from."""
 
-    def bind(self, tool: Tool, entry: ServerEntry, location: Location) -> ToolBinding:
-        """Return the binding that calls `tool` at `location`, and nowhere else."""
-        return self.with_server_settings(ToolBinding(tool, partial(self._run, tool, location)), entry, location)
-
-    def with_server_settings(self, binding: ToolBinding, entry: ServerEntry, location: Location) -> ToolBinding:
-        """Add the timeout, authorization, readiness check and location that all bindings of the server have."""
-        authorize = self._authorize if entry.user_headers else None
-        digest, folder = location
-        server = replace(binding.server, ensure_ready=self._ensure_ready, location=digest, working_folder=folder)
-        return replace(binding, timeout=entry.timeout_seconds, authorize=authorize, server=server)
-
-    def _authorize(self, context: Context) -> None:
-        user_values(self._connections.spec, context)
-
-    def _ensure_ready(self) -> Coroutine[Any, Any, None] | None:
-        supervisor = self._connections.shared
-        if supervisor and supervisor.live() and time.monotonic() < self._refresher.expires_at:
-            return None
-        return self._wait_from_any_loop()
-
-    async def _wait_from_any_loop(self) -> None:
+    @cached_property
+    def param_headers(self) -> ParamHeaders:
         try:
-            await run_on(self._runner.loop, self.wait_until_ready())
-        except ToolError:
-            # The server has just refused the shared credentials. The call goes on with the caller's own tools.
-            if not self._connections.lists_per_user:
-                raise
+            return find_param_headers(self.binding.tool.input_schema)
+        except ValueError:
+            # The tool is listed only because the session that listed it sends no such headers.
+            return {}
 
-    async def wait_until_ready(self) -> None:
-        """Start the server if it is not running, and list its tools again if they may have changed."""
-        for _ in range(_MAX_ATTEMPTS):
-            if self._connections.lists_per_user:
-                raise not_sent(self._connections.spec, "has just changed its tools", "Retry.")
-            with suppress(NotSentError), self._connections.require_shared() as supervisor:
-                if supervisor.live() is None:
-                    await supervisor.acquire()
-                elif time.monotonic() >= self._refresher.expires_at and (error := await self._refresher.refresh()):
-                    if isinstance(error, ToolError):
-                        raise mask_error(error, supervisor.masker)
-                    continue
-                return
-        raise not_sent(self._connections.spec, "keeps stopping")
 
-    def _run(self, tool: Tool, location: Location, invocation: Invocation) -> Awaitable[Result]:
+class ToolCaller:
+    """Calls the tools of one server."""
+
+    def __init__(self, lists: ServerLists) -> None:
+        self.tools: dict[str, ServerTool] = {}
+        """The tools that are in the catalog, by the server's own names. The owner keeps this current."""
+        self._lists = lists
+        self._connections = lists.connections
+        self._runner = lists.connections.context.runner
+
+    def run(self, tool: Tool, location: Location, invocation: Invocation) -> Awaitable[Result]:
+        """Call `tool` at `location`, and nowhere else. This works from any loop."""
         calling = self._call(tool, location, invocation)
         return calling if self._runner.on_loop_thread else run_on(self._runner.loop, calling)
 
     async def _call(self, tool: Tool, location: Location, invocation: Invocation) -> Result:
         may_repeat = tool.read_only
         may_fix_headers = True
-        for attempt in range(_MAX_ATTEMPTS):
+        for attempt in range(MAX_ATTEMPTS):
             if attempt:
-                await self.wait_until_ready()
+                await self._lists.wait_for_tools()
             supervisor = self._connections.for_caller(invocation.context, location)
             try:
                 with supervisor:
@@ -116,12 +85,12 @@ class ToolCaller:
                     result = results.from_response(await session.call("tools/call", params, call), masker())
                 supervisor.has_answered = True
                 if result.error is None:
-                    return self._requester.name_reader_in_links(result, invocation)
+                    return name_reader_in_links(result, invocation, self._lists)
                 if _UNKNOWN_TOOL.search(result.error.message, 0, _UNKNOWN_TOOL_CHARS):
-                    self._refresher.invalidate()
+                    self._lists.tools.invalidate()
             except ConnectionLostError as error:
                 # The next request may reach another deployment of the server, with other tools.
-                self._refresher.invalidate()
+                self._lists.tools.invalidate()
                 if isinstance(error, NotSentError):
                     continue
                 if may_repeat and self._connections.shared:
@@ -131,7 +100,7 @@ class ToolCaller:
             except RpcError as error:
                 mismatch = isinstance(error, HeaderMismatchError)
                 if mismatch or error.code in (INVALID_PARAMS, METHOD_NOT_FOUND) or _UNKNOWN_TOOL.match(error.message):
-                    self._refresher.invalidate()
+                    self._lists.tools.invalidate()
                 if mismatch and may_fix_headers:
                     may_fix_headers = False
                     continue
