@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from skillrack.core.catalog import Entry
 from skillrack.core.policy.approval import ask_approver, build_request
 from skillrack.core.policy.tool_policy import ToolPolicy, Verdict
-from skillrack.core.state import RegistryState
 from skillrack.model.binding import ToolArguments
 from skillrack.model.call import Approver, PathContext
 from skillrack.model.context import Context
@@ -49,7 +48,6 @@ class LiveConfig:
         self,
         configs: Sequence[Any],
         context: SourceContext,
-        state: RegistryState,
         servers: ServerSource,
         approve: Approver | None,
         restrict_tenants: RestrictTenants,
@@ -59,7 +57,7 @@ class LiveConfig:
         """Read the files, which blocks and may raise ConfigError. With `accepts_edits`, edits need no approval."""
         origins = [Origin.of(config) for config in configs]
         self._context = context
-        self._state = state
+        self._state = context.state
         self._servers = servers
         self._approve = approve
         self._restrict_tenants = restrict_tenants

@@ -174,11 +174,8 @@ class SourceManager:
             # After the configs, whose servers win when two have the same id.
             configs += map(plugin_origin, options.plugin_folders)
         configs += lock_origins(options.beside_configs(_LOCK_NAME) if options.finds_locks else [], options.lock_path)
-        approve = self._scope.approve
-        config = LiveConfig(
-            configs, context, self._state, servers, approve, self._restrict_tenants, accepts_edits=options.accepts_edits
-        )
-        return config, servers
+        hooks = self._scope.approve, self._restrict_tenants
+        return LiveConfig(configs, context, servers, *hooks, accepts_edits=options.accepts_edits), servers
 
     def _local_sources(self) -> list[Source]:
         context = self._context

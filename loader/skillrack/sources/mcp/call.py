@@ -17,7 +17,7 @@ from skillrack.sources.mcp.transport_base import ConnectionLostError, SendReques
 from skillrack.support import jsondata
 from skillrack.support.errors import ToolError
 from skillrack.support.jsondata import JsonObject
-from skillrack.support.text import Masker, shorten
+from skillrack.support.text import shorten
 
 log = logging.getLogger("skillrack")
 
@@ -47,7 +47,7 @@ class ServerCall:
 
     Attributes:
         invocation: The caller's side of the call.
-        masker: Returns the current masker for progress messages and questions. The call may refresh a token.
+        mask: Masks the credentials in a progress message or a question.
         param_headers: The arguments that HTTP headers must repeat.
         protected_until: The monotonic time until which the server is not restarted for being silent, even if the caller
             has stopped waiting. The server may be in the middle of a write.
@@ -57,7 +57,7 @@ class ServerCall:
     """
 
     invocation: Invocation
-    masker: Callable[[], Masker]
+    mask: Callable[[str], str]
     param_headers: ParamHeaders | None = None
     protected_until: float = 0.0
     task_id: str | None = None
@@ -65,13 +65,13 @@ class ServerCall:
     questions: int = 0
 
     def report(self, progress: float, total: float | None, message: str | None) -> None:
-        self.invocation.progress(progress, total, message and shorten(self.masker().text(message), _MAX_PROGRESS_CHARS))
+        self.invocation.progress(progress, total, message and shorten(self.mask(message), _MAX_PROGRESS_CHARS))
 
     async def ask(self, question: Question) -> Any:
         self.questions += 1
         if self.questions > MAX_QUESTIONS:
             return None
-        return await self.invocation.ask(replace(question, message=self.masker().text(question.message)))
+        return await self.invocation.ask(replace(question, message=self.mask(question.message)))
 
 
 async def answer_question(
@@ -150,12 +150,12 @@ class RecentCallers:
         now = time.monotonic()
         if now < self._others_until:
             return None
-        call = next(iter(running), None)
-        if call is None:
+        if not running:
             return default
+        call, *others = running
         if self._latest is not None and now < self._latest_until and not call.invocation.same_user(self._latest):
             return None
-        return call.ask if all(call.invocation.same_caller(other.invocation) for other in running) else None
+        return call.ask if all(call.invocation.same_caller(other.invocation) for other in others) else None
 
     def close(self) -> None:
         if self._timer:
@@ -252,15 +252,15 @@ class TaskPoller:
             result.cancel()
 
     async def _poll(self) -> None:
-        for attempt in range(1, _MAX_FAILED_POLLS + 1):
+        for attempts_left in reversed(range(_MAX_FAILED_POLLS)):
             try:
                 self._task = await self._request("tasks/get", self.params)
                 return
             except (ConnectionLostError, ToolError) as error:
-                retry_after = error.details.get("retry_after") if isinstance(error, ToolError) else None
-                if attempt == _MAX_FAILED_POLLS:
+                if not attempts_left:
                     # The code `unavailable` would wrongly say that nothing ran.
                     raise ConnectionLostError(getattr(error, "message", str(error)).rstrip(".")) from None
+                retry_after = error.details.get("retry_after") if isinstance(error, ToolError) else None
                 await asyncio.sleep(retry_after or min(self._interval(), _DEFAULT_POLL_SECONDS))
 
     def _interval(self) -> float:

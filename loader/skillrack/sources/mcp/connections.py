@@ -176,7 +176,7 @@ class Connections:
             from skillrack.sources.mcp.transports.http.connector import HttpConnector
             from skillrack.sources.mcp.transports.http.endpoint import Endpoint
 
-            return HttpConnector(Endpoint(spec, context.pool(spec), supervisor.tokens, context.oauth), new_session)
+            return HttpConnector(Endpoint(supervisor, context.pool(spec), context.oauth), new_session)
 
         return await context.runner.threads.run(load)
 

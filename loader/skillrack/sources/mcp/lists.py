@@ -215,7 +215,7 @@ class ServerLists:
         spec = supervisor.spec
         fetched = await listing.fetch(session.request, "tools/list", "tools", from_tenant=spec.from_tenant)
         known = self.listed.tools or self._context.latest_definitions.get(spec.id, {})
-        masker = supervisor.credential_masker()
+        masker = supervisor.credential_masker
 
         def check() -> tuple[Definitions, list[DiagnosticError]]:
             checked = definitions.check_tools(fetched.items, known, masker, param_headers=session.uses_param_headers)
@@ -285,7 +285,7 @@ class ServerLists:
         self._not_received = set(filter(info.declares, _FEATURES))
         self.problems = {name: each for name, each in self.problems.items() if name == "tools" or info.declares(name)}
         instructions, self.problems["instructions"] = definitions.check_instructions(
-            info.result.get("instructions"), supervisor.credential_masker()
+            info.result.get("instructions"), supervisor.credential_masker
         )
         self.listed = Listed(
             known.tools,
@@ -344,7 +344,7 @@ class ServerLists:
         if not fetched.items:
             return {name: {}}, fetched.problems
         check = definitions.check_prompts if name == "prompts" else _check_skills
-        usable, problems = await self._context.compute(check, fetched.items, supervisor.credential_masker())
+        usable, problems = await self._context.compute(check, fetched.items, supervisor.credential_masker)
         return {name: usable}, fetched.problems + problems
 
     # Results

@@ -167,11 +167,8 @@ class MultiUserServer(Server, UserSource):
     async def update(self, context: Context) -> None:
         key = self._key(context)
         oauth = await self._oauth(context) if self.has_logins else None
-        if oauth:
-            with self._masked_errors():
-                if not await oauth.is_logged_in():
-                    self._forget(key)
-                    raise login_required(self.spec, "")
+        if not await self._check_login(key, oauth):
+            raise login_required(self.spec, "")
         await self._list(key, oauth)
 
     async def is_logged_in(self, context: Context) -> bool:
@@ -180,10 +177,7 @@ class MultiUserServer(Server, UserSource):
             oauth = await self._oauth(context) if self.has_logins else None
         except ToolError:
             return False
-        with self._masked_errors():
-            is_logged_in = oauth is None or await oauth.is_logged_in()
-        if not is_logged_in:
-            self._forget(key)
+        if not await self._check_login(key, oauth):
             return False
         try:
             async with asyncio.timeout(_LOGINS_SECONDS):
@@ -279,6 +273,13 @@ class MultiUserServer(Server, UserSource):
                 user.server.remove()
 
     # Logins
+
+    async def _check_login(self, key: _Key, oauth: "OAuth | None") -> bool:
+        with self._masked_errors():
+            if oauth is None or await oauth.is_logged_in():
+                return True
+        self._forget(key)
+        return False
 
     async def _oauth(self, context: Context) -> "OAuth":
         user = self._require_user(context)

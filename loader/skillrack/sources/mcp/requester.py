@@ -18,10 +18,8 @@ from skillrack.sources.mcp.definitions import Listed
 from skillrack.sources.mcp.lists import ServerLists
 from skillrack.sources.mcp.protocol import metadata
 from skillrack.sources.mcp.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND, RpcError
-from skillrack.sources.mcp.protocol.jsonrpc import replace_infinity
 from skillrack.sources.mcp.supervisor import Supervisor
-from skillrack.sources.mcp.transport_base import ConnectionLostError
-from skillrack.support import jsondata
+from skillrack.sources.mcp.transport_base import REQUEST_ERRORS, ConnectionLostError
 from skillrack.support.backoff import Backoff
 from skillrack.support.errors import ToolError, mask_error
 from skillrack.support.jsondata import JsonObject
@@ -81,38 +79,21 @@ class Requester:
         return await run_on(self._runner.loop, self._send(invocation, method, params))
 
     async def _send(self, invocation: Invocation, method: str, params: JsonObject) -> tuple[JsonObject, Masker]:
-        for _ in range(_MAX_ATTEMPTS):
+        attempts = 0
+        while True:
+            attempts += 1
             supervisor = self._connections.for_caller(invocation.context, self.location)
             try:
                 with supervisor:
                     session = await supervisor.acquire()
-                    call = ServerCall(invocation, supervisor.credential_masker)
-                    response = await session.call(method, dict(params), call)
-            except ConnectionLostError as error:
-                failure = self._tool_error(error, method, params)
-                continue
-            except RpcError as error:
+                    call = ServerCall(invocation, supervisor.mask_credentials)
+                    return results.bounded(await session.call(method, dict(params), call)), supervisor.credential_masker
+            except REQUEST_ERRORS as error:
                 # A server may have resources and no templates, or the reverse.
-                if error.code == METHOD_NOT_FOUND and method in metadata.LISTS:
-                    return {metadata.LISTS[method][0]: []}, supervisor.credential_masker()
-                failure = self._tool_error(error, method, params)
-            except ToolError as error:
-                failure = error
-            else:
-                if not jsondata.too_deep(response):
-                    return replace_infinity(response), supervisor.credential_masker()
-                failure = ToolError("invalid_output", f"The server's response {jsondata.TOO_DEEP}.")
-            break
-        raise mask_error(failure, supervisor.masker)
-
-    def _tool_error(self, error: RpcError | ConnectionLostError, method: str, params: JsonObject) -> ToolError:
-        if isinstance(error, ConnectionLostError):
-            return ToolError(
-                "transport", f'Server "{self._connections.spec.id}" was lost ({error}).', hint="Try again."
-            )
-        if method in ("resources/read", "resources/subscribe") and error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS):
-            return _not_found(params["uri"], error.message)
-        return results.from_error(error)
+                if isinstance(error, RpcError) and error.code == METHOD_NOT_FOUND and method in metadata.LISTS:
+                    return {metadata.LISTS[method][0]: []}, supervisor.credential_masker
+                if attempts == _MAX_ATTEMPTS or not isinstance(error, ConnectionLostError):
+                    raise _tool_error(error, supervisor, params.get("uri")) from None
 
     # Updates
 
@@ -164,10 +145,8 @@ class Requester:
                     supervisor.last_used = time.monotonic()
                     idle_timeout = supervisor.spec.entry.idle_timeout_seconds
                     await asyncio.wait([session.closed], timeout=idle_timeout and idle_timeout / 2)
-        except TimeoutError:
-            raise ToolError("timeout", "The server did not answer the subscription in time.") from None
-        except (RpcError, ConnectionLostError) as error:
-            raise mask_error(self._tool_error(error, "resources/subscribe", {"uri": uri}), supervisor.masker) from None
+        except (*REQUEST_ERRORS, TimeoutError) as error:
+            raise _tool_error(error, supervisor, uri) from None
 
 
 def name_reader_in_links(result: Result, invocation: Invocation, lists: ServerLists) -> Result:
@@ -184,6 +163,17 @@ def name_reader_in_links(result: Result, invocation: Invocation, lists: ServerLi
 def _normalized(uri: str) -> str:
     """Return one form for all the ways of writing a URI that a server might take as equal."""
     return posixpath.normpath(unquote(uri).strip().replace("\\", "/").casefold().replace("://", ":/", 1))
+
+
+def _tool_error(error: Exception, supervisor: Supervisor, uri: str | None) -> ToolError:
+    """Return the masked error for a failed request, which may be about the resource at `uri`."""
+    if isinstance(error, RpcError):
+        is_missing = error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS)
+        error = _not_found(uri, error.message) if uri and is_missing else results.from_error(error)
+    if not isinstance(error, ToolError):
+        message = f'Server "{supervisor.spec.id}" was lost ({str(error) or "no response"}).'
+        error = ToolError("transport", message, hint="Try again.")
+    return mask_error(error, supervisor.masker)
 
 
 def _not_found(uri: str, reason: str) -> ToolError:

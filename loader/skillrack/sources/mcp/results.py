@@ -42,6 +42,13 @@ _BLOB = re.compile(f'"blob":({jsondata.STRING.pattern})')
 _RESULT_FIELDS = ("content", "structuredContent", "isError", "resultType", "_meta")
 
 
+def bounded(value: Any) -> Any:
+    """Return a part of a response with only finite numbers. Raises ToolError if it is nested too deeply."""
+    if jsondata.too_deep(value):
+        raise unreadable_response(jsondata.TOO_DEEP)
+    return replace_infinity(value)
+
+
 def parse_blocks(raw_blocks: list[Any]) -> "list[ContentBlock | str]":
     """Return the blocks, with a string for plain text.
 
@@ -61,9 +68,7 @@ def parse_blocks(raw_blocks: list[Any]) -> "list[ContentBlock | str]":
 
 
 def _parse_block(raw: Any) -> "ContentBlock | str":
-    if jsondata.too_deep(raw):
-        raise ToolError("invalid_output", f"The server's response {jsondata.TOO_DEEP}.")
-    raw = replace_infinity(raw)
+    raw = bounded(raw)
     if isinstance(raw, dict):
         for candidate in _repaired_blocks(raw):
             with suppress(ValueError):
@@ -163,10 +168,8 @@ def from_response(response: JsonObject, credentials: Masker) -> Result:
     result = Result(parse_blocks(content), structured, usage=usage, meta=meta)
     if not (is_error := response.get("isError")) or is_error in ("false", "False"):
         return result
-    if jsondata.too_deep(structured):
-        raise ToolError("invalid_output", f"The tool failed, and its error {jsondata.TOO_DEEP}.")
     # The checkpoint replaces infinite numbers only in a successful result, so a failed one needs it here.
-    structured = replace_infinity(structured)
+    structured = bounded(structured)
     result = replace_result(result, structured=structured)
     text = result.text
     error = ToolError("execution", text or "The tool failed, and gave no reason.", _details(structured, text))
@@ -191,7 +194,7 @@ def mask(response: JsonObject, credentials: Masker) -> JsonObject:
         # Searching the encoded response is far cheaper than visiting each of its strings.
         encoded = to_json(response).decode()
     except ValueError:
-        raise ToolError("invalid_output", f"The server's response {jsondata.TOO_DEEP}.") from None
+        raise unreadable_response(jsondata.TOO_DEEP) from None
     # A model can read a text file that comes as a blob, and servers repeat a blob in their structured data.
     blobs = {blob: f'"{new}"' for blob in _BLOB.findall(encoded) if (new := mask_blob(json.loads(blob), credentials))}
     if blobs:

@@ -27,7 +27,7 @@ from skillrack.sources.mcp.transport_base import (
 from skillrack.support.backoff import Backoff
 from skillrack.support.errors import Diagnostic, DiagnosticError, ToolError, mask_error
 from skillrack.support.loop import LoopRunner
-from skillrack.support.text import Masker, shorten
+from skillrack.support.text import shorten
 from skillrack.support.threads import resolve_future
 
 _FIRST_RETRY_SECONDS = 0.25
@@ -102,7 +102,8 @@ class Supervisor:
     """For the registry's loop only. A call holds it in a `with` block, from before `acquire` until it has its result.
 
     Attributes:
-        tokens: The latest credentials that the config does not hold in this form. The connector adds them.
+        masker: Masks every value that might be secret. For errors and diagnostics.
+        credential_masker: Masks only credentials. For successful results.
         diagnostic: Why the server is not working, if it is not.
         has_answered: Set by the caller once the current connection has answered a call.
         was_refused: Whether the latest start or listing got HTTP 401 or 403.
@@ -128,7 +129,9 @@ class Supervisor:
         self.was_refused = False
         self.calls = 0
         self.last_used = 0.0
-        self.tokens: deque[str] = deque(maxlen=_REMEMBERED_TOKENS)
+        self.masker = self.spec.masker
+        self.credential_masker = self.spec.credential_masker
+        self._tokens: deque[str] = deque(maxlen=_REMEMBERED_TOKENS)
         self._connector: Connector | None = None
         self._session: Session | None = None
         self._task: asyncio.Task[None] | None = None
@@ -138,26 +141,11 @@ class Supervisor:
         # Several conditions share this event, so a waiter checks its own condition after it wakes.
         self._wakeup = asyncio.Event()
         self._drain = True
-        self._serving = False
         self._was_used = False
         self._failure = ToolError("unavailable", "")
         """The error for the calls that waited for the latest failed start."""
         self._retry_at = 0.0
         """The monotonic time before which the server has asked not to be contacted."""
-        self._masked_secrets: tuple[str, ...] = ()
-        self._credential_masker = self.spec.credential_masker
-
-    @property
-    def masker(self) -> Masker:
-        """Masks every value that might be secret. For errors and diagnostics."""
-        return self.spec.masker.plus(self.tokens)
-
-    def credential_masker(self) -> Masker:
-        """Masks only credentials. For successful results."""
-        if self.tokens and (secrets := tuple(self.tokens)) != self._masked_secrets:
-            self._masked_secrets = secrets
-            self._credential_masker = self.spec.credential_masker.plus(secrets)
-        return self._credential_masker
 
     @property
     def is_retired(self) -> bool:
@@ -212,8 +200,19 @@ class Supervisor:
     def reconfigure(self, spec: ServerSpec) -> None:
         """Apply an edit that needs no restart."""
         self.spec = spec
-        self._credential_masker = spec.credential_masker.plus(self._masked_secrets)
+        self.masker = spec.masker.plus(self._tokens)
+        self.credential_masker = spec.credential_masker.plus(self._tokens)
         self._wakeup.set()
+
+    def mask_token(self, authorization: str) -> None:
+        """Add the token in an Authorization header to the maskers. The config may not hold it in this form."""
+        if (token := authorization.rpartition(" ")[2]) not in self._tokens:
+            self._tokens.append(token)
+            self.reconfigure(self.spec)
+
+    def mask_credentials(self, text: str) -> str:
+        """Apply the present `credential_masker`. A call may refresh a token while it runs."""
+        return self.credential_masker.text(text)
 
     def retire(self, *, drain: bool) -> "asyncio.Task[None]":
         """Take no more calls, and return a task that ends with the connection. With `drain`, running calls finish."""
@@ -223,7 +222,7 @@ class Supervisor:
             self._stopping = self._runner.spawn(self._wait_until_stopped())
             self._session = None
             self._release_waiters(failed=False)
-            if self._task and not self._serving:
+            if self._task and self.state != "ready":
                 self._task.cancel()
         return self._stopping
 
@@ -277,7 +276,6 @@ class Supervisor:
     async def _start_and_serve(self) -> None:
         began = time.monotonic()
         async with AsyncExitStack() as stack:
-            stack.callback(setattr, self, "_serving", False)
             async with asyncio.timeout(self.spec.entry.startup_timeout_seconds):
                 self._connector = self._connector or await self._new_connector(self)
                 session = await self._connector.connect(stack)
@@ -286,7 +284,6 @@ class Supervisor:
             self.last_used = time.monotonic()
             self.startup_seconds = self.last_used - began
             self._session = session
-            self._serving = True
             stack.callback(setattr, self, "_session", None)
             session.closed.add_done_callback(lambda _: self._wakeup.set())
             session.health.on_change = self._wakeup.set
@@ -312,10 +309,9 @@ class Supervisor:
 
     async def _back_off(self, delay: float, *, until_called: bool) -> None:
         began = time.monotonic()
+        unless_called = math.inf if until_called else delay
         while True:
-            wait = math.inf if until_called else delay
-            if self._waiters:
-                wait = min(delay, _ON_DEMAND_SECONDS)
+            wait = min(delay, _ON_DEMAND_SECONDS) if self._waiters else unless_called
             deadline = max(began + wait, self._retry_at)
             if time.monotonic() >= deadline:
                 return

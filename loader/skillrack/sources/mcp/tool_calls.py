@@ -74,15 +74,16 @@ class ToolCaller:
                     current = self.tools.get(tool.original_name)
                     if current is None or current.binding.tool is not tool:
                         current = self._require_unchanged(current, tool)
-                    masker = supervisor.credential_masker
-                    call = ServerCall(invocation, masker, current.param_headers if session.uses_param_headers else None)
+                    param_headers = current.param_headers if session.uses_param_headers else None
+                    call = ServerCall(invocation, supervisor.mask_credentials, param_headers)
                     if not tool.read_only:
                         call.protected_until = time.monotonic() + current.binding.timeout
                     params: dict[str, Any] = {"name": tool.original_name, "arguments": invocation.arguments}
                     # The SDK, and so a host's own client, rejects the response that starts such a task.
                     if current.requires_task and not session.info.modern and supervisor.spec.client is None:
                         params["task"] = {}
-                    result = results.from_response(await session.call("tools/call", params, call), masker())
+                    response = await session.call("tools/call", params, call)
+                result = results.from_response(response, supervisor.credential_masker)
                 supervisor.has_answered = True
                 if result.error is None:
                     return name_reader_in_links(result, invocation, self._lists)

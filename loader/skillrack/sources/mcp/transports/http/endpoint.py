@@ -3,7 +3,6 @@
 import os
 import time
 from base64 import b64encode
-from collections import deque
 from contextlib import AsyncExitStack
 from importlib import import_module
 from math import ceil
@@ -13,7 +12,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from aiohttp import ClientResponse
 from yarl import URL
 
-from skillrack.sources.config.spec import ServerSpec
+from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.sources.mcp.transports.http.logins import has_static_credentials, login_folder, unauthorized
 from skillrack.sources.mcp.transports.http.network import USER_AGENT, ConnectionPool, is_same_origin, parse_url
 from skillrack.sources.mcp.transports.http.refusal import Refusal
@@ -29,34 +28,31 @@ _REDIRECTS_THAT_KEEP_THE_METHOD = (307, 308)
 
 
 class Endpoint:
-    """Sends requests to one server. `oauth` is given for one user's own login.
+    """Sends the requests of a supervisor's connections. `oauth` is given for one user's own login."""
 
-    `tokens` receives the latest credentials that the config does not hold in this form, for masking.
-    """
-
-    def __init__(self, spec: ServerSpec, pool: ConnectionPool, tokens: deque[str], oauth: "OAuth | None") -> None:
+    def __init__(self, supervisor: Supervisor, pool: ConnectionPool, oauth: "OAuth | None") -> None:
+        spec = self.spec = supervisor.spec
         try:
             self.url = parse_url(spec.entry.url or "")
         except ValueError:
             raise DiagnosticError("server_invalid", 'its "url" is not a valid address.') from None
-        self.spec = spec
         self._pool = pool
-        self._tokens = tokens
+        self._supervisor = supervisor
         self._oauth = oauth
         # The host's login never stands in for a user, unless "auth" says so.
         may_use_login = not spec.from_tenant and not spec.copy_of and not has_static_credentials(spec)
         self._login_folder = str(login_folder(spec)) if may_use_login else None
-        self._headers = {"user-agent": USER_AGENT}
-        if userinfo := urlsplit(spec.entry.url or "").netloc.rpartition("@")[0]:
-            name, _, password = userinfo.partition(":")
-            self._headers["authorization"] = f"Basic {b64encode(unquote_to_bytes(f'{name}:{password}')).decode()}"
-            self._remember(self._headers["authorization"])
-        self._headers |= {name.lower(): value for name, value in spec.entry.headers.items()}
         self._throttled_by: Refusal | None = None
         self._throttled_until = 0.0
 
     async def open(self, stack: AsyncExitStack) -> None:
         """Begin a connection with no cookies, which closing `stack` ends."""
+        self._headers = {"user-agent": USER_AGENT}
+        if userinfo := urlsplit(self.spec.entry.url or "").netloc.rpartition("@")[0]:
+            name, _, password = userinfo.partition(":")
+            self._headers["authorization"] = f"Basic {b64encode(unquote_to_bytes(f'{name}:{password}')).decode()}"
+            self._supervisor.mask_token(self._headers["authorization"])
+        self._headers |= {name.lower(): value for name, value in self.spec.entry.headers.items()}
         self._client = await stack.enter_async_context(self._pool.client(self.spec.entry))
 
     def check_retry_after(self) -> None:
@@ -70,8 +66,7 @@ class Endpoint:
     ) -> ClientResponse | Refusal:
         """Return a successful response, which the caller must release, or the refusal.
 
-        Args:
-            headers: Added to those of the config. The names must be in lower case.
+        `headers` are added to those of the config. Their names must be in lower case.
 
         Raises:
             UnreachableError: Nothing was sent.
@@ -85,7 +80,7 @@ class Endpoint:
             headers.pop("authorization", None)
             if authorization:
                 headers["authorization"] = authorization
-                self._remember(authorization)
+                self._supervisor.mask_token(authorization)
             return await self._follow_redirects(method, url, headers, body)
 
         # Configs written for other MCP clients do not say that a server uses OAuth, and a login may appear at any time.
@@ -108,11 +103,7 @@ class Endpoint:
         return response
 
     async def read_refusal(self, response: ClientResponse) -> Refusal:
-        return await Refusal.read(response, self.spec.masker.plus(self._tokens))
-
-    def _remember(self, authorization: str) -> None:
-        if (token := authorization.rpartition(" ")[2]) not in self._tokens:
-            self._tokens.append(token)
+        return await Refusal.read(response, self._supervisor.masker)
 
     async def _follow_redirects(
         self, method: str, url: URL, headers: dict[str, str], body: bytes | None

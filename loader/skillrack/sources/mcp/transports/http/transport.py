@@ -81,14 +81,11 @@ class HttpTransport(ABC):
         """Read and release the response to the POST of our request `id`. Raises what `Transport.request` does."""
 
     async def request(self, method: str, params: JsonObject) -> JsonObject:
-        # The method is part of the limiter's key, so that slow calls cannot hold up a listing.
         call = self._session.call_of(params)
+        # The method is part of the limiter's key, so that slow calls cannot hold up a listing.
         caller = method, call and user_key(call.invocation.context)
         await self._limiter.acquire(caller)
         try:
-            if self.closed.done():
-                raise NotSentError(self.closed.result())
-            self._endpoint.check_retry_after()
             return await self._request(method, params)
         finally:
             self._limiter.release(caller)
@@ -117,6 +114,9 @@ class HttpTransport(ABC):
     # Sending
 
     async def _request(self, method: str, params: JsonObject) -> JsonObject:
+        if self.closed.done():
+            raise NotSentError(self.closed.result())
+        self._endpoint.check_retry_after()
         id, future = self._pending.add()
         task = self._spawn(self._send_request(id, method, params), self._request_tasks)
         try:
