@@ -15,10 +15,10 @@ from skillrack.model.context_values import CONTEXT_VARIABLE, context_value
 from skillrack.sources.config.secrets import credentials
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.context import ServerContext
-from skillrack.sources.mcp.launch import StdioConnector
+from skillrack.sources.mcp.launch import Launcher
 from skillrack.sources.mcp.location import Location, locate
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.supervisor import Connector, Supervisor
+from skillrack.sources.mcp.supervisor import Connect, Supervisor
 from skillrack.support.errors import ToolError
 from skillrack.support.text import Masker
 
@@ -114,7 +114,7 @@ class Connections:
             callbacks = self.on_connected, self._on_state_changed
             # The previous process may hold a port or a lock that the new one needs.
             after = None if self.spec.entry.url else self._predecessor
-            self.shared = Supervisor(self.spec, self._new_connector, self.context.runner, *callbacks, after)
+            self.shared = Supervisor(self.spec, self._choose_connect, self.context.runner, *callbacks, after)
         return self.shared
 
     def require_shared(self) -> Supervisor:
@@ -142,7 +142,7 @@ class Connections:
                 self._make_room(key)
             spec = spec_for_user(shared.spec, filled)
             on_change = partial(self._retire_if_idle, key)
-            self._by_user[key] = Supervisor(spec, self._new_connector, self.context.runner, None, on_change)
+            self._by_user[key] = Supervisor(spec, self._choose_connect, self.context.runner, None, on_change)
         return self._by_user[key]
 
     def retire_all(self) -> None:
@@ -158,7 +158,7 @@ class Connections:
         if self.retiring:
             await asyncio.wait([supervisor.retire(drain=drain) for supervisor in self.retiring])
 
-    async def _new_connector(self, supervisor: Supervisor) -> Connector:
+    async def _choose_connect(self, supervisor: Supervisor) -> Connect:
         """Choose how to connect. The modules for aiohttp and the SDK are imported in a thread, as they are slow."""
         spec = supervisor.spec
         context = self.context
@@ -166,17 +166,17 @@ class Connections:
         hooks = (self.on_list_changed, context.ask) if supervisor is self.shared else (None, None)
         new_session = partial(Session, spec, context.runner, *hooks)
         if spec.entry.command is not None:
-            return StdioConnector(spec, new_session, context)
+            return Launcher(supervisor, new_session, context).connect
 
-        def load() -> Connector:
+        def load() -> Connect:
             if spec.client is not None:
-                from skillrack.sources.mcp.transports.external_client import ExternalClientConnector
+                from skillrack.sources.mcp.transports import external_client
 
-                return ExternalClientConnector(spec.client, new_session)
-            from skillrack.sources.mcp.transports.http.connector import HttpConnector
+                return external_client.connector(spec.client, new_session)
+            from skillrack.sources.mcp.transports.http.connector import connect
             from skillrack.sources.mcp.transports.http.endpoint import Endpoint
 
-            return HttpConnector(Endpoint(supervisor, context.pool(spec), context.oauth), new_session)
+            return partial(connect, Endpoint(supervisor, context.pool(spec), context.oauth), new_session)
 
         return await context.runner.threads.run(load)
 

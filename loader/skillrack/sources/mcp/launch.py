@@ -10,7 +10,7 @@ from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.handshake import LateDiscoveryError
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.supervisor import Connector
+from skillrack.sources.mcp.supervisor import Supervisor
 from skillrack.sources.mcp.transport_base import ConnectionLostError
 from skillrack.sources.mcp.transports.stdio import StdioTransport
 from skillrack.support import jsondata, system
@@ -76,27 +76,26 @@ def program(entry: ServerEntry) -> str:
 
 
 @dataclass
-class StdioConnector(Connector):
+class Launcher:
     """Starts one server, as often as it is asked to."""
 
-    _spec: ServerSpec
+    _supervisor: Supervisor
     _new_session: Callable[[], Session]
     _context: ServerContext
     _probe_seconds: float | None = _PROBE_SECONDS
-    _transport: StdioTransport | None = None
-
-    def stderr_tail(self) -> str:
-        return self._transport.stderr_tail() if self._transport else ""
 
     async def connect(self, stack: AsyncExitStack) -> Session:
-        self._transport = None
-        argv, env = await self._command()
+        """Implements `Connect`."""
+        spec = self._supervisor.spec
+        self._supervisor.stderr_tail = lambda: ""
+        argv, env = await self._command(spec)
         probe_seconds = self._probe_seconds
         # The probe time that worked for the previous process is kept only if this start succeeds too.
         self._probe_seconds = _PROBE_SECONDS
         while True:
             session = self._new_session()
-            transport = self._transport = StdioTransport(session, self._spec.masker)
+            transport = StdioTransport(session, spec.masker)
+            self._supervisor.stderr_tail = transport.stderr_tail
             try:
                 await self._spawn(transport, argv, env)
                 session.pid = transport.pid
@@ -112,13 +111,13 @@ class StdioConnector(Connector):
                 self._probe_seconds = probe_seconds
                 return session
 
-    async def _command(self) -> tuple[list[str], dict[str, str]]:
-        entry = self._spec.entry
-        if is_running_inside(self._spec):
+    async def _command(self, spec: ServerSpec) -> tuple[list[str], dict[str, str]]:
+        entry = spec.entry
+        if is_running_inside(spec):
             message = "it is the gateway that is reading this config, and would start itself for ever."
             raise DiagnosticError("server_is_gateway", message, "Give the gateway a config without this entry.")
         argv = [program(entry), *entry.args]
-        own = system.variables(entry.env) | {CHAIN: " ".join([*_chain(), _launch_id(self._spec)])}
+        own = system.variables(entry.env) | {CHAIN: " ".join([*_chain(), _launch_id(spec)])}
         if entry.sandbox is None:
             return argv, minimal_environment() | own
         from skillrack.backends.sandbox.sandbox import Sandbox
@@ -147,7 +146,7 @@ class StdioConnector(Connector):
     async def _spawn(self, transport: StdioTransport, argv: list[str], env: dict[str, str]) -> None:
         try:
             async with self._context.spawning:
-                await transport.spawn(argv, env, self._spec.entry.cwd)
+                await transport.spawn(argv, env, self._supervisor.spec.entry.cwd)
         except (OSError, ValueError) as error:
             message = f"its command could not be run: {getattr(error, 'strerror', None) or error}."
             raise DiagnosticError("server_start_failed", message, 'Check "command", "args" and "env".') from None

@@ -76,7 +76,7 @@ class ServerLists:
         """The features that the latest session declares and has not delivered yet."""
         self._unanswered: Counter[str] = Counter()
         self._opening: asyncio.Task[None] | None = None
-        self._saved: Listed | None = None
+        self._is_opened = False
         self._saving = asyncio.Lock()
 
     def reset(self, listed: Listed | None = None) -> None:
@@ -119,7 +119,7 @@ class ServerLists:
         if not self.listed.has_resources and self._connection and self._connection[1].info.declares("resources"):
             self.listed = replace(self.listed, has_resources=True)
             self._on_listed(False)
-            self._context.runner.spawn(self._save_if_opened())
+            self._context.runner.spawn(self._save())
 
     # Waiting
 
@@ -183,6 +183,7 @@ class ServerLists:
 
     async def _on_connected(self, supervisor: Supervisor, session: Session) -> None:
         self._opening = None
+        self._is_opened = False
         # Listing everything at once saves a remote server a round trip. A local server may answer its requests in
         # order, so its tools are listed first.
         is_remote = supervisor.spec.entry.url is not None
@@ -195,8 +196,8 @@ class ServerLists:
 
     async def _finish_opening(self) -> None:
         await self._wait_for_features()
+        self._is_opened = True
         # A start always renews the cache, which expires with age.
-        self._saved = None
         await self._save()
 
     def _on_list_changed(self, name: str) -> None:
@@ -350,26 +351,21 @@ class ServerLists:
     # Results
 
     async def _record(self, name: str, fields: dict[str, Any], problems: list[DiagnosticError]) -> None:
-        listed = replace(self.listed, **fields)
-        if listed != self.listed:
-            self._features.get(name, self.tools).reset_pause()
-        self.listed = listed
+        before = self.listed
+        self.listed = replace(before, **fields)
         self.problems[name] = problems
         self._on_listed(name == "tools")
-        await self._save_if_opened()
-
-    async def _save_if_opened(self) -> None:
-        """The opening saves all lists together, so that the cache never has only some of them."""
-        if self._opening and self._opening.done():
-            await self._save()
+        if self.listed != before:
+            self._features.get(name, self.tools).reset_pause()
+            # The opening saves all lists together, so that the cache never has only some of them.
+            if self._is_opened:
+                await self._save()
 
     async def _save(self) -> None:
         async with self._saving:
-            spec = self._connection[0].spec if self._connection else None
             # While a start is under way, the tools may still be those of an earlier entry.
-            if self._opening and spec and spec.uses_cache and self._saved != self.listed:
-                self._saved = self.listed
-                await self._context.compute(cache.write, spec, self.listed)
+            if self._opening and self._connection and self._connection[0].spec.uses_cache:
+                await self._context.compute(cache.write, self._connection[0].spec, self.listed)
 
 
 def _not_listed(name: str, reason: str) -> DiagnosticError:

@@ -6,7 +6,6 @@ A single task opens and closes the connection, so nothing else can leave it half
 import asyncio
 import math
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
@@ -49,6 +48,9 @@ _UNRESPONSIVE = (
     "It is restarted if it stays silent after that call's timeout.",
 )
 
+Connect = Callable[[AsyncExitStack], Awaitable[Session]]
+"""Opens a session, which closing the stack ends. Raises DiagnosticError, or one of `REQUEST_ERRORS`."""
+
 
 def unsent_because(cause: BaseException, reason: str, advice: str | None = None) -> ToolError:
     """Return the error for a call that was not sent, because a request before it has failed with `cause`."""
@@ -85,18 +87,6 @@ def _diagnose(spec: ServerSpec, error: Exception, stderr: str, *, started: bool)
     return spec.diagnostic("error", code, message, hint or usual)
 
 
-class Connector(ABC):
-    """Connects to one server, as often as it is asked to."""
-
-    @abstractmethod
-    async def connect(self, stack: AsyncExitStack) -> Session:
-        """Open a session, which closing `stack` ends. Raises DiagnosticError, or one of `REQUEST_ERRORS`."""
-
-    def stderr_tail(self) -> str:
-        """Return the last lines of the latest process's stderr, masked. A remote server has none."""
-        return ""
-
-
 @dataclass(eq=False)
 class Supervisor:
     """For the registry's loop only. A call holds it in a `with` block, from before `acquire` until it has its result.
@@ -109,10 +99,11 @@ class Supervisor:
         was_refused: Whether the latest start or listing got HTTP 401 or 403.
         calls: The number of calls that hold the supervisor.
         last_used: The monotonic time at which the latest call ended.
+        stderr_tail: Returns the last lines of the latest process's stderr, masked. Whoever starts a process sets it.
     """
 
     spec: ServerSpec
-    _new_connector: Callable[["Supervisor"], Awaitable[Connector]]
+    _choose_connect: Callable[["Supervisor"], Awaitable[Connect]]
     _runner: LoopRunner
     _on_connected: Callable[["Supervisor", Session], Awaitable[None]] | None
     """The last step of each start."""
@@ -129,10 +120,11 @@ class Supervisor:
         self.was_refused = False
         self.calls = 0
         self.last_used = 0.0
+        self.stderr_tail: Callable[[], str] = lambda: ""
         self.masker = self.spec.masker
         self.credential_masker = self.spec.credential_masker
         self._tokens: deque[str] = deque(maxlen=_REMEMBERED_TOKENS)
-        self._connector: Connector | None = None
+        self._connect: Connect | None = None
         self._session: Session | None = None
         self._task: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
@@ -252,8 +244,7 @@ class Supervisor:
                 failures = 0 if was_stable else failures + 1
                 has_ever_started = has_ever_started or started
                 spec = replace(self.spec, masker=self.masker)
-                stderr = self._connector.stderr_tail() if self._connector else ""
-                diagnostic = _diagnose(spec, error, stderr, started=started)
+                diagnostic = _diagnose(spec, error, self.stderr_tail(), started=started)
                 self._failure = unsent_because(error, diagnostic.message, diagnostic.hint)
                 self._retry_at = time.monotonic() + self._failure.details.get("retry_after", 0)
                 self.was_refused = refuses_credentials(error)
@@ -277,8 +268,8 @@ class Supervisor:
         began = time.monotonic()
         async with AsyncExitStack() as stack:
             async with asyncio.timeout(self.spec.entry.startup_timeout_seconds):
-                self._connector = self._connector or await self._new_connector(self)
-                session = await self._connector.connect(stack)
+                self._connect = self._connect or await self._choose_connect(self)
+                session = await self._connect(stack)
                 if self._on_connected:
                     await self._on_connected(self, session)
             self.last_used = time.monotonic()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mcp_types import ElicitRequestParams, ElicitResult, Request
@@ -16,7 +17,7 @@ from skillrack.sources.mcp.protocol import elicitation, requests, trace
 from skillrack.sources.mcp.protocol.errors import RpcError
 from skillrack.sources.mcp.protocol.versions import MODERN_VERSION
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.supervisor import Connector
+from skillrack.sources.mcp.supervisor import Connect
 from skillrack.sources.mcp.transport_base import ConnectionLostError, MessageHandler, NotSentError, Transport
 from skillrack.support.errors import DiagnosticError, ToolError, sdk_problem
 from skillrack.support.jsondata import JsonObject
@@ -41,34 +42,31 @@ _JSON_OBJECT: TypeAdapter[Any] = TypeAdapter(JsonObject)
 _CURRENT_PARAMS: ContextVar[JsonObject | None] = ContextVar("skillrack_request_params", default=None)
 
 
-class ExternalClientConnector(Connector):
+def connector(client: object, new_session: Callable[[], Session]) -> Connect:
     """A client that is already entered stays the host's to close. For any other, each connection enters a copy.
 
     Raises:
         DiagnosticError: `client` is not an `mcp.Client`.
     """
+    if not isinstance(client, Client):
+        message = f"its entry is a {type(client).__module__}.{type(client).__name__}."
+        raise DiagnosticError("server_invalid", message, "Give an mcp.Client, or a command or a url.")
+    return partial(_connect, client, _is_entered(client), new_session)
 
-    def __init__(self, client: object, new_session: Callable[[], Session]) -> None:
-        if not isinstance(client, Client):
-            message = f"its entry is a {type(client).__module__}.{type(client).__name__}."
-            raise DiagnosticError("server_invalid", message, "Give an mcp.Client, or a command or a url.")
-        self._client = client
-        self._new_session = new_session
-        self._entered = _is_entered(client)
 
-    async def connect(self, stack: AsyncExitStack) -> Session:
-        session = self._new_session()
-        transport = _ClientTransport(self._client, session)
-        stack.push_async_callback(transport.stop)
-        if not self._entered:
-            await transport.enter_copy()
-        client = transport.client
-        if not _is_entered(client):
-            raise ConnectionLostError(_CLOSED_BY_HOST)
-        result = {"capabilities": _to_json(client.server_capabilities), "instructions": client.instructions}
-        version = client.protocol_version
-        await session.attach(transport, ServerInfo(version, result, modern=version == MODERN_VERSION))
-        return session
+async def _connect(client: Client, entered: bool, new_session: Callable[[], Session], stack: AsyncExitStack) -> Session:
+    session = new_session()
+    transport = _ClientTransport(client, session)
+    stack.push_async_callback(transport.stop)
+    if not entered:
+        await transport.enter_copy()
+    client = transport.client
+    if not _is_entered(client):
+        raise ConnectionLostError(_CLOSED_BY_HOST)
+    result = {"capabilities": _to_json(client.server_capabilities), "instructions": client.instructions}
+    version = client.protocol_version
+    await session.attach(transport, ServerInfo(version, result, modern=version == MODERN_VERSION))
+    return session
 
 
 def _is_entered(client: Client) -> bool:

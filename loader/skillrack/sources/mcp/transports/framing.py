@@ -114,30 +114,20 @@ class Framer:
             self._reject(_find_id(line), HOST_LIMIT.too_many_values)
             return
         text = jsonrpc.repair_unicode(line).strip(string.whitespace)
-        messages = []
         position = 0
         for _ in range(_MAX_PARSE_ATTEMPTS):
-            start = _MESSAGE_START_IN_TEXT.search(text, position)
-            if start is None:
-                break
-            after_text = after_text or bool(text[position : start.start()].strip(string.whitespace))
+            if not (start := _MESSAGE_START_IN_TEXT.search(text, position)):
+                return
             try:
                 message, position = jsonrpc.lenient_decoder.raw_decode(text, start.start())
             except json.JSONDecodeError:
                 position = start.end()
-                after_text = True
                 continue
             except (RecursionError, ValueError) as error:
                 self._reject(_find_id(line), jsonrpc.describe_limit(error))
-                break
-            if "jsonrpc" not in message:
-                after_text = True
-            elif not after_text or position == len(text):
-                messages.append(message)
-        # Text after a message counts too, because a log line may start with what a caller sent.
-        has_text = after_text or position < len(text)
-        for message in messages:
-            if not has_text or message.get("method") in _ALLOWED_BESIDE_TEXT:
+                return
+            is_at_edge = position == len(text) or (start.start() == 0 and not after_text)
+            if is_at_edge and "jsonrpc" in message and message.get("method") in _ALLOWED_BESIDE_TEXT:
                 self._on_message(message)
 
     def _reject(self, id: re.Match[bytes] | None, reason: str) -> None:

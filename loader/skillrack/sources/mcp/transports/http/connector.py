@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 
 from skillrack.sources.mcp.session import Session
-from skillrack.sources.mcp.supervisor import Connector
 from skillrack.sources.mcp.transport_base import REQUEST_ERRORS, asks_to_wait, refuses_credentials
 from skillrack.sources.mcp.transports.http.endpoint import Endpoint
 from skillrack.sources.mcp.transports.http.sse import SseTransport
@@ -17,37 +15,32 @@ _PROBE_SECONDS = 10.0
 _NOT_STREAMABLE = (400, 404, 405)
 
 
-@dataclass
-class HttpConnector(Connector):
-    """The Connector for a URL."""
-
-    _endpoint: Endpoint
-    _new_session: Callable[[], Session]
-
-    async def connect(self, stack: AsyncExitStack) -> Session:
-        await self._endpoint.open(stack)
-        stated = self._endpoint.spec.entry.transport
-        if stated == "sse":
-            return await self._open_sse(stack)
-        session = self._new_session()
-        transport = StreamableHttpTransport(session, self._endpoint)
-        stack.push_async_callback(transport.close)
+async def connect(endpoint: Endpoint, new_session: Callable[[], Session], stack: AsyncExitStack) -> Session:
+    """With the first two arguments, this implements `Connect`."""
+    await endpoint.open(stack)
+    stated = endpoint.spec.entry.transport
+    if stated == "sse":
+        return await _connect_sse(endpoint, new_session, stack)
+    session = new_session()
+    transport = StreamableHttpTransport(session, endpoint)
+    stack.push_async_callback(transport.close)
+    try:
+        await session.open(transport, probe_seconds=_PROBE_SECONDS)
+    except REQUEST_ERRORS as refusal:
+        if stated or transport.last_status not in _NOT_STREAMABLE:
+            raise
         try:
-            await session.open(transport, probe_seconds=_PROBE_SECONDS)
-        except REQUEST_ERRORS as refusal:
-            if stated or transport.last_status not in _NOT_STREAMABLE:
-                raise
-            try:
-                return await self._open_sse(stack)
-            except REQUEST_ERRORS as error:
-                # The first error is the better explanation, unless the second one is about credentials or a delay.
-                raise error if refuses_credentials(error) or asks_to_wait(error) else refusal from None
-        return session
+            return await _connect_sse(endpoint, new_session, stack)
+        except REQUEST_ERRORS as error:
+            # The first error is the better explanation, unless the second one is about credentials or a delay.
+            raise error if refuses_credentials(error) or asks_to_wait(error) else refusal from None
+    return session
 
-    async def _open_sse(self, stack: AsyncExitStack) -> Session:
-        session = self._new_session()
-        transport = SseTransport(session, self._endpoint)
-        stack.push_async_callback(transport.close)
-        await transport.start()
-        await session.open(transport, probe_seconds=None)
-        return session
+
+async def _connect_sse(endpoint: Endpoint, new_session: Callable[[], Session], stack: AsyncExitStack) -> Session:
+    session = new_session()
+    transport = SseTransport(session, endpoint)
+    stack.push_async_callback(transport.close)
+    await transport.start()
+    await session.open(transport, probe_seconds=None)
+    return session
