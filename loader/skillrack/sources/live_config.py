@@ -101,7 +101,7 @@ class LiveConfig:
         self._hide_secret_files([file])
         server = self._added[id] = file.servers[id]
         self._context.writer.set_credentials((self, id), server.credential_masker.values)
-        self._apply()
+        self._apply(id)
         return await self._servers.wait_opened(id)
 
     async def remove_server(self, id: str) -> None:
@@ -110,7 +110,7 @@ class LiveConfig:
             hint = "Edit the config, or use stop_server." if id in self._accepted.servers else "See servers()."
             raise ValueError(f'No server "{id}" was added with add_server. {hint}')
         self._context.writer.set_credentials((self, id), ())
-        self._apply()
+        self._apply(id)
         await self._servers.wait_stopped(id)
 
     def _hide_secret_files(self, files: Sequence[File]) -> None:
@@ -118,8 +118,11 @@ class LiveConfig:
         globs = [escape_glob(os.path.abspath(path)) for file in files for path in file.secret_files]
         self._state.secret_globs = tuple(dict.fromkeys([*self._state.secret_globs, *globs]))
 
-    def _apply(self) -> None:
-        """Put the accepted config and the added servers in force, under the restrictions of an edit that waits."""
+    def _apply(self, only: str | None = None) -> None:
+        """Put the accepted config and the added servers in force, under the restrictions of an edit that waits.
+
+        If `only` one server has changed, the others are not visited, so that adding many servers stays fast.
+        """
         versions = [self._accepted, self._latest] if self._pending else [self._accepted]
         configs = [with_added(config, self._added) for config in versions]
         self._hide_secret_files(self._latest.files)
@@ -130,12 +133,16 @@ class LiveConfig:
         if (pins := [each for config in configs for each in config.pins if each]) != self._pins:
             self._pins = pins
             self._servers.pin(pins)
-        specs = {id: [server] for id, server in configs[0].servers.items()}
-        if self._pending:
+
+        def specs(id: str) -> list[ServerSpec]:
+            found = [config.servers[id] for config in configs] if id in configs[0].servers else []
             # A server's first spec is the one that runs, so an edit that disables an added server applies at once.
-            edited = configs[1].servers
-            specs = {id: sorted([*each, edited[id]], key=lambda spec: spec.usable) for id, each in specs.items()}
-        self._servers.configure(specs)
+            return sorted(found, key=lambda spec: spec.usable)
+
+        if only is None:
+            self._servers.configure({id: specs(id) for id in configs[0].servers})
+        else:
+            self._servers.update({only: specs(only)})
         self._restrict_tenants([each for config in versions for each in config.client_rules if each.rules])
 
     def _grants(self, new: Config, *, for_approver: bool) -> list[str]:

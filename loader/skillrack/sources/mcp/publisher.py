@@ -112,6 +112,7 @@ class Publisher:
     def _build_tools(self, definitions: Mapping[str, Any]) -> dict[str, ServerTool]:
         settings = self._settings
         common = self._common_fields(settings)
+        run = self.caller.run
         tools = {}
         for name, definition in definitions.items():
             kept = self._kept_hints.get(name)
@@ -121,7 +122,7 @@ class Publisher:
                 continue
             hinted = definition | {"annotations": kept.annotations} if kept else definition
             if tool := to_tool(self._server_id, hinted, settings.entries):
-                binding = ToolBinding(tool, partial(self.caller.run, tool, settings.requester.location), **common)
+                binding = ToolBinding(tool, partial(run, tool, settings.requester.location), **common)
                 # `tool.destructive` is checked too, because the config's annotations override the server's.
                 if kept and kept.turned_destructive and tool.destructive:
                     binding = binding.with_server(auto_approvable=False)

@@ -51,22 +51,26 @@ class ServerSource(Source):
         return self._servers[id].publisher.features_left_out if id in self._servers else None
 
     def configure(self, wanted: Mapping[str, Sequence[ServerSpec]]) -> None:
-        """Run the first of each server's specs, under the restrictions of all. Only changed servers restart."""
-        before = self._servers
-        now = {}
-        for id, specs in wanted.items():
-            server = before.get(id)
-            if server is None:
+        """Have exactly these servers, in this order."""
+        self.update({id: () for id in self._servers if id not in wanted} | dict(wanted))
+        self._servers = {id: self._servers[id] for id in wanted}
+
+    def update(self, changes: Mapping[str, Sequence[ServerSpec]]) -> None:
+        """Run the first of each server's specs under the restrictions of all, or remove a server that has none."""
+        # Other threads read `_servers`, so it is replaced and never changed.
+        servers = dict(self._servers)
+        for id, specs in changes.items():
+            if not specs:
+                self._stopping[id] = servers.pop(id)
+                self._stopping[id].remove()
+                continue
+            if id not in servers:
                 # A server that is added again is reused, so that its new process waits for the old one to exit.
-                server = self._stopping.pop(id, None) or MultiUserServer(specs[0], self._context)
-                server.pin(self._pins)
-            now[id] = server
-            if not server.has_specs(specs) and server.configure(specs):
-                self._track(server.open(lazy=self._lazy))
-        self._servers = now
-        for id in before.keys() - now.keys():
-            before[id].remove()
-            self._stopping[id] = before[id]
+                servers[id] = self._stopping.pop(id, None) or MultiUserServer(specs[0], self._context)
+                servers[id].pin(self._pins)
+            if not servers[id].has_specs(specs) and servers[id].configure(specs):
+                self._track(servers[id].open(lazy=self._lazy))
+        self._servers = servers
         self._stopping = {id: server for id, server in self._stopping.items() if server.connections.retiring}
 
     async def wait_ready(self) -> None:
