@@ -108,7 +108,7 @@ class RegistryState:
         return next((source for source in self.sources if isinstance(source, kind)), None)
 
     def reserve_names(self, server_ids: Iterable[str]) -> None:
-        self.reserved_prefixes = tuple(Identity("mcp", id, "").preferred_name for id in server_ids)
+        self.reserved_prefixes = tuple(map(_name_prefix, server_ids))
 
     def _emit(self, event: Event) -> None:
         self.subscribers.deliver_soon(self.runner, event)
@@ -129,3 +129,9 @@ class TenantState:
         self.id = id
         self.subscribers = Subscribers()
         self.catalog = Catalog(lambda event: self.subscribers.deliver_soon(registry.runner, event), from_tenant=True)
+
+
+@lru_cache(4096)
+def _name_prefix(server_id: str) -> str:
+    """This is cached, because each `add_server` reserves the names of all servers again."""
+    return Identity("mcp", server_id, "").preferred_name

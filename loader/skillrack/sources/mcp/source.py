@@ -66,7 +66,8 @@ class ServerSource(Source):
                 continue
             if id not in servers:
                 # A server that is added again is reused, so that its new process waits for the old one to exit.
-                servers[id] = self._stopping.pop(id, None) or MultiUserServer(specs[0], self._context)
+                stopping = self._stopping.pop(id, None)
+                servers[id] = stopping or MultiUserServer(specs[0], self._context)
                 servers[id].pin(self._pins)
             if not servers[id].has_specs(specs) and servers[id].configure(specs):
                 self._track(servers[id].open(lazy=self._lazy))
