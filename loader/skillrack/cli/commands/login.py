@@ -30,8 +30,7 @@ async def login(
       skillrack login linear --forget
     """
     spec = _find(server, setup)
-    threads = ThreadPool()
-    oauth = OAuth(OAuthClient(spec, ConnectionPool(threads), threads))
+    oauth = OAuth(OAuthClient(spec, ConnectionPool(ThreadPool())))
     try:
         if forget:
             await oauth.logout()

@@ -15,7 +15,7 @@ from skillrack.sources.config.load import Config
 from skillrack.sources.config.schema import ServerEntry
 from skillrack.sources.config.secrets import KNOWN_FORMAT, SECRET_NAME, secrets
 from skillrack.sources.config.spec import ServerSpec
-from skillrack.sources.mcp import cache, features, launch
+from skillrack.sources.mcp import cache, launch
 from skillrack.support import limits
 from skillrack.support.errors import Diagnostic, DiagnosticError
 from skillrack.support.text import did_you_mean, shorten
@@ -69,13 +69,13 @@ def _check_command(spec: ServerSpec) -> Iterator[Diagnostic]:
 
 def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
     # The server has just written its cache, which, unlike the registry, also has what tool_filter excludes.
-    definitions = cache.read(spec.launch_digest)
-    if definitions is None:
+    listed = cache.read(spec)
+    if listed is None or listed.tools is None:
         return
     own = {
         alias: each["inputSchema"]
-        for each in definitions
-        for alias in (each["name"], strip_server_prefix(spec.id, each["name"]))
+        for name, each in listed.tools.items()
+        for alias in (name, strip_server_prefix(spec.id, name))
     }
     entry = spec.entry
     rules = [parse_rule(text) for text in entry.auto_approve]
@@ -86,9 +86,8 @@ def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
             yield spec.diagnostic("warning", "policy_unmatched", message, hint)
     exact = {"auto_approve": tuple(rule.tools for rule in rules), "annotations": tuple(entry.annotations)}
     unmatched = [(key, name) for key, names in exact.items() for name in names if name not in own]
-    others = features.read_cache(spec.launch_digest) or features.Features()
-    reader = [resource_reader(spec.id).name] if others.has_resources else []
-    filtered = {*own, *others.prompts, *others.skills, *reader}
+    reader = [resource_reader(spec.id).name] if listed.has_resources else []
+    filtered = {*own, *listed.prompts, *listed.skills, *reader}
     for glob in (*entry.tool_filter.allow, *entry.tool_filter.deny):
         if glob not in filtered and not any(fnmatchcase(name, glob) for name in filtered):
             unmatched.append(("tool_filter", glob))

@@ -304,7 +304,7 @@ class MultiUserServer(Server, UserSource):
 
         state = self._context.state
         store = login_store(None if isinstance(state.store.backend, MemoryStore) else state.store, state.secret or "")
-        return OAuthClient(spec, self._context.pool(spec), state.runner.threads, store)
+        return OAuthClient(spec, self._context.pool(spec), store)
 
     @contextmanager
     def _masked_errors(self) -> Iterator[None]:

@@ -87,7 +87,7 @@ class Endpoint:
         has_login = self._oauth is None and self._login_folder and os.access(self._login_folder, os.F_OK)
         if self._oauth is None and (self.spec.entry.auth or has_login):
             module = await self._pool.threads.run(import_module, f"{__package__}.oauth")
-            self._oauth = self._oauth or module.OAuth(module.OAuthClient(self.spec, self._pool, self._pool.threads))
+            self._oauth = self._oauth or module.OAuth(module.OAuthClient(self.spec, self._pool))
         if self._oauth:
             response = await self._oauth.send(send_with_token)
         else:

@@ -25,7 +25,6 @@ from skillrack.support import jsondata, limits
 from skillrack.support.errors import DiagnosticError, sdk_problem
 from skillrack.support.files import read_bounded, write_private
 from skillrack.support.text import Masker
-from skillrack.support.threads import ThreadPool
 
 if problem := sdk_problem("OAuth"):
     raise DiagnosticError("server_sdk_too_old", *problem)
@@ -54,7 +53,6 @@ class OAuthClient:
 
     spec: ServerSpec
     _pool: ConnectionPool
-    _threads: ThreadPool
     _store: sdk.OAuthStore | None = None
     """Keeps the logins of a host's users."""
     _app: sdk.OAuthApp | None = None
@@ -160,12 +158,12 @@ class OAuthClient:
             return await self._discover_issuer()
         path = login_folder(self.spec).parent / f"issuer-{jsondata.digest([self.url, client.client_id])[:32]}"
         try:
-            return (await self._threads.run(read_bounded, path, _MAX_ISSUER_BYTES))[0].decode()
+            return (await self._pool.threads.run(read_bounded, path, _MAX_ISSUER_BYTES))[0].decode()
         except FileNotFoundError:
             issuer = await self._discover_issuer()
             if len(issuer.encode()) > _MAX_ISSUER_BYTES:
                 raise ValueError("the server names an issuer that is too long") from None
-            await self._threads.run(write_private, path, issuer)
+            await self._pool.threads.run(write_private, path, issuer)
             return issuer
 
     async def _discover_issuer(self) -> str:
