@@ -1,21 +1,22 @@
-"""A server's definitions: checking what it lists, and making a Tool of one under the server's entry.
+"""Checking what a server lists: its tools, instructions, prompts and skills.
 
 Definitions are checked one by one, so that only a bad one is left out.
 """
 
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
+from urllib.parse import unquote
 
 from skillrack.core.schema.references import References
 from skillrack.core.schema.repair import repair_schema
-from skillrack.model.tool import Identity, Tool, annotation_fields, strip_server_prefix
-from skillrack.sources.config.schema import ServerEntry
 from skillrack.sources.mcp.listing import REPORT_TO_AUTHOR
 from skillrack.sources.mcp.protocol import metadata
 from skillrack.sources.mcp.protocol.headers import find_param_headers
+from skillrack.sources.skill_files import SKILL_FILE
 from skillrack.support import jsondata, limits
 from skillrack.support.errors import DiagnosticError
 from skillrack.support.jsondata import JsonObject
@@ -25,7 +26,10 @@ MAX_INSTRUCTIONS_CHARS = 100_000
 """Real instructions are a few thousand characters. This bounds what is kept and cached for each server."""
 _INVISIBLE_TEXT = "server_invisible_text", "had invisible Unicode tag characters, which were removed"
 _MAX_PROBLEMS = 20
-_DESTRUCTIVE_HINTS = ("destructiveHint", "requires_approval")
+# The Skills extension's own limits for one skill.
+_MAX_SKILL_FILES = 512
+_MAX_SKILL_BYTES = 16 * limits.MIB
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _SCHEMA_ANNOTATIONS = ("title", "description", "examples", "$comment")
 _FIELDS = {"name": str, "title": str, "description": str, "annotations": dict, "execution": dict, "_meta": dict}
 _PROMPT_FIELDS = {"name": str, "title": str, "description": str, "_meta": dict}
@@ -85,7 +89,7 @@ def check_tools(
     return usable, _check_each([raw for raw in listed if not _is_app_only(raw)], "tool", "server_bad_tool", check)
 
 
-def check_features(
+def _check_features(
     listed: list[Any], noun: str, extract: Callable[[JsonObject], JsonObject], masker: Masker
 ) -> tuple[list[JsonObject], list[DiagnosticError]]:
     """Like `check_tools`, for prompts or skills. `extract` returns the part that is used, or raises ValueError."""
@@ -108,7 +112,7 @@ def check_instructions(raw: Any, masker: Masker) -> tuple[str | None, list[Diagn
 
 def check_prompts(listed: list[object], masker: Masker) -> tuple[Definitions, list[DiagnosticError]]:
     """Return the usable prompts by name, and the problems with any of the listed ones. The first of a name is used."""
-    usable, problems = check_features(listed, "prompt", _check_prompt, masker)
+    usable, problems = _check_features(listed, "prompt", _check_prompt, masker)
     return {definition["name"]: definition for definition in reversed(usable)}, problems
 
 
@@ -121,6 +125,61 @@ def _check_prompt(raw: JsonObject) -> JsonObject:
     if not isinstance(listed, list) or sum("name" in each for each in arguments) != len(listed):
         raise ValueError('its "arguments" is not a list of objects with names')
     return definition | {"arguments": arguments, "icons": metadata.icons(raw.get("icons"))}
+
+
+def check_skills(listed: list[Any], masker: Masker) -> tuple[Definitions, list[DiagnosticError]]:
+    """Return the usable entries by name, and the problems with any of the listed ones.
+
+    Skills that share a name are all named by the path of their folder instead, so that none replaces another.
+    """
+    usable, problems = _check_features(listed, "skill", _check_skill, masker)
+    entries = {entry["uri"]: entry for entry in usable}.values()
+    counts = Counter(entry["frontmatter"]["name"] for entry in entries)
+    by_name = {}
+    for entry in entries:
+        name = entry["frontmatter"]["name"]
+        by_name[name if counts[name] == 1 else _skill_folder(entry).removeprefix("skill://").rstrip("/")] = entry
+    return by_name, problems
+
+
+def _check_skill(raw: JsonObject) -> JsonObject:
+    # Imported here because few servers have skills, and they need a YAML parser.
+    from skillrack.sources.skills.skill import hidden_from
+
+    match raw:
+        case {"resources": "dynamic"}:
+            raise ValueError("its files have no digests, so they cannot be checked")
+        case {"uri": str(uri), "frontmatter": {"name": str(name), "description": str()}, "resources": list(files)} if (
+            name and uri.endswith(f"/{SKILL_FILE}")
+        ):
+            entry = {"uri": uri, "frontmatter": raw["frontmatter"]}
+        case _:
+            raise ValueError("it lacks the URI of a SKILL.md, a name, a description or a list of files")
+    if len(files) > _MAX_SKILL_FILES:
+        raise ValueError(f"it is past the limit of {_MAX_SKILL_FILES} files")
+    checked = [_check_skill_file(file, _skill_folder(entry)) for file in files]
+    if sum(file["size"] for file in checked) > _MAX_SKILL_BYTES:
+        raise ValueError(f"it is past the limit of {limits.format_size(_MAX_SKILL_BYTES)}")
+    if all(file["uri"] != uri for file in checked):
+        raise ValueError("its list of files lacks SKILL.md")
+    try:
+        hidden_from(raw["frontmatter"], [])
+    except DiagnosticError as error:
+        raise ValueError(error.message.rstrip(".")) from None
+    return entry | {"resources": checked}
+
+
+def _check_skill_file(raw: Any, folder: str) -> JsonObject:
+    match raw:
+        case {"uri": str(uri), "digest": str(digest), "size": int(size)} if _DIGEST.fullmatch(digest) and size >= 0:
+            if not uri.startswith(folder) or ".." in unquote(uri.removeprefix(folder)).split("/"):
+                raise ValueError(f"the file {shorten(uri)!r} is outside its folder")
+            return {"uri": uri, "digest": digest, "size": size}
+    raise ValueError("one of its files lacks a URI, a SHA-256 digest or a size")
+
+
+def _skill_folder(entry: JsonObject) -> str:
+    return str(entry["uri"]).removesuffix(SKILL_FILE)
 
 
 def _problem(label: str, warning: _Warning) -> DiagnosticError:
@@ -223,73 +282,3 @@ def _without_credentials(definition: JsonObject, masker: Masker) -> JsonObject:
             part.update({name: masker.data(part[name]) for name in _SCHEMA_ANNOTATIONS if name in part})
     texts = ("title", "description", "annotations", "_meta")
     return masked | {key: masker.data(masked[key]) for key in texts if key in masked}
-
-
-def to_tool(id: str, definition: JsonObject, entries: Sequence[ServerEntry]) -> Tool | None:
-    """Return the tool of server `id` under the strictest of its `entries`, or None if one filters it out."""
-    name = definition["name"]
-    names = (name, strip_server_prefix(id, name))
-    if not all(passes_filter(id, name, entry) for entry in entries):
-        return None
-    annotations, *others = (_annotations(definition.get("annotations", {}), names, entry) for entry in entries)
-    for other in others:
-        annotations = _stricter(annotations, other)
-    title = definition.get("title") or annotations.get("title")
-    version = definition.get("_meta", {}).get("version")
-    return Tool(
-        name=Identity("mcp", id, name).preferred_name,
-        title=title if isinstance(title, str) else names[1],
-        kind="mcp",
-        description=definition.get("description", ""),
-        input_schema=definition["inputSchema"],
-        output_schema=definition.get("outputSchema"),
-        version=version if isinstance(version, str) else None,
-        server=id,
-        original_name=name,
-        meta=definition.get("_meta", {}),
-        icons=tuple(definition.get("icons", ())),
-        **annotation_fields(annotations),
-    )
-
-
-def read_only_tool(identity: Identity, title: str, description: str, schema: JsonObject, **hints: bool) -> Tool:
-    """Return the Tool for a server's prompt, skill or resource reader."""
-    return Tool(
-        name=identity.preferred_name,
-        title=title,
-        kind="mcp" if identity.kind == "resources" else identity.kind,
-        description=description,
-        input_schema=schema,
-        server=identity.server,
-        original_name=identity.name,
-        **annotation_fields({"readOnlyHint": True} | hints),
-    )
-
-
-def passes_filter(server_id: str, name: str, entry: ServerEntry) -> bool:
-    """Whether the entry's `tool_filter` leaves what the server calls `name`."""
-    allow = entry.tool_filter.allow
-    deny = entry.tool_filter.deny
-    if not allow and not deny:
-        return True
-    names = (name, strip_server_prefix(server_id, name))
-    return not _matches(names, deny) and (not allow or _matches(names, allow))
-
-
-def _matches(names: tuple[str, str], globs: tuple[str, ...]) -> bool:
-    return any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
-
-
-def _annotations(from_server: JsonObject, names: tuple[str, str], entry: ServerEntry) -> JsonObject:
-    configured = entry.annotations.get(names[0]) or entry.annotations.get(names[1])
-    if configured is None:
-        return from_server
-    # The config overrides the server, so the server's own hints must not make the tool destructive again.
-    if configured.readOnlyHint or configured.destructiveHint is False:
-        from_server = {key: value for key, value in from_server.items() if key not in _DESTRUCTIVE_HINTS}
-    return from_server | configured.model_dump(exclude_none=True)
-
-
-def _stricter(one: JsonObject, other: JsonObject) -> JsonObject:
-    both = {key: value for key, value in one.items() if other.get(key) == value}
-    return both | {key: True for key in _DESTRUCTIVE_HINTS if one.get(key) or other.get(key)}

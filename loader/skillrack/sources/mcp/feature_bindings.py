@@ -9,10 +9,10 @@ from skillrack.model.binding import Invocation, ToolBinding
 from skillrack.model.result import Result
 from skillrack.model.tool import Identity, object_schema
 from skillrack.sources.mcp import listing
-from skillrack.sources.mcp.definitions import read_only_tool
 from skillrack.sources.mcp.protocol import metadata
 from skillrack.sources.mcp.requester import Requester, name_reader_in_links
 from skillrack.sources.mcp.results import block_json, parse_blocks, result_meta
+from skillrack.sources.mcp.tools import read_only_tool
 from skillrack.support.errors import DiagnosticError, ToolError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import remove_tag_characters

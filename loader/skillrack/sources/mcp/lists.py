@@ -21,7 +21,6 @@ from skillrack.sources.mcp.supervisor import Supervisor, unsent_because
 from skillrack.sources.mcp.transport_base import ConnectionLostError, NotSentError, refuses_credentials
 from skillrack.support.errors import DiagnosticError, ToolError, mask_error
 from skillrack.support.loop import run_on
-from skillrack.support.text import Masker
 
 MAX_ATTEMPTS = 5
 """A call that was never sent is harmless to send again, but a server that keeps exiting must not hold it for ever."""
@@ -344,7 +343,7 @@ class ServerLists:
         fetched = await listing.fetch(session.request, f"{name}/list", name, from_tenant=supervisor.spec.from_tenant)
         if not fetched.items:
             return {name: {}}, fetched.problems
-        check = definitions.check_prompts if name == "prompts" else _check_skills
+        check = definitions.check_prompts if name == "prompts" else definitions.check_skills
         usable, problems = await self._context.compute(check, fetched.items, supervisor.credential_masker)
         return {name: usable}, fetched.problems + problems
 
@@ -371,10 +370,3 @@ class ServerLists:
 def _not_listed(name: str, reason: str) -> DiagnosticError:
     message = f"its {name} could not be listed ({reason})."
     return DiagnosticError("server_bad_listing", message, "Its tools work. registry.reload() asks again.")
-
-
-def _check_skills(listed: list[Any], masker: Masker) -> tuple[Definitions, list[DiagnosticError]]:
-    # Imported here, in a thread, because few servers have skills and they need a YAML parser.
-    from skillrack.sources.mcp import skills
-
-    return skills.check_all(listed, masker)

@@ -11,12 +11,13 @@ from skillrack.sources.config.schema import ServerEntry
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp import feature_bindings, hints, listing
 from skillrack.sources.mcp.connections import user_values
-from skillrack.sources.mcp.definitions import Definitions, Listed, passes_filter, to_tool
+from skillrack.sources.mcp.definitions import Definitions, Listed
 from skillrack.sources.mcp.hints import HintHistory, KeptHints
 from skillrack.sources.mcp.lists import ServerLists
 from skillrack.sources.mcp.pin_filter import PinFilter
 from skillrack.sources.mcp.requester import Requester
 from skillrack.sources.mcp.tool_calls import ServerTool, ToolCaller
+from skillrack.sources.mcp.tools import passes_filter, to_tool
 from skillrack.support.errors import DiagnosticError
 from skillrack.support.text import shorten
 

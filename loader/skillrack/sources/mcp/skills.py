@@ -1,8 +1,6 @@
 """A server's skills (the Skills extension). A file is fetched when needed, and used only if its digest matches."""
 
 import base64
-import re
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -13,75 +11,17 @@ from skillrack.model.binding import Invocation, SkillPart, ToolBinding
 from skillrack.model.result import Result
 from skillrack.model.tool import Identity, object_schema
 from skillrack.sources import skill_files
-from skillrack.sources.mcp import definitions
 from skillrack.sources.mcp.protocol import metadata
 from skillrack.sources.mcp.requester import Requester
+from skillrack.sources.mcp.tools import read_only_tool
 from skillrack.sources.skill_files import SKILL_FILE
 from skillrack.sources.skills import header
 from skillrack.sources.skills.skill import hidden_from
-from skillrack.support import jsondata, limits
+from skillrack.support import jsondata
 from skillrack.support.errors import DiagnosticError, ToolError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import Masker, did_you_mean, remove_tag_characters, shorten
 from skillrack.support.yaml import json_scalar
-
-# The extension's own limits for one skill.
-MAX_FILES = 512
-MAX_BYTES = 16 * limits.MIB
-
-_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
-
-
-def check_all(listed: list[Any], masker: Masker) -> tuple[dict[str, JsonObject], list[DiagnosticError]]:
-    """Return the usable entries by name, and the problems with any of the listed ones.
-
-    Skills that share a name are all named by the path of their folder instead, so that none replaces another.
-    """
-    usable, problems = definitions.check_features(listed, "skill", _check, masker)
-    entries = {entry["uri"]: entry for entry in usable}.values()
-    counts = Counter(entry["frontmatter"]["name"] for entry in entries)
-    by_name = {}
-    for entry in entries:
-        name = entry["frontmatter"]["name"]
-        by_name[name if counts[name] == 1 else _folder(entry).removeprefix("skill://").rstrip("/")] = entry
-    return by_name, problems
-
-
-def _check(raw: JsonObject) -> JsonObject:
-    match raw:
-        case {"resources": "dynamic"}:
-            raise ValueError("its files have no digests, so they cannot be checked")
-        case {"uri": str(uri), "frontmatter": {"name": str(name), "description": str()}, "resources": list(files)} if (
-            name and uri.endswith(f"/{SKILL_FILE}")
-        ):
-            entry = {"uri": uri, "frontmatter": raw["frontmatter"]}
-        case _:
-            raise ValueError("it lacks the URI of a SKILL.md, a name, a description or a list of files")
-    if len(files) > MAX_FILES:
-        raise ValueError(f"it is past the limit of {MAX_FILES} files")
-    checked = [_check_file(file, _folder(entry)) for file in files]
-    if sum(file["size"] for file in checked) > MAX_BYTES:
-        raise ValueError(f"it is past the limit of {limits.format_size(MAX_BYTES)}")
-    if all(file["uri"] != uri for file in checked):
-        raise ValueError("its list of files lacks SKILL.md")
-    try:
-        hidden_from(raw["frontmatter"], [])
-    except DiagnosticError as error:
-        raise ValueError(error.message.rstrip(".")) from None
-    return entry | {"resources": checked}
-
-
-def _check_file(raw: Any, folder: str) -> JsonObject:
-    match raw:
-        case {"uri": str(uri), "digest": str(digest), "size": int(size)} if _DIGEST.fullmatch(digest) and size >= 0:
-            if not uri.startswith(folder) or ".." in unquote(uri.removeprefix(folder)).split("/"):
-                raise ValueError(f"the file {shorten(uri)!r} is outside its folder")
-            return {"uri": uri, "digest": digest, "size": size}
-    raise ValueError("one of its files lacks a URI, a SHA-256 digest or a size")
-
-
-def _folder(entry: JsonObject) -> str:
-    return str(entry["uri"]).removesuffix(SKILL_FILE)
 
 
 @dataclass(eq=False)
@@ -94,13 +34,13 @@ class RemoteSkill:
 
     def __post_init__(self) -> None:
         self.frontmatter: JsonObject = self._entry["frontmatter"]
-        folder = _folder(self._entry)
+        folder = self._entry["uri"].removesuffix(SKILL_FILE)
         self.files = {unquote(file["uri"].removeprefix(folder)): file for file in self._entry["resources"]}
 
     def binding(self) -> ToolBinding:
         """Return the skill's binding. Its fingerprint covers the digests, and so the text."""
         texts = self.frontmatter["name"], self.frontmatter["description"]
-        tool = definitions.read_only_tool(self._identity, *texts, object_schema({}, []), idempotentHint=True)
+        tool = read_only_tool(self._identity, *texts, object_schema({}, []), idempotentHint=True)
         # A server must not be able to grant tools in a host or client that reads this key.
         tool = replace(tool, meta={key: value for key, value in self.frontmatter.items() if key != "allowed-tools"})
         digests = sorted((file["uri"], file["digest"]) for file in self.files.values())
