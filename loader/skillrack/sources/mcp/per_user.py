@@ -24,6 +24,7 @@ from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.server import Server
 from skillrack.sources.mcp.transports.http.logins import login_required
 from skillrack.support.errors import Diagnostic, DiagnosticError, ToolError, mask_error, sdk_problem
+from skillrack.support.limits import secret_problem
 
 if TYPE_CHECKING:
     from skillrack.sources.mcp.transports.http.oauth import OAuth
@@ -35,7 +36,6 @@ MAX_LISTS = 500
 _IDLE_SECONDS = 30.0
 # `logins()` comes before a listing of all tools, which one slow server must not hold up for long.
 _LOGINS_SECONDS = 10.0
-_MIN_SECRET_LENGTH = 32
 
 _Key = tuple[UserKey, tuple[tuple[str, str], ...]]
 """The user, and the values for their `user_headers`."""
@@ -325,8 +325,8 @@ def _why_logins_cannot_be_kept(store: Store, secret: str | None) -> DiagnosticEr
     if getattr(type(store), "compare_and_set", Store.compare_and_set) is Store.compare_and_set:
         message = f"the store cannot keep its users' logins: {type(store).__name__} lacks compare_and_set."
         return DiagnosticError("server_invalid", message, "Add that method of skillrack.extend.Store.")
-    if len(secret or "") < _MIN_SECRET_LENGTH:
-        message = f"its users' logins need a secret of {_MIN_SECRET_LENGTH} characters or more in a shared store."
+    if too_short := secret_problem(secret or ""):
+        message = f"its users' logins cannot be kept in a shared store. {too_short}"
         hint = "Give every worker the same SKILLRACK_SECRET, or Registry(secret=)."
         return DiagnosticError("server_invalid", message, hint)
     return None
