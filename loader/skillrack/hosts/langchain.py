@@ -119,7 +119,9 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
     def _with_tools(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         taken = _agent_tool_names(request)
         added = [_declaration(tool) for tool in self._tools.tools(taken=taken) if tool.name not in taken]
-        messages = _messages_for_model(request.model, request.messages, taken)
+        messages = request.messages
+        if not _accepts_images_from_tools(request.model, _latest_reply(messages).response_metadata):
+            messages = [_without_images(each, taken) for each in messages]
         return request.override(tools=[*request.tools, *added], messages=messages)
 
     async def _record_pending(
@@ -165,15 +167,14 @@ class Skillrack(AgentMiddleware[_State, Any, Any]):
         call = request.tool_call
         id = str(call["id"])
         reply = _latest_reply(request.state["messages"])
+        run_id = _run_id(reply)
         pending = _pending(request)
         if not_run := _reason_not_to_run(reply, id) or _rejection(pending):
-            self._tools.skip(id, run_id=_run_id(reply))
+            self._tools.skip(id, run_id=run_id)
             output = Output.error(not_run)
         else:
             digest = pending.get("digest")
-            output = await self._tools.run(
-                call["name"], call["args"], approved=digest, run_id=_run_id(reply), call_id=id
-            )
+            output = await self._tools.run(call["name"], call["args"], approved=digest, run_id=run_id, call_id=id)
         # Only some of LangChain's models pass the status on.
         output = output.with_error_prefix()
         content = [_block(part) for part in output.parts] if output.media else output.text
@@ -210,19 +211,17 @@ def _ask(pending: Pending) -> Pending:
     """Pause the graph, and return `pending` with the person's decisions."""
     actions = [each["action"] for each in pending.values()]
     reviews = [{"action_name": action["name"], "allowed_decisions": ["approve", "reject"]} for action in actions]
-    decisions = _decisions(interrupt({"action_requests": actions, "review_configs": reviews}), len(actions))
+    decisions: list[dict[str, Any]]
+    match interrupt({"action_requests": actions, "review_configs": reviews}):
+        case bool(approved):
+            decisions = [{"approved": approved}] * len(actions)
+        case {"decisions": list(given)} if len(given) == len(actions) and all(isinstance(d, Mapping) for d in given):
+            decisions = [{"approved": each.get("type") == "approve", "message": each.get("message")} for each in given]
+        case _:
+            # LangGraph saves the answer, so an exception would recur at every resume.
+            message = f'The host must resume with True, False, or {{"decisions": [...]}} with {len(actions)} decisions.'
+            decisions = [{"approved": False, "message": message}] * len(actions)
     return {id: each | decision for (id, each), decision in zip(pending.items(), decisions, strict=True)}
-
-
-def _decisions(resumed: Any, count: int) -> list[dict[str, Any]]:
-    """Any unclear answer is a rejection. LangGraph saves the answer, so an exception would recur at every resume."""
-    if isinstance(resumed, bool):
-        return [{"approved": resumed}] * count
-    decisions = resumed.get("decisions") if isinstance(resumed, Mapping) else None
-    if not isinstance(decisions, list) or len(decisions) != count or not all(isinstance(d, Mapping) for d in decisions):
-        message = f'The host must resume with True, False, or {{"decisions": [...]}} with {count} decisions.'
-        return [{"approved": False, "message": message}] * count
-    return [{"approved": each.get("type") == "approve", "message": each.get("message")} for each in decisions]
 
 
 def _rejection(pending: dict[str, Any]) -> str | None:
@@ -250,13 +249,6 @@ def _reason_not_to_run(reply: AIMessage, call_id: str | None) -> str | None:
     return Toolset.reason_not_to_run(*reasons, is_last=is_last)
 
 
-def _messages_for_model(model: Any, messages: list[AnyMessage], other_tools: Collection[str]) -> list[AnyMessage]:
-    """Return `messages` with labels for images that `model` would reject. Results of `other_tools` stay as they are."""
-    if _accepts_images_from_tools(model, _latest_reply(messages).response_metadata):
-        return messages
-    return [_without_images(m) if isinstance(m, ToolMessage) and m.name not in other_tools else m for m in messages]
-
-
 def _accepts_images_from_tools(model: Any, reply_metadata: Mapping[str, Any]) -> bool:
     """Chat Completions takes only text in a tool message, whatever the model can read elsewhere."""
     profile = getattr(model, "profile", None) or {}
@@ -270,8 +262,9 @@ def _accepts_images_from_tools(model: Any, reply_metadata: Mapping[str, Any]) ->
     return reply_metadata.get("finish_reason") != "tool_calls"
 
 
-def _without_images(message: AnyMessage) -> AnyMessage:
-    blocks = message.content_blocks
+def _without_images(message: AnyMessage, other_tools: Collection[str]) -> AnyMessage:
+    """Return a result of the view's tools with labels for its images, and any other message as it is."""
+    blocks = message.content_blocks if isinstance(message, ToolMessage) and message.name not in other_tools else []
     if all(block["type"] != "image" for block in blocks):
         return message
     texts = (f"[image: {b.get('mime_type')}]" if b["type"] == "image" else str(b.get("text") or b) for b in blocks)

@@ -13,7 +13,7 @@ from typing import Any
 
 from mcp import types
 
-from skillrack import ApprovalRequest, ConfigError, View
+from skillrack import ApprovalRequest, ConfigError, Tool, View
 from skillrack.hosts import MAX_CHARS, Media, Output, Toolset, requires_framework
 
 with requires_framework("openai-agents"):
@@ -53,15 +53,13 @@ def server(view: View, *, name: str = "skillrack", max_chars: int | None = MAX_C
 
 
 class _Server(MCPServer):
+    name = "skillrack"
+
     def __init__(self, tools: Toolset, name: str, *, pause: bool) -> None:
         super().__init__(tool_meta_resolver=self._call_meta)
+        self.name = name
         self._tools = tools
-        self._name = name
         self._pause = pause
-
-    @property
-    def name(self) -> str:
-        return self._name
 
     async def connect(self) -> None:
         """The host opens the registry."""
@@ -75,18 +73,8 @@ class _Server(MCPServer):
             _current_reply(_run_id(run_context), id(agent)).reset()
         taken = {tool.name for tool in getattr(agent, "tools", ())}
         adapters = [each for each in getattr(agent, "mcp_servers", ()) if isinstance(each, _Server)]
-        # Only the protocol's own field names are accepted by both mcp 1.x and 2.x.
-        return [
-            types.Tool.model_validate(
-                {
-                    "name": each.name,
-                    "title": each.title,
-                    "description": each.description,
-                    "inputSchema": each.input_schema,
-                }
-            )
-            for each in self._tools.tools(taken=taken, index=adapters.index(self) if self in adapters else 0)
-        ]
+        index = adapters.index(self) if self in adapters else 0
+        return [_definition(each) for each in self._tools.tools(taken=taken, index=index)]
 
     async def call_tool(
         self, tool_name: str, arguments: dict[str, Any] | None, meta: dict[str, Any] | None = None
@@ -107,7 +95,7 @@ class _Server(MCPServer):
         return types.ListPromptsResult(prompts=[])
 
     async def get_prompt(self, name: str, arguments: dict[str, Any] | None = None) -> types.GetPromptResult:
-        raise UserError(f'The server "{self._name}" has no prompts. Its skills are tools.')
+        raise UserError(f'The server "{self.name}" has no prompts. Its skills are tools.')
 
     def _get_needs_approval_for_tool(self, tool: types.Tool, agent: Any) -> Callable[..., Awaitable[bool]]:
         """Override the SDK's private hook, because the public `require_approval` does not get the call's arguments.
@@ -209,6 +197,12 @@ def _tool_key(request: ApprovalRequest) -> str:
     user = [None if each is None else str(each) for each in (request.context.tenant, request.context.user_id)]
     text = json.dumps([request.fingerprint, *user], separators=(",", ":"))
     return f"skillrack:{sha256(text.encode()).hexdigest()}"
+
+
+def _definition(tool: Tool) -> types.Tool:
+    # Only the protocol's own field names are accepted by both mcp 1.x and 2.x.
+    fields = {"name": tool.name, "title": tool.title, "description": tool.description, "inputSchema": tool.input_schema}
+    return types.Tool.model_validate(fields)
 
 
 def _block(part: str | Media) -> dict[str, str]:

@@ -6,7 +6,7 @@ the call. That is saved with the history, so it reaches whichever worker resumes
 
 import json
 from base64 import b64decode
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any
@@ -42,7 +42,7 @@ def toolset(
         A toolset for `Agent(toolsets=[...])`. The metadata of a deferred call has the `tool`, the `arguments` that
         will run, the `reason`, the `digest` and any `destinations` that are new.
     """
-    return _PydanticToolset(Toolset(view, max_chars=max_chars), id, pause=pause)
+    return _PydanticToolset(Toolset(view, max_chars=max_chars), pause, id)
 
 
 class _ArgumentParser:
@@ -57,15 +57,11 @@ class _ArgumentParser:
     validate_json = validate_python
 
 
+@dataclass(eq=False)
 class _PydanticToolset(AbstractToolset[Any]):
-    def __init__(self, tools: Toolset, id: str, *, pause: bool) -> None:
-        self._tools = tools
-        self._id = id
-        self._pause = pause
-
-    @property
-    def id(self) -> str:
-        return self._id
+    _tools: Toolset
+    _pause: bool
+    id: str = "skillrack"
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         indexes = _toolset_indexes(ctx.run_id) if ctx.run_id else {}
@@ -83,7 +79,9 @@ class _PydanticToolset(AbstractToolset[Any]):
             raise ToolFailed(not_run)
         request = await self._tools.approval(name, tool_args) if self._pause else None
         approved = _approved_digest(ctx, request, tool_args) if request else None
-        if not ctx.tool_call_approved and _follows_deferred_call(ctx) and self._tools.may_write(name, tool_args):
+        # A call that may write is sequential, so each earlier call of its reply has ended or been deferred by now.
+        follows_deferred_call = _DIGESTS in (_latest_response(ctx).metadata or {})
+        if follows_deferred_call and not ctx.tool_call_approved and self._tools.may_write(name, tool_args):
             raise ToolFailed(Toolset.AFTER_PAUSED_CALL)
         output = await self._tools.run(name, tool_args, approved=approved, run_id=ctx.run_id)
         if output.is_error:
@@ -127,11 +125,6 @@ def _reason_not_to_run(ctx: RunContext[Any]) -> str | None:
     return Toolset.reason_not_to_run(provider_reason, response.finish_reason, response.state, is_last=is_last)
 
 
-def _follows_deferred_call(ctx: RunContext[Any]) -> bool:
-    """A call that may write is sequential, so each earlier call of its reply has ended or been deferred by now."""
-    return bool((_latest_response(ctx).metadata or {}).get(_DIGESTS))
-
-
 def _approved_digest(ctx: RunContext[Any], request: ApprovalRequest, sent: dict[str, Any]) -> str:
     """Return the digest that a person has approved for this call, or raise ApprovalRequired to defer it."""
     call = [request.fingerprint, sent, str(request.context.user_id)]
@@ -149,15 +142,9 @@ def _approved_digest(ctx: RunContext[Any], request: ApprovalRequest, sent: dict[
     metadata = metadata | {_DIGESTS: digests | {id: request.digest}, _CALL_HASHES: hashes | {id: call_hash}}
     # The response is replaced and not changed, because the host may still hold the history that it passed in.
     ctx.messages[:] = [replace(response, metadata=metadata) if each is response else each for each in ctx.messages]
-    raise ApprovalRequired(
-        {
-            "tool": request.tool.name,
-            "arguments": request.visible_arguments,
-            "reason": request.reason,
-            "digest": request.digest,
-        }
-        | ({"destinations": list(request.destinations)} if request.destinations else {})
-    )
+    shown = {"tool": request.tool.name, "arguments": request.visible_arguments, "reason": request.reason}
+    destinations = {"destinations": list(request.destinations)} if request.destinations else {}
+    raise ApprovalRequired({**shown, "digest": request.digest, **destinations})
 
 
 def _latest_response(ctx: RunContext[Any]) -> ModelResponse:
