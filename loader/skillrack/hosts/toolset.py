@@ -16,7 +16,7 @@ from skillrack.hosts.rules import ANY_PROVIDER, ListedTool
 from skillrack.model.call import ApprovalRequest
 from skillrack.model.result import raw_content
 from skillrack.model.tool import READ_RESULT, Tool
-from skillrack.view import View, run_sync, scope_of
+from skillrack.view import View, run_sync, scope_of, target_tool
 
 T = TypeVar("T")
 
@@ -70,10 +70,8 @@ class Toolset:
 
     def may_write(self, name: str, arguments: Arguments) -> bool:
         """Return whether a call is not read-only, and so runs alone. For `call_tool`, the inner tool decides."""
-        view, name = self._route(name)
-        scope = scope_of(view)
-        found = scope.find(CallPipeline(scope, name, arguments).name)
-        return found is None or not found.tool.read_only
+        tool = target_tool(*self._route(name), arguments)
+        return tool is None or not tool.read_only
 
     async def approval(self, name: str, arguments: Arguments) -> ApprovalRequest | None:
         """Return the request to show to a person, or None if the call needs no approval. No tool runs."""
