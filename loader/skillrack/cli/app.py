@@ -154,10 +154,11 @@ def _typer_command(command: Callable[..., Any]) -> Callable[..., None]:
     groups: dict[str, Any] = {}
     members: dict[str, dict[str, inspect.Parameter]] = {}
     for name, each in own.items():
+        # In `Annotated[Setup, "tier"]`, the strings name the members that the command does not have.
         group, *left_out = get_args(each.annotation) or [each.annotation]
-        if is_dataclass(group):
+        if isinstance(group, type) and is_dataclass(group):
             groups[name] = group
-            members[name] = {k: v for k, v in inspect.signature(groups[name]).parameters.items() if k not in left_out}
+            members[name] = {key: p for key, p in inspect.signature(group).parameters.items() if key not in left_out}
 
     def run(**given: Any) -> None:
         try:

@@ -190,6 +190,7 @@ def text_and_style(span: Span) -> tuple[str, Style]:
 
 
 def _render(line: Line, colour: bool) -> str:
+    """Return the line with its control characters escaped. Neighbouring spans of one style share an ANSI code."""
     runs = groupby(map(text_and_style, line), key=lambda span: span[1] if colour else "")
     texts = ((printable("".join(text for text, _ in run)), style) for style, run in runs)
     return "".join(f"\x1b[{_ANSI_CODES[style]}m{text}\x1b[0m" if style and text else text for text, style in texts)

@@ -44,9 +44,6 @@ def _length(text: str) -> int:
 
 
 def _truncate(text: str, room: int) -> str:
-    if _length(text[: 4 * room]) <= room:
-        return text[: 4 * room]
-    text = text[: room - 1]
-    while _length(text) >= room:
-        text = text[:-1]
-    return text.rstrip() + "…"
+    from rich.cells import set_cell_size
+
+    return text if _length(text) <= room else set_cell_size(text, room - 1).rstrip() + "…"

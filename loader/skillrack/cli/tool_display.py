@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from typing import Literal, NamedTuple
 
-from skillrack.cli.output import Line, Span, plural
+from skillrack.cli import output
+from skillrack.cli.output import Span, plural
 from skillrack.cli.table import table
 from skillrack.model.tool import Kind, Tool
 from skillrack.support import jsondata
 from skillrack.support.jsondata import JsonObject
 from skillrack.view import View, scope_of
 
-_FIELDS = [field.name for field in fields(Tool)]
 _KIND_NOUNS: dict[Kind, str] = {
     "skill": "skill",
     "prompt": "prompt",
@@ -57,25 +57,27 @@ def approval_of(view: View, name: str) -> ApprovalSummary:
 
 def tool_json(view: View, tool: Tool) -> JsonObject:
     """The tool's fields, `needs_approval` for a call that matches no rule on arguments, and those `rules`."""
-    data = {name: getattr(tool, name) for name in _FIELDS}
+    data = {each.name: getattr(tool, each.name) for each in fields(Tool)}
     approval = approval_of(view, tool.name)
     return data | {"needs_approval": approval.reason is not None, "rules": approval.rules}
 
 
-def tool_table(view: View, tools: Iterable[Tool], width: int | None) -> list[Line]:
-    """Return the table of `list` and `search`, in at most `width` columns."""
+def print_tools(view: View, tools: Iterable[Tool], *, as_json: bool) -> None:
+    """Print the table or the JSON of `list` and `search`."""
+    if as_json:
+        output.out_json([tool_json(view, tool) for tool in tools])
+        return
     rows: list[list[Span]] = [
         [(tool.name, "bold"), tool.kind, _OUTCOMES[approval_of(view, tool.name).outcome], tool.description]
         for tool in tools
     ]
-    return table(rows, width, ("NAME", "KIND", "CALL", "DESCRIPTION"))
+    output.out_lines(table(rows, output.width(), ("NAME", "KIND", "CALL", "DESCRIPTION")))
 
 
 def listed_size(tool: Tool) -> int:
     """The characters of the tool's definition in a request to a model."""
-    return len(
-        jsondata.compact({"name": tool.name, "description": tool.description, "input_schema": tool.input_schema})
-    )
+    definition = {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
+    return len(jsondata.compact(definition))
 
 
 def summarize_tools(tools: Sequence[Tool]) -> str:

@@ -37,10 +37,7 @@ async def list_tools(setup: Setup, caller: CallerOptions, as_json: JsonFlag = Fa
     async with setup.open() as (registry, view):
         view = caller.apply(view)
         tools = view.tools()
-        if as_json:
-            output.out_json([tool_display.tool_json(view, tool) for tool in tools])
-        else:
-            output.out_lines(tool_display.tool_table(view, tools, output.width()))
+        tool_display.print_tools(view, tools, as_json=as_json)
         notes = [*(() if as_json else _rules(view, tools)), *_omissions(registry, view)]
         if tools and not as_json:
             full, compact = (sum(map(listed_size, each)) for each in (tools, view.view(compact=True).tools()))
@@ -74,11 +71,8 @@ async def search(
     async with setup.open(lazy=True, embedder=by_meaning.embedder()) as (_, view):
         view = caller.apply(view)
         found = view.search(" ".join(words), limit, kind=kind, server=server)
-        if as_json:
-            output.out_json([tool_display.tool_json(view, tool) for tool in found])
-        elif found:
-            output.out_lines(tool_display.tool_table(view, found, output.width()))
-        else:
+        tool_display.print_tools(view, found, as_json=as_json)
+        if not (found or as_json):
             output.say("No tool matches. Try other words, or `skillrack list`.")
 
 

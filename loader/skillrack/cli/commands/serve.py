@@ -68,9 +68,9 @@ class HttpOptions:
 
 
 async def serve(
+    options: HttpOptions,
     setup: Setup,
     service: ServiceOptions,
-    options: HttpOptions,
     http: Annotated[str | None, _http("--http [HOST:]PORT", "Serve HTTP, without TLS. Default: on 127.0.0.1.")] = None,
 ) -> None:
     """Serve every skill, server and function as one MCP server.

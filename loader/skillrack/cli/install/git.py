@@ -255,7 +255,9 @@ class Commit:
     def get(self, path: str) -> TreeEntry | None:
         """Return what `path` leads to, if anything."""
         real = self.resolve(path)
-        return None if real is None else self.entries[real] if real else TreeEntry(FOLDER, self.id, 0)
+        if real is None:
+            return None
+        return self.entries[real] if real else TreeEntry(FOLDER, self.id, 0)
 
     def below(self, folder: str) -> dict[str, TreeEntry]:
         """Return the entries at any depth in `folder`, in order, by their path from there."""
@@ -303,22 +305,19 @@ class Fetcher(ExitStack):
         """Return the commit that the address's ref names. Raises UserError."""
         key = address.url, address.ref
         if key not in self._fetched:
+            # A spinner would overwrite git's request for a password.
+            if sys.stderr.isatty():
+                output.say((f"Fetching {address.url}", "dim"))
             try:
-                self._fetched[key] = self._fetch(address)
+                repository = _Repository(self._scratch, self._project, address)
+                id = repository.fetch(address.ref)
+                self._fetched[key] = Commit(id, repository.entries(id), self.enter_context(repository.blob_reader()))
             except UserError as error:
                 # The error is kept, so that a server that is down is not waited for once for each of its skills.
                 self._fetched[key] = error
         if isinstance(fetched := self._fetched[key], UserError):
             raise fetched
         return fetched
-
-    def _fetch(self, address: Address) -> Commit:
-        repository = _Repository(self._scratch, self._project, address)
-        # A spinner would overwrite git's request for a password.
-        if sys.stderr.isatty():
-            output.say((f"Fetching {address.url}", "dim"))
-        commit_id = repository.fetch(address.ref)
-        return Commit(commit_id, repository.entries(commit_id), self.enter_context(repository.blob_reader()))
 
 
 def _decode(name: bytes) -> str:
