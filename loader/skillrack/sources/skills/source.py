@@ -66,15 +66,16 @@ class SkillSource(SkillLookup, Source):
     def _publish(self, names: set[str]) -> None:
         """Put the first skill of each of these names in use, and report the others."""
         self._by_real_path = None
-        candidates = {name: [self.added[name]] for name in names if name in self.added}
-        for root in self.roots:
-            named = [skill for skill in root.skills.values() if skill.tool.original_name in names]
-            for skill in sorted(named, key=_precedence):
-                candidates.setdefault(skill.tool.original_name, []).append(skill)
+        candidates = {name: [(-1, self.added[name])] for name in names if name in self.added}
+        for index, root in enumerate(self.roots):
+            for skill in root.skills.values():
+                if skill.tool.original_name in names:
+                    candidates.setdefault(skill.tool.original_name, []).append((index, skill))
         bindings = []
-        for name, (skill, *others) in candidates.items():
+        for name, named in candidates.items():
+            (_, skill), *others = sorted(named, key=_precedence) if len(named) > 1 else named
             if others or name in self._active or not skill.folder:
-                self._context.writer.report((self, name), _problems(skill, others))
+                self._context.writer.report((self, name), _problems(skill, (other for _, other in others)))
             self._active[name] = skill
             bindings.append(self._binding(skill))
         removed = []
@@ -132,7 +133,8 @@ def _problems(active: Skill, others: Iterable[Skill]) -> Iterator[Diagnostic]:
             yield Diagnostic("warning", "skill_overridden", other.path, message, hint)
 
 
-def _precedence(skill: Skill) -> tuple[bool, int, list[str]]:
-    """Within one root, a skill comes before a command, then the nearer folder, then the first by name."""
+def _precedence(candidate: tuple[int, Skill]) -> tuple[int, bool, int, list[str]]:
+    """An added skill comes first, then the earlier root, a skill before a command, the nearer folder, the name."""
+    root_index, skill = candidate
     parts = skill.path.split(os.sep)
-    return skill.is_command, len(parts), parts
+    return root_index, skill.is_command, len(parts), parts
