@@ -23,7 +23,6 @@ from skillrack.sources.base import SourceContext
 from skillrack.sources.config import changes, sandbox
 from skillrack.sources.config.files import ConfigFiles
 from skillrack.sources.config.load import Config, File, Origin, load, with_added
-from skillrack.sources.config.pins import Pins
 from skillrack.sources.config.restrictions import ClientRules
 from skillrack.sources.config.schema import SandboxSettings
 from skillrack.sources.config.spec import ServerSpec
@@ -72,7 +71,6 @@ class LiveConfig:
         """Says what the edit in `_latest` would do, while it waits for approval."""
         self._approval: asyncio.Task[None] | None = None
         self._sandbox: SandboxSettings | None = None
-        self._pins: list[Pins] = []
         self._loaded = False
         self._closed = False
 
@@ -130,9 +128,7 @@ class LiveConfig:
         self._state.reserve_names(configs[-1].servers)
         self._set_sandbox(self._accepted.sandbox)
         self._context.writer.report(self, [*configs[-1].diagnostics, *self._pending])
-        if (pins := [each for config in configs for each in config.pins if each]) != self._pins:
-            self._pins = pins
-            self._servers.pin(pins)
+        self._servers.pin([each for config in configs for each in config.pins if each])
 
         def specs(id: str) -> list[ServerSpec]:
             found = [config.servers[id] for config in configs] if id in configs[0].servers else []

@@ -132,20 +132,17 @@ async def fetch(request: SendRequest, method: str, key: str, *, from_tenant: boo
 async def has_resources(request: SendRequest) -> bool:
     """Return whether the server lists a template or a resource. Raises what `fetch` does."""
     # The templates are asked for first, because many servers put all their resources on one long page.
-    with suppress(RpcError, DiagnosticError):
-        if await _has_entries(request, "resources/templates/list"):
+    with suppress(RpcError):
+        page = await request("resources/templates/list", {})
+        if metadata.objects(page.get("resourceTemplates")) or page.get("nextCursor"):
             return True
-    return await _has_entries(request, "resources/list")
-
-
-async def _has_entries(request: SendRequest, method: str) -> bool:
     try:
-        page = await request(method, {})
+        page = await request("resources/list", {})
     except RpcError as error:
         if error.code == METHOD_NOT_FOUND:
             return False
         raise
-    return bool(_items(page, method, metadata.LISTS[method][0]) or page.get("nextCursor"))
+    return bool(_items(page, "resources/list", "resources") or page.get("nextCursor"))
 
 
 def _items(page: JsonObject, method: str, key: str) -> list[Any]:

@@ -52,24 +52,23 @@ class StreamableHttpTransport(HttpTransport):
         if has_session:
             with suppress(*SEND_ERRORS):
                 async with asyncio.timeout(_DELETE_SECONDS):
-                    response = await self._send("DELETE", self._endpoint.url, self._headers("", {}))
+                    response = await self._send("DELETE", self._endpoint.url, self._headers())
                     if not isinstance(response, Refusal):
                         response.release()
 
-    def _headers(self, method: str, params: JsonObject) -> dict[str, str]:
-        """Return the protocol's headers for a message. A response, a GET and a DELETE have an empty method."""
-        if versions.has_envelope(params):
-            call = self._session.call_of(params)
-            headers = routing_headers(method, params, call.param_headers if call else None)
-            headers[VERSION] = versions.MODERN_VERSION
-        else:
-            headers = {VERSION: self._session.protocol_version} if self._session.protocol_version else {}
-        return headers | {SESSION_ID: self._session_id} if self._session_id else headers
+    def _headers(self) -> dict[str, str]:
+        """Return the headers that name the session and its version, once they are known."""
+        headers = {VERSION: self._session.protocol_version, SESSION_ID: self._session_id}
+        return {name: value for name, value in headers.items() if value}
 
     # Requests
 
     async def _post(self, method: str, params: JsonObject, body: bytes) -> ClientResponse:
-        headers = self._headers(method, params) | _POST_HEADERS
+        headers = self._headers() | _POST_HEADERS
+        if versions.has_envelope(params):
+            call = self._session.call_of(params)
+            headers |= routing_headers(method, params, call.param_headers if call else None)
+            headers[VERSION] = versions.MODERN_VERSION
         response = await self._send("POST", self._endpoint.url, headers, body)
         self.last_status = response.status
         if isinstance(response, Refusal):
@@ -126,7 +125,7 @@ class StreamableHttpTransport(HttpTransport):
         for _ in range(_MAX_RESUME_FAILURES):
             await asyncio.sleep(_reconnect_delay(parser))
             with suppress(*SEND_ERRORS):
-                response = await self._get_stream(parser)
+                response = await self._open_stream(self._headers(), parser.last_id)
                 if not isinstance(response, Refusal):
                     return response
         raise ConnectionLostError("its response stream broke and could not be resumed")
@@ -141,7 +140,7 @@ class StreamableHttpTransport(HttpTransport):
             delay = backoff.next_delay()
             try:
                 async with asyncio.timeout(_OPEN_STREAM_SECONDS):
-                    response = await self._get_stream(parser)
+                    response = await self._open_stream(self._headers(), parser.last_id)
                 if not isinstance(response, Refusal):
                     was_open = True
                     backoff.reset()
@@ -168,12 +167,6 @@ class StreamableHttpTransport(HttpTransport):
             await self._read_events(response, parser, self._receive_shared)
         finally:
             self._session.stream_changed(is_open=False)
-
-    async def _get_stream(self, parser: EventParser) -> ClientResponse | Refusal:
-        headers = self._headers("", {})
-        if parser.last_id:
-            headers["last-event-id"] = parser.last_id
-        return await self._open_stream(headers)
 
 
 def _reconnect_delay(parser: EventParser) -> float:

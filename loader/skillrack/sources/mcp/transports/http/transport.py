@@ -3,11 +3,12 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from json import JSONDecodeError
 from typing import Any
+from weakref import WeakValueDictionary
 
 from aiohttp import ClientResponse
 from yarl import URL
@@ -165,8 +166,10 @@ class HttpTransport(ABC):
             self._disconnect(str(error))
             raise
 
-    async def _open_stream(self, headers: dict[str, str]) -> ClientResponse | Refusal:
+    async def _open_stream(self, headers: dict[str, str], last_id: str | None = None) -> ClientResponse | Refusal:
         headers = headers | {"accept": EVENT_STREAM, "cache-control": "no-store"}
+        if last_id:
+            headers["last-event-id"] = last_id
         response = await self._send("GET", self._endpoint.url, headers)
         if isinstance(response, Refusal) or is_event_stream(response):
             return response
@@ -233,40 +236,25 @@ class _RequestLimiter:
     def __init__(self) -> None:
         self._total = 0
         self._running: Counter[Hashable] = Counter()
-        self._waiting: dict[Hashable, deque[asyncio.Future[None]]] = {}
+        self._released = asyncio.Event()
+        self._queues: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        """A caller's waiting requests hold this lock in turn, so that a release wakes only the first of them."""
 
     async def acquire(self, caller: Hashable) -> None:
         """Wait until `caller` may send a request. Call `release` when that has ended."""
-        if self._has_room(caller):
-            self._count(caller, 1)
-            return
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(caller, deque()).append(turn)
-        try:
-            await turn
-        except asyncio.CancelledError:
-            if not turn.cancelled():
-                self.release(caller)
-            raise
+        if not self._has_room(caller) or (self._queues and caller in self._queues):
+            async with self._queues.setdefault(caller, asyncio.Lock()):
+                while not self._has_room(caller):
+                    self._released.clear()
+                    await self._released.wait()
+        self._total += 1
+        self._running[caller] += 1
 
     def release(self, caller: Hashable) -> None:
-        self._count(caller, -1)
-        while self._waiting:
-            # The caller with the fewest requests in flight goes first.
-            caller = min(self._waiting, key=self._running.__getitem__)
-            if not self._has_room(caller):
-                return
-            turn = self._waiting[caller].popleft()
-            if not self._waiting[caller]:
-                del self._waiting[caller]
-            if not turn.cancelled():
-                self._count(caller, 1)
-                turn.set_result(None)
+        self._total -= 1
+        if running := self._running.pop(caller) - 1:
+            self._running[caller] = running
+        self._released.set()
 
     def _has_room(self, caller: Hashable) -> bool:
         return self._total < MAX_REQUESTS or self._running[caller] < RESERVED_REQUESTS
-
-    def _count(self, caller: Hashable, change: int) -> None:
-        self._total += change
-        if running := self._running.pop(caller, 0) + change:
-            self._running[caller] = running
