@@ -44,6 +44,16 @@ async def test_a_remote_server_is_not_contacted_until_it_is_called(remote):
         assert not (await registry.call("s__write")).is_error
 
 
+async def test_the_cache_follows_a_change_of_the_running_server(unruly):
+    server = unruly()
+    async with registry_of(server.entry()) as registry:
+        await registry.call("s__write", do(["set_tools", [{"name": "fresh"}]]))
+        await registry.reload()
+    async with registry_of(server.entry(), lazy=True) as registry:
+        assert names(registry) == ["s__fresh"]
+        assert state(registry) == "idle"
+
+
 async def test_the_cache_is_private_and_holds_no_secret(unruly):
     file = await warm(unruly().entry(env={"API_KEY": "hunter2-hunter2"}))
     assert [stat.S_IMODE(path.stat().st_mode) for path in (file, file.parent)] == [0o600, 0o700]

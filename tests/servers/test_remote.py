@@ -278,6 +278,19 @@ async def test_one_users_slow_calls_leave_room_for_anothers(remote, gate):
         assert not any(result.is_error for result in await asyncio.gather(*slow))
 
 
+async def test_calls_that_expire_while_they_wait_for_room_are_not_sent_and_hold_up_no_other(remote, gate):
+    server = remote()
+    async with registry_of(server.entry()) as registry:
+        slow = [asyncio.create_task(registry.call("s__write", do(["wait", gate], tag="slow"))) for _ in range(100)]
+        await eventually(lambda: len(server.tags()) == 100)
+        expiring = [asyncio.create_task(registry.call("s__write", {"tag": "expired"}, timeout=0.1)) for _ in range(3)]
+        patient = asyncio.create_task(registry.call("s__write", {"tag": "patient"}))
+        assert {result.error.code for result in await asyncio.gather(*expiring)} == {"timeout"}
+        Path(gate).touch()
+        assert not any(result.is_error for result in await asyncio.gather(patient, *slow))
+    assert server.tags()[100:] == ["patient"]
+
+
 @pytest.mark.parametrize("kind", ["old", "old-json", "sse"])
 async def test_a_response_may_come_in_a_batch(remote, kind):
     notification = '{"jsonrpc":"2.0","method":"notifications/message","params":{}}'

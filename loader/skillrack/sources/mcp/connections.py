@@ -70,8 +70,8 @@ class Connections:
         shared: The supervisor of the connection that lists the tools. None while the server is stopped.
         retiring: The supervisors that are closing their connections.
         lists_per_user: Whether each user has their own tools. Then `shared` never connects.
-        on_connected: The last step of each start of the shared connection. Whoever keeps the lists sets it.
-        on_list_changed: Takes "tools", "prompts" or "resources" when that list may have changed. It is set likewise.
+        on_connected: The last step of each start of the shared connection. `ServerLists` sets it.
+        on_list_changed: Takes the name of a list that may have changed. `ServerLists` sets it.
     """
 
     on_connected: Callable[[Supervisor, Session], Awaitable[None]]

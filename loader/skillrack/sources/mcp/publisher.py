@@ -1,6 +1,9 @@
-"""Puts what one server lists into the catalog, under its pins, its earlier hints and the restrictions of its entry."""
+"""Puts what one server lists into the catalog, under its pins, its earlier hints and the restrictions of its entry.
 
-from collections.abc import Iterator, Mapping, Sequence
+A binding stays the same object while nothing that it was made from changes, so the catalog gets only the differences.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,7 +34,7 @@ class _Settings(NamedTuple):
 
 
 class Publisher:
-    """A binding is kept while nothing about it changes. For the registry's loop, except for `prepare` and attributes.
+    """For the registry's loop only, except that any thread may call `prepare` and read the attributes.
 
     Attributes:
         instructions: The server's instructions as the catalog has them.
@@ -110,7 +113,7 @@ class Publisher:
             "server": ServerPart(ensure_ready, location=digest, working_folder=folder),
         }
 
-    def _build_tools(self, definitions: Mapping[str, Any]) -> dict[str, ServerTool]:
+    def _build_tools(self, definitions: Definitions) -> dict[str, ServerTool]:
         settings = self._settings
         common = self._common_fields(settings)
         run = self.caller.run

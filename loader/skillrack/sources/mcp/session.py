@@ -291,7 +291,7 @@ class Session:
 
     def call_of(self, params: JsonObject) -> ServerCall | None:
         """Return the running call for which we send a request with these params, if there is one."""
-        return self._calls.get(requests.progress_token(params))
+        return self._calls.get(params["_meta"].get("progressToken")) if "_meta" in params else None
 
     def stream_changed(self, *, is_open: bool) -> None:
         """The stream for the server's notifications has opened, or has ended or broken."""

@@ -169,13 +169,13 @@ class _WriteQueue:
             return
         if len(body) > limits.MESSAGE_BYTES:
             raise request_too_large()
-        if self._size + len(body) > limits.UNSENT_BYTES:
+        if (size := self._size + len(body)) > limits.UNSENT_BYTES:
             limit = limits.format_size(limits.UNSENT_BYTES)
             message = f"The server is not reading its input, and the limit of {limit} unsent is reached."
             raise ToolError("unavailable", message, hint="The call was not sent. Try again later.")
         self._waiting[key] = body, ending
-        self._size += len(body)
-        if not more_may_follow or self._size >= _LARGE_BYTES:
+        self._size = size
+        if not more_may_follow or size >= _LARGE_BYTES:
             self.flush()
         elif len(self._waiting) == 1:
             asyncio.get_running_loop().call_soon(self.flush)

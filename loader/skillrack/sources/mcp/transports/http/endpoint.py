@@ -36,12 +36,13 @@ class Endpoint:
             self.url = parse_url(spec.entry.url or "")
         except ValueError:
             raise DiagnosticError("server_invalid", 'its "url" is not a valid address.') from None
+        self.from_tenant = spec.from_tenant
         self._pool = pool
         self._supervisor = supervisor
         self._oauth = oauth
         # The host's login never stands in for a user, unless "auth" says so.
         may_use_login = not spec.from_tenant and not spec.copy_of and not has_static_credentials(spec)
-        self._login_folder = str(login_folder(spec)) if may_use_login else None
+        self._logins = str(login_folder(spec)) if may_use_login else None
         self._throttled_by: Refusal | None = None
         self._throttled_until = 0.0
 
@@ -84,8 +85,7 @@ class Endpoint:
             return await self._follow_redirects(method, url, headers, body)
 
         # Configs written for other MCP clients do not say that a server uses OAuth, and a login may appear at any time.
-        has_login = self._oauth is None and self._login_folder and os.access(self._login_folder, os.F_OK)
-        if self._oauth is None and (self.spec.entry.auth or has_login):
+        if not self._oauth and (self.spec.entry.auth or (self._logins and os.access(self._logins, os.F_OK))):
             module = await self._pool.threads.run(import_module, f"{__package__}.oauth")
             self._oauth = self._oauth or module.OAuth(module.OAuthClient(self.spec, self._pool))
         if self._oauth:

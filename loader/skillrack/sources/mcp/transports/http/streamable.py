@@ -58,8 +58,8 @@ class StreamableHttpTransport(HttpTransport):
 
     def _headers(self) -> dict[str, str]:
         """Return the headers that name the session and its version, once they are known."""
-        headers = {VERSION: self._session.protocol_version, SESSION_ID: self._session_id}
-        return {name: value for name, value in headers.items() if value}
+        headers = {VERSION: self._session.protocol_version} if self._session.protocol_version else {}
+        return headers | {SESSION_ID: self._session_id} if self._session_id else headers
 
     # Requests
 

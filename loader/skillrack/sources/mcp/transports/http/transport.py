@@ -67,7 +67,7 @@ class HttpTransport(ABC):
         self._endpoint = endpoint
         self._dispatcher = Dispatcher(session, self._post_in_background)
         self._pending = self._dispatcher.pending
-        self._size_limit = jsonrpc.TENANT_LIMIT if endpoint.spec.from_tenant else jsonrpc.HOST_LIMIT
+        self._size_limit = jsonrpc.TENANT_LIMIT if endpoint.from_tenant else jsonrpc.HOST_LIMIT
         self._next_chunk_at = 0.0
         self._limiter = _RequestLimiter()
         self._request_tasks: set[asyncio.Task[None]] = set()
@@ -226,7 +226,7 @@ class HttpTransport(ABC):
         began = time.monotonic()
         for event in parser.feed(chunk):
             handle(event)
-        if self._endpoint.spec.from_tenant:
+        if self._endpoint.from_tenant:
             self._next_chunk_at = began + (time.monotonic() - began) / _TENANT_TIME_SHARE
 
 
