@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 KEEP_RESOURCES_HINT = 'If they reveal nothing that the server\'s tools guard, set "resources": true in its entry.'
+_LIST_HINT = "Run `skillrack list` to see the tools. For Python functions, give --module."
 
 
 async def find_tool(registry: Registry, view: View, name: str) -> tuple[View, Tool | None]:
@@ -101,7 +102,7 @@ def _not_found_hint(setup: Setup, registry: Registry, view: View, name: str) -> 
     if entry := scope_of(view).snapshot.entries.get(name):
         return _why_hidden(setup, view, entry)
     names = similar_names(name, (tool.name for tool in view.tools()))
-    hint = f"Did you mean {' or '.join(names)}?" if names else "Run `skillrack list` to see the tools."
+    hint = f"Did you mean {' or '.join(names)}?" if names else _LIST_HINT
     for server in (each for each in registry.servers().values() if _has_prefix(name, each.id)):
         if server.state != "ready":
             return f'Server "{server.id}" has listed no tools: its state is {server.state}.'

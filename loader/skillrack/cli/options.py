@@ -95,7 +95,7 @@ class Setup:
     skills: Annotated[Texts, _source("--skills DIR", _SKILLS_HELP)] = None
     config: Annotated[Texts, _source("--config FILE", _CONFIG_HELP)] = None
     plugin: Annotated[Texts, _source("--plugin DIR", _PLUGIN_HELP)] = None
-    module: Annotated[Texts, _source("--module FILE_OR_MODULE", "The @tool functions of tools.py or app.tools.")] = None
+    module: Annotated[Texts, _source("--module FILE_OR_MODULE", "Import it, and add its @tool functions.")] = None
     sandbox: Annotated[str | None, _source("--sandbox DIR", _SANDBOX_HELP)] = None
     profile: Annotated[str | None, _policy("--profile NAME", "A profile of the config, or observe (read-only).")] = None
     tier: Annotated[Tier | None, _policy("--tier TIER", _TIER_HELP)] = None

@@ -244,7 +244,7 @@ def _find_uv() -> str:
         return find_uv_bin()
     if path := shutil.which("uv"):
         return path
-    raise not_run("installing Python packages needs uv, which is missing.", install_hint("sandbox"))
+    raise not_run('installing Python packages needs uv, from the extra "sandbox".', install_hint("sandbox"))
 
 
 def _npm_command(packages: Sequence[Package], folder: Path, downloads: Path) -> tuple[list[str], dict[str, str]]:

@@ -41,7 +41,8 @@ async def list_tools(setup: Setup, caller: CallerOptions, as_json: JsonFlag = Fa
         notes = [*(() if as_json else _rules(view, tools)), *_omissions(registry, view)]
         if tools and not as_json:
             full, compact = (sum(map(listed_size, each)) for each in (tools, view.view(compact=True).tools()))
-            notes.insert(0, f"A model gets {full:,} characters of definitions, or {compact:,} in a compact view.")
+            alternative = f", or {compact:,} in a compact view" if compact < full else ""
+            notes.insert(0, f"A model gets {full:,} characters of definitions{alternative}.")
         if not setup.has_sources:
             notes.append(f"No tools. {GETTING_STARTED_HINT}")
         elif not as_json and (output.on_terminal() or not tools):

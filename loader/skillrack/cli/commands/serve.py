@@ -140,8 +140,7 @@ async def _serve_http(setup: Setup, service: ServiceOptions, options: HttpOption
     stop = serving.stop_signal()
     with _listen(hostname, port) as listener:
         async with serving.opening_in_background(setup, service, stop) as view:
-            secret = scope_of(view).state.secret or None
-            if service.store and not secret:
+            if service.store and not scope_of(view).state.secret:
                 logs.warn(f"{_SECRET_VARIABLE} is not set, so no other replica accepts our approvals.")
             try:
                 app = create_app(
@@ -149,7 +148,6 @@ async def _serve_http(setup: Setup, service: ServiceOptions, options: HttpOption
                     authenticate=authenticate,
                     allowed_hosts=[hostname, *(options.allow_host or ())],
                     allowed_origins=options.allow_origin or (),
-                    secret=secret,
                 )
             except ValueError as error:
                 raise ConfigError(f"{_SECRET_VARIABLE}: {error}") from None

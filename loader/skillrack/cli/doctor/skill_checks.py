@@ -112,7 +112,7 @@ def _check_yaml(file: _SkillFile) -> Iterator[Diagnostic]:
         return
     inline = (event.start_mark for event in yaml.parse(header, _YAML_LOADER) if getattr(event, "flow_style", False))
     if mark := next(inline, None):
-        message = "a list or mapping is written inline. That is YAML, but the specification's own validator refuses it."
+        message = "a list or mapping is written inline. It works here, but the Agent Skills validator refuses it."
         yield file.diagnostic("info", "spec_yaml", message, "Put each item on its own line.", first_line + mark.line)
 
 
@@ -173,7 +173,7 @@ def _check_keys(file: _SkillFile) -> Iterator[Diagnostic]:
             hint = f'Did you mean "{meant[0]}"?'
             yield file.diagnostic("warning", "skill_misspelt_key", message, hint, file.line_of_key(key))
     if extra:
-        message = f"the specification does not have {quote_names(extra)}, and a strict client refuses other keys."
+        message = f"the Agent Skills specification lacks {quote_names(extra)}, and strict clients refuse other keys."
         hint = "The skill works here. To publish it for such a client, remove these keys."
         yield file.diagnostic("info", "spec_extra_key", message, hint, file.line_of_key(extra[0]))
 
