@@ -290,9 +290,11 @@ class Registry(EditableView):
         await (await self._sources.live_config()).remove_server(id)
 
     def _add_skill(self, text: str) -> Tool:
-        from skillrack.sources.skills import from_text
+        from skillrack.sources.skills.skill import read_text
 
-        return self._tool_of(self._skills().add(from_text.read(text, "add_skill()")))
+        skill = read_text(text, "add_skill()")
+        self._skills().update([skill])
+        return self._tool_of(skill.identity)
 
     def _skills(self) -> SkillSource:
         return self._sources.skills()

@@ -205,7 +205,8 @@ class Tenant(EditableView):
             self._require_running()
             source = self._skills()
             self._check_skill_limits((source.added | {skill.tool.original_name: skill}).values())
-            return self._tool_of(source.add(skill))
+            source.update([skill])
+            return self._tool_of(skill.identity)
 
     def _sync_skills(self, texts: Sequence[str]) -> None:
         self._require_skills_loaded()
@@ -226,9 +227,9 @@ class Tenant(EditableView):
             source.update(changed, [name for name in source.added if name not in wanted])
 
     def _read_skill(self, text: str) -> Skill:
-        from skillrack.sources.skills import from_text
+        from skillrack.sources.skills.skill import read_text
 
-        skill = from_text.read(text, self._source, MAX_SKILL_BYTES)
+        skill = read_text(text, self._source, MAX_SKILL_BYTES)
         if skill.is_jinja:
             # Jinja's sandbox has had escapes, and the processes that render are the host's and few.
             message = "a tenant's skill cannot be a Jinja template."
@@ -252,7 +253,7 @@ class Tenant(EditableView):
     async def _clear(self) -> None:
         with self._lock:
             if self._skill_source:
-                self._skill_source.remove(*self._skill_source.added)
+                self._skill_source.update(removed=list(self._skill_source.added))
             if self._function_source:
                 self._function_source.clear()
             self._skill_source = self._function_source = None

@@ -405,7 +405,7 @@ class EditableView(View, ABC):
         entry = self._own_catalog.snapshot.entries.get(name)
         if entry and entry.tool.kind == "skill" and not entry.tool.server:
             name = entry.identity.name
-        self._skills().remove(name)
+        self._skills().update(removed=[name])
 
     @abstractmethod
     def _set_tools(self, group: str, functions: list[Function]) -> None: ...

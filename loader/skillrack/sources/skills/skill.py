@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -12,8 +12,8 @@ from skillrack.model.tool import Identity, Tool, object_schema
 from skillrack.model.words import FREE_TEXT
 from skillrack.sources.skills import body, header, invisible
 from skillrack.sources.skills.plugin import Plugin
-from skillrack.support import jsondata
-from skillrack.support.errors import DiagnosticError
+from skillrack.support import jsondata, limits
+from skillrack.support.errors import ConfigError, DiagnosticError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import remove_tag_characters, replace_surrogates, shorten
 
@@ -125,6 +125,21 @@ def read(raw: bytes, path: str, plugin: Plugin | None = None, command: str | Non
         plugin=plugin,
         is_command=bool(command),
     )
+
+
+def read_text(text: str, source: str, max_bytes: int = limits.SKILL_BYTES) -> Skill:
+    """Parse a skill that has no folder. `source` stands for its path in messages. Raises ConfigError."""
+    raw = replace_surrogates(text).encode()
+    if len(raw) > max_bytes:
+        message = f"the skill is past the limit of {limits.format_size(max_bytes)}."
+        raise ConfigError(message, "Shorten it, or split it into several skills.", source)
+    try:
+        parsed = read(raw, path="")
+    except DiagnosticError as error:
+        raise ConfigError(error.message, error.hint, source, error.line) from None
+    if not parsed.tool.original_name:
+        raise ConfigError("the skill has no name.", "Add name: to its frontmatter.", source)
+    return replace(parsed, path=source)
 
 
 def _decode(raw: bytes) -> str:

@@ -8,7 +8,6 @@ from functools import partial
 
 from skillrack.model.binding import Invocation, SkillPart, Source, ToolBinding
 from skillrack.model.result import Result
-from skillrack.model.tool import Identity
 from skillrack.sources.base import SourceContext
 from skillrack.sources.skill_files import record_invocation
 from skillrack.sources.skills import instructions
@@ -44,17 +43,8 @@ class SkillSource(SkillLookup, Source):
         """Stop the processes that render templates."""
         await self._renderer.close()
 
-    def add(self, skill: Skill) -> Identity:
-        """Add a skill that was given as text, in place of an earlier one of its name."""
-        self.update([skill], ())
-        return skill.identity
-
-    def remove(self, *names: str) -> None:
-        """Remove skills that `add` was given, as one change. Raises KeyError for any other name."""
-        self.update((), names)
-
-    def update(self, skills: Sequence[Skill], removed: Sequence[str]) -> None:
-        """Do what `add` and `remove` do, as one change."""
+    def update(self, skills: Sequence[Skill] = (), removed: Sequence[str] = ()) -> None:
+        """Add, replace and remove skills that are given as text, as one change. Raises KeyError for an unknown name."""
         by_name = {skill.tool.original_name: skill for skill in skills}
         with self._lock:
             for name in removed:
