@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,6 +18,7 @@ import httpx2
 import jwt
 from starlette.requests import Request
 
+from skillrack.core.policy.address_guard import is_secure
 from skillrack.model.context import Context
 from skillrack.serve.guard import RESOURCE_KEY, HttpError, ProtectedResource, bearer_token
 from skillrack.support import limits
@@ -302,9 +302,5 @@ async def _get_object(client: httpx2.AsyncClient, url: str) -> JsonObject:
 
 
 def _require_secure(what: str, url: str) -> None:
-    parts = urlsplit(url)
-    is_local = parts.hostname == "localhost"
-    with suppress(ValueError):
-        is_local = ip_address(parts.hostname or "").is_loopback
-    if not (parts.hostname and (parts.scheme == "https" or (parts.scheme == "http" and is_local))):
+    if not is_secure(urlsplit(url)):
         raise ValueError(f"{what} is {url!r}. It must be an https address, or http on localhost.")

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from skillrack.core.policy.urls import canonical_hostname
 from skillrack.support.text import shorten
@@ -132,6 +132,14 @@ def is_public(address: _Address) -> bool:
         if address not in _GLOBAL_UNICAST or address.scope_id:
             return False
     return address.is_global and not any(address in network for network in _NOT_PUBLIC)
+
+
+def is_secure(url: SplitResult) -> bool:
+    """Whether a URL is https, or http on this machine."""
+    is_local = url.hostname == "localhost"
+    with suppress(ValueError):
+        is_local = ip_address(url.hostname or "").is_loopback
+    return bool(url.hostname) and (url.scheme == "https" or (url.scheme == "http" and is_local))
 
 
 def _resolve(hostname: str) -> list[_Address]:

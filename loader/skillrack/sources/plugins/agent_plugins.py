@@ -3,13 +3,12 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from ipaddress import ip_address
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from skillrack.core.policy.address_guard import is_secure
 from skillrack.sources.config.document import Document, lookup
 from skillrack.sources.config.schema import ServerEntry, describe_errors, invalid
 from skillrack.sources.skills.plugin import Plugin
@@ -153,11 +152,7 @@ def _contained(key: str, path: str, folder: str) -> str:
 
 def _remote_entry(server: _RemoteServer) -> ServerEntry:
     url = urlsplit(server.url)
-    is_local = url.hostname == "localhost"
-    with suppress(ValueError):
-        is_local = ip_address(url.hostname or "").is_loopback
-    is_secure = url.scheme == "https" or (url.scheme == "http" and is_local)
-    if not (is_secure and url.hostname and url.port != 0):
+    if not is_secure(url) or url.port == 0:
         raise invalid('its "url" is not an https address.', "Use https. Only a loopback address may use http.")
     if "@" in url.netloc or "#" in server.url:
         raise invalid('its "url" has a user name or a fragment.', "Remove that part.")
