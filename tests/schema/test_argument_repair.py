@@ -113,6 +113,12 @@ async def test_a_field_whose_default_does_not_fit_is_reported_as_missing(default
     assert result.error.details["fields"] == {"a": "it is required"}
 
 
+async def test_a_default_overrides_that_of_a_referenced_schema():
+    size = {"allOf": [{"$ref": "#/$defs/size"}, {"default": 2}]}
+    schema = fields(["size"], size=size) | {"$defs": {"size": INTEGER | {"default": 1}}}
+    assert (await call(schema, {})).structured == {"size": 2}
+
+
 async def test_an_optional_field_does_not_get_its_default():
     result = await call(fields(a=INTEGER, b=INTEGER | {"default": 2}), {"a": "1"})
     assert result.structured == {"a": 1}

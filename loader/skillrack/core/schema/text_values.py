@@ -79,7 +79,7 @@ class _Field:
 
     def __init__(self, schemas: list[Any], root: JsonObject) -> None:
         self._root = root
-        self.schemas = reachable(schemas, self._alternatives)
+        self.schemas = reachable(schemas, self._alternatives, depth_first=True)
         self.types = {kind for schema in self.schemas for kind in _types(schema)}
 
     def member(self, name: str) -> "_Field":

@@ -1,5 +1,6 @@
 """Finding the schemas inside a schema. These functions also accept a schema that is not valid."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any
@@ -87,15 +88,20 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
                 yield from subschemas(child)
 
 
-def reachable(schemas: Iterable[Any], successors: Callable[[JsonObject], Iterable[Any]]) -> list[JsonObject]:
-    """Return each of `schemas`, well-formed, followed by its successors at any distance. No schema comes twice."""
+def reachable(
+    schemas: Iterable[Any], successors: Callable[[JsonObject], Iterable[Any]], *, depth_first: bool = False
+) -> list[JsonObject]:
+    """Return `schemas` and all their successors, well-formed and each once: nearest first, unless `depth_first`."""
     found: dict[int, JsonObject] = {}
-    pending = list(schemas)[::-1]
+    pending = deque(schemas)
     while pending:
-        schema = pending.pop()
+        schema = pending.popleft()
         if isinstance(schema, dict) and id(schema) not in found:
             found[id(schema)] = well_formed(schema)
-            pending += reversed(list(successors(schema)))
+            if depth_first:
+                pending.extendleft(reversed(list(successors(schema))))
+            else:
+                pending.extend(successors(schema))
     return list(found.values())
 
 
