@@ -58,6 +58,20 @@ def test_the_data_folder_outlasts_an_update_and_is_not_shared(tmp_path, load):
     assert not (data_folder(tmp_path / "b", "1") / "state").exists()
 
 
+@pytest.mark.parametrize("variable", ["PLUGIN_DATA", "CLAUDE_PLUGIN_DATA"])
+def test_an_error_at_the_first_start_shows_the_data_folder_and_no_secret(tmp_path, load, variable):
+    env = {"DATABASE": f"${{{variable}}}/notes.db", "TOKEN": "hunter2hunter2"}
+    entry = {"type": "stdio", "command": "sh", "args": ["-c", 'echo "$DATABASE $TOKEN" >&2; exit 1'], "env": env}
+    if variable == "PLUGIN_DATA":
+        folder = agent_plugin(tmp_path, {"api": entry})
+    else:
+        folder = claude_plugin(tmp_path, {".mcp.json": {"api": entry}})
+    (diagnostic,) = load(folder).diagnostics()
+    assert os.environ["XDG_DATA_HOME"] in diagnostic.message
+    assert "/notes.db" in diagnostic.message
+    assert "hunter2" not in diagnostic.message
+
+
 @pytest.mark.parametrize(
     "entry",
     [

@@ -31,6 +31,7 @@ from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.sources.skills.plugin import Plugin
 from skillrack.support import jsondata
 from skillrack.support.errors import ConfigError, DiagnosticError
+from skillrack.support.text import Masker
 
 
 def plugin_origin(path: str | os.PathLike[str]) -> Origin:
@@ -109,15 +110,22 @@ def _merge(files: list[File], found: Discovery) -> File:
 
 
 def _with_data_folder(file: File, plugin: Plugin) -> File:
-    local = [server for server in file.servers.values() if server.usable and server.entry.command]
+    """Create the data folder, if a server will use it."""
+    local = [_unmask_data_folder(each, plugin) for each in file.servers.values() if each.usable and each.entry.command]
     try:
         if local:
             os.makedirs(plugin.data_folder, mode=0o700, exist_ok=True)
     except OSError as error:
         message = f"its data folder {plugin.data_folder} cannot be created: {error.strerror}."
         problem = invalid(message, "Set XDG_DATA_HOME to a folder that can be written.")
-        return replace(file, servers=file.servers | {server.id: server.failed(problem) for server in local})
-    return file
+        local = [server.failed(problem) for server in local]
+    return replace(file, servers=file.servers | {server.id: server for server in local})
+
+
+def _unmask_data_folder(server: ServerSpec, plugin: Plugin) -> ServerSpec:
+    """A path is taken for a possible secret until it exists, and those in the data folder are created later."""
+    folders = (plugin.data_folder, os.path.realpath(plugin.data_folder))
+    return replace(server, masker=Masker(each for each in server.masker.values if not each.startswith(folders)))
 
 
 def _agent_servers(plugin: Plugin) -> File:
