@@ -154,9 +154,9 @@ def _typer_command(command: Callable[..., Any]) -> Callable[..., None]:
     groups: dict[str, Any] = {}
     members: dict[str, dict[str, inspect.Parameter]] = {}
     for name, each in own.items():
-        # In `Annotated[Setup, "tier"]`, the strings name the members that the command does not have.
-        group, *left_out = get_args(each.annotation) or [each.annotation]
+        group, *metadata = get_args(each.annotation) or [each.annotation]
         if isinstance(group, type) and is_dataclass(group):
+            left_out = set().union(*metadata)
             groups[name] = group
             members[name] = {key: p for key, p in inspect.signature(group).parameters.items() if key not in left_out}
 

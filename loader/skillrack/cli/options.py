@@ -234,3 +234,8 @@ def _origins(configs: list[str], plugins: list[str]) -> list["Origin"]:
     from skillrack.sources.plugins.servers import plugin_origin
 
     return [*map(Origin.of, configs), *map(plugin_origin, plugins)]
+
+
+def without(*members: str) -> frozenset[str]:
+    """In `Annotated[Setup, without("tier")]`, name the options of the group that a command does not have."""
+    return frozenset(members)

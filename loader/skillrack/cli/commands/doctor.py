@@ -11,7 +11,7 @@ import typer
 from skillrack.cli import logs, lookup, output, tool_display, trust
 from skillrack.cli.doctor import import_checks, policy_checks, server_checks, skill_checks, tool_checks
 from skillrack.cli.help import option
-from skillrack.cli.options import JsonFlag, Setup
+from skillrack.cli.options import JsonFlag, Setup, without
 from skillrack.cli.output import Line, Span, Style, plural
 from skillrack.cli.table import table
 from skillrack.core.policy.misspellings import UNMATCHED
@@ -31,7 +31,7 @@ _MAX_NOTES = 10
 
 
 async def doctor(
-    setup: Annotated[Setup, "tier"],
+    setup: Annotated[Setup, without("tier")],
     strict: Annotated[bool, option("--strict", "Fail on warnings too.")] = False,
     static: Annotated[bool, option("--static", "Start and contact no server. Needs no trust.")] = False,
     as_json: JsonFlag = False,

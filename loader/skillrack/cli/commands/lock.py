@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 from skillrack.cli import output
 from skillrack.cli.help import option
 from skillrack.cli.logs import display_path
-from skillrack.cli.options import LOCK, Setup
+from skillrack.cli.options import LOCK, Setup, without
 from skillrack.cli.output import Line, Style
 from skillrack.sources.config import pins
 from skillrack.sources.config.lockfile import edit_lock, read_pins
@@ -22,7 +22,7 @@ _STATUS_STYLES: dict[str, Style] = {"added": "green", "changed": "yellow", "remo
 
 
 async def lock(
-    setup: Annotated[Setup, "skills", "module", "sandbox", "profile", "tier"],
+    setup: Annotated[Setup, without("skills", "module", "sandbox", "profile", "tier")],
     check: Annotated[bool, option("--check", "Write nothing, and exit with 1 if anything differs.")] = False,
     yes: Annotated[bool, option("--yes -y", "Accept the changes without a question.")] = False,
     as_json: Annotated[bool, option("--json", "Print an array of the servers that differ.")] = False,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from skillrack.cli import output
 from skillrack.cli.help import argument, option
-from skillrack.cli.options import CONFIG, Setup, Texts
+from skillrack.cli.options import CONFIG, Setup, Texts, without
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.transports.http.network import ConnectionPool
 from skillrack.sources.mcp.transports.http.oauth import OAuth
@@ -16,7 +16,7 @@ from skillrack.support.threads import ThreadPool
 
 async def login(
     server: Annotated[str, argument("SERVER", "A remote server of the config or of a plugin.")],
-    setup: Annotated[Setup, "skills", "module", "sandbox", "profile", "tier", "lock"],
+    setup: Annotated[Setup, without("skills", "module", "sandbox", "profile", "tier", "lock")],
     scope: Annotated[Texts, option("--scope SCOPE", "Ask for this scope as well.")] = None,
     forget: Annotated[bool, option("--forget", "Revoke and delete the stored login instead.")] = False,
 ) -> None:
