@@ -1,13 +1,14 @@
 """A call is decided on a definition that is still current."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
-from servers.rig import do, registry_of
-from skillrack import Policy
+from servers.rig import do, registry_of, state
+from skillrack import Policy, Registry
 from skillrack.sources.mcp import listing
-from support import eventually, names
+from support import eventually, names, write_config
 
 NO_ANNOUNCEMENTS = {"tools": {}}
 READ = {"name": "read", "annotations": {"readOnlyHint": True}}
@@ -133,3 +134,19 @@ async def test_a_subscription_that_the_server_ends_is_opened_again(unruly, endin
         await eventually(lambda: len(server.got("subscriptions/listen")) == 2)
         await registry.call("s__read", do(["set_tools", [READ, {"name": "fresh"}]]))
         await eventually(lambda: "s__fresh" in names(registry))
+
+
+async def test_a_listing_that_ends_with_a_replaced_connection_hides_no_later_change(remote, tmp_path, gate):
+    server = remote(era="new", on={"tools/list": [["in_turn", ["usual"], ["hold"], ["usual"]]]})
+    path = write_config(tmp_path, {"servers": {"s": server.entry()}})
+    async with Registry(config=path, policy=Policy(tier="full"), watch=False) as registry:
+        # This call keeps the first connection open, with an unanswered listing, until the second has heard of a change.
+        steps = do(["announce"], ["wait", gate], ["set_tools", [{"name": "fresh"}]], ["sleep", 0.3])
+        running = asyncio.create_task(registry.call("s__write", steps))
+        await eventually(lambda: len(server.got("tools/list")) == 2)
+        write_config(tmp_path, {"servers": {"s": server.entry(headers={"X-Region": "eu"})}})
+        reloading = asyncio.create_task(registry.reload())
+        await eventually(lambda: len(server.got("tools/list")) == 3 and state(registry) == "ready")
+        Path(gate).touch()
+        await asyncio.gather(running, reloading)
+        await eventually(lambda: names(registry) == ["s__fresh"])

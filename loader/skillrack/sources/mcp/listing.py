@@ -190,8 +190,8 @@ class Refresher:
 
     @property
     def is_busy(self) -> bool:
-        """Whether a listing is running or due."""
-        return self._is_due() or (self._listing is not None and not self._listing.done())
+        """Whether a listing is running or due. Any thread may ask."""
+        return self._is_due() or ((listing := self._listing) is not None and not listing.done())
 
     def invalidate(self) -> None:
         """Note that the list may have changed, and list it again in the background."""

@@ -245,7 +245,10 @@ class ServerLists:
                 try:
                     await self._list_tools(supervisor, session)
                 except ConnectionLostError:
-                    # Over HTTP, one request can break while the session lasts.
+                    # Over HTTP, one request can break while the session lasts. If the session has ended, another
+                    # attempt would count as the listing for a change that its successor has announced.
+                    if session is not supervisor.live():
+                        raise
                     await self._list_tools(supervisor, session)
         except listing.ERRORS as error:
             if session is supervisor.live():
@@ -305,9 +308,10 @@ class ServerLists:
             refresher.invalidate()
 
     def _can_list(self, name: str) -> bool:
-        if self._connection is None or self._unanswered[name] >= _MAX_UNANSWERED:
+        # The connection is read once, because `ensure_current` gets here from any thread.
+        if (connection := self._connection) is None or self._unanswered[name] >= _MAX_UNANSWERED:
             return False
-        session = self._connection[1]
+        session = connection[1]
         return session.info.declares(name) and not session.closed.done()
 
     async def _list_feature(self, name: str) -> None:
