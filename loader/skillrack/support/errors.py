@@ -21,7 +21,7 @@ ToolError           carried in a Result: one call that failed, by code
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -179,7 +179,7 @@ def require_type(name: str, value: object, kind: type) -> None:
 
 def require_function(name: str, value: object) -> None:
     """Raise TypeError now for a hook that would otherwise fail at its first use."""
-    if isinstance(value, type):
+    if isinstance(value, type) and issubclass(value, Callable):  # type: ignore[arg-type]
         raise TypeError(f"{name} is the class {value.__name__}. Pass an instance: {value.__name__}().")
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be a function, not {type(value).__name__}.")
