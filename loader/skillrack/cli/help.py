@@ -44,7 +44,8 @@ def write_help(
     parameters: list[Any] = command.get_params(ctx)
     for each in parameters:
         if each.param_type_name == "argument":
-            sections["Arguments"].append((each.metavar, each.help))
+            # With click 8.5, an older typer loses an argument's help.
+            sections["Arguments"].append((each.metavar, each.help or ""))
         else:
             name = f"{', '.join(sorted(each.opts, key=len))} {each.metavar or ''}".rstrip()
             text = f"{each.help} Repeatable." if each.multiple else each.help
