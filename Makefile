@@ -27,7 +27,7 @@ quick: lint-native
 	$(BIN)/pytest -n auto --dist worksteal -q $(addprefix tests/,$(QUICK)) \
 		--ignore-glob='*/test_sandbox*' --ignore=tests/core/test_everyday_work.py
 
-# These files use every dependency. The four tests in them that need mcp 2.x are left out below.
+# These files use every dependency. The five tests in them that need mcp 2.x are left out below.
 LOWEST := test_any_sdk.py test_search.py core/test_function_signatures.py core/test_masking.py core/test_middleware.py \
 	core/test_rules.py config/test_lockfile.py config/test_variables.py schema/test_cost.py schema/test_engines.py \
 	skills/test_calling.py skills/test_reloading.py skills/test_yaml.py servers/test_calls.py servers/test_results.py \
@@ -40,7 +40,8 @@ test-lowest: .venv/.installed-dev
 	$(BIN)/uv pip install --quiet --python .tools/lowest --resolution lowest-direct --compile-bytecode \
 		--only-binary :all: --no-binary skillrack --editable '.[tracing]' --requirement tests/tools/lowest.txt
 	.tools/lowest/bin/pytest -n auto --dist worksteal -q $(addprefix tests/,$(LOWEST)) \
-		-k 'not sdk_only_for_oauth and not lists_the_gateway_itself and not (test_help and login) and not short_secret'
+		-k "not sdk_only_for_oauth and not lists_the_gateway_itself and not (test_help and login) \
+		and not short_secret and not generated_reference"
 
 # On Windows itself, run `pytest @tests/portable.txt`. Wine has races of its own, so a test that fails is run once more.
 test-windows: .tools/windows/.installed
