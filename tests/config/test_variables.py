@@ -29,6 +29,17 @@ def test_each_hosts_way_to_give_a_token_makes_a_header(tmp_path, monkeypatch, wr
     assert read_entry(tmp_path, {"url": "http://127.0.0.1:9", **written})[0].headers == {"Authorization": "Bearer abc"}
 
 
+@pytest.mark.parametrize("name", [".env", "more.env"])
+def test_a_bad_line_of_an_env_file_is_reported_by_its_place_alone(tmp_path, caplog, name):
+    (tmp_path / "more.env").touch()
+    (tmp_path / name).write_text("A=1\n\nKEY='never closed\nB=2\n")
+    config = read_config(tmp_path, {"servers": {"s": ECHO | {"envFile": "more.env"}}})
+    assert [(each.source, each.line) for each in config.diagnostics] == [(str(tmp_path / name), 3)]
+    assert config.servers["s"].usable
+    assert "never" not in repr(config.diagnostics)
+    assert not [record for record in caplog.records if record.name.startswith("dotenv")]
+
+
 def test_variables_come_from_the_environment_and_then_from_dotenv(tmp_path, monkeypatch):
     monkeypatch.setenv("BOTH", "environment")
     monkeypatch.setenv("HOST_KEY", "not for servers")

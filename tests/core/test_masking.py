@@ -65,12 +65,16 @@ async def test_every_part_of_a_result_is_masked_before_middleware_sees_it(tmp_pa
     assert TOKEN[:4] not in repr([*results, results[1].error.details])
 
 
-async def test_the_env_files_of_a_sandboxs_workspace_are_masked_for_tools_outside_it(tmp_path):
-    (tmp_path / ".env").write_text(f"DB_PASSWORD={OTHER}\n")
-    (tmp_path / ".env.local").write_text(f"API_TOKEN={TOKEN}\n")
+@pytest.mark.parametrize("name", [".env", ".env.local", ".envrc", "prod.env"])
+async def test_the_env_files_of_a_sandboxs_workspace_are_masked_for_tools_outside_it(tmp_path, caplog, name):
+    (tmp_path / name).write_text(f"use flake\nexport API_TOKEN={TOKEN}\n")
     (tmp_path / ".env.d").mkdir()
     async with Registry(tools=[repeat], sandbox=Sandbox(tmp_path)) as registry:
+        assert (await registry.call("repeat", {"text": f"{TOKEN} {OTHER}"})).text == f"*** {OTHER}"
+        (tmp_path / "later.env").write_text(f"DB_PASSWORD={OTHER}\n")
+        await registry.reload()
         assert (await registry.call("repeat", {"text": f"{TOKEN} {OTHER}"})).text == "*** ***"
+    assert not caplog.records
 
 
 async def test_a_text_file_that_a_server_sends_in_base64_is_masked(tmp_path):

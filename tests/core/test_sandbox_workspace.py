@@ -220,12 +220,14 @@ async def test_writable_lifts_the_protection_of_the_named_paths_only(work):
 
 async def test_env_files_are_hidden_at_any_depth_but_not_examples_or_folders(work):
     write(work, ".env", ".env.local", "a/b/.ENV.production", "node_modules/x/.env", ".git/.env", "vars/real")
+    write(work, ".envrc", "a/.envrc.local", "deploy/prod.env", "redist.env")
     (work / "a/.env").symlink_to("../vars/real")
-    write(work, ".env.example", "a/.env.local.sample", "b/.env/pyvenv.cfg", ".envrc", ".git/HEAD", text="x")
+    write(work, ".env.example", "a/.env.local.sample", "b/.env/pyvenv.cfg", ".git/HEAD", text="x")
+    write(work, "example.env", "app-sample.env", "app.env.ts", ".environment", text="y")
     async with opened(work) as registry:
-        assert await run(registry, READ_ALL) == "xxxxx"
+        assert sorted(await run(registry, READ_ALL)) == list("xxxxyyyy")
         await run(registry, "rm a/.env; mv vars moved; ln -s ../.git/HEAD b/.env.link")
-        assert await run(registry, READ_ALL) == "xxxxx"
+        assert sorted(await run(registry, READ_ALL)) == list("xxxxyyyy")
 
 
 @pytest.mark.parametrize("glob", ["**/*.pem", "*.PEM", "keys/**", "keys/", "{work}/keys/*", "~/work/keys/**"])

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from skillrack.backends.sandbox.setting import SandboxSetting
@@ -22,7 +24,6 @@ from skillrack.sources.scripts.source import ScriptSource
 from skillrack.support.watcher.watcher import Watcher
 
 if TYPE_CHECKING:
-    from skillrack.backends.sandbox.sandbox import Sandbox
     from skillrack.sources.live_config import LiveConfig, RestrictTenants
     from skillrack.sources.mcp.source import ServerSource
     from skillrack.sources.skills.root import Layout
@@ -108,6 +109,7 @@ class SourceManager:
         """Read the config and every source again."""
         if self._config:
             await self._config.load()
+        await self._state.runner.threads.run(self._mask_sandbox_credentials)
         for source in self._state.sources:
             await source.load()
         for source in self._state.sources:
@@ -180,8 +182,7 @@ class SourceManager:
     def _local_sources(self) -> list[Source]:
         context = self._context
         options = self._options
-        if sandbox := context.sandbox.current:
-            context.writer.set_credentials(self, _credentials_of(sandbox))
+        self._mask_sandbox_credentials()
         sources: list[Source] = [self._functions.attach(context), ProgramSource(context)]
         folders: list[str | Layout] = list(options.skill_roots)
         if options.plugin_folders:
@@ -196,13 +197,18 @@ class SourceManager:
             sources.append(skills)
         return [*sources, ScriptSource(skills, context)]
 
+    def _mask_sandbox_credentials(self) -> None:
+        """The sandbox hides its workspace's .env files only from commands, and a server such as git can show them."""
+        if (sandbox := self._context.sandbox.current) is None:
+            return
+        from skillrack.backends.sandbox.protection import is_env_file
 
-def _credentials_of(sandbox: Sandbox) -> set[str]:
-    """The sandbox hides its workspace's .env files only from commands, and a server such as git can show them."""
-    files = list(islice(sandbox.workspace.glob(".env*"), _MAX_ENV_FILES))
-    if not files and not sandbox.env:
-        return set()
-    from skillrack.sources.config.secrets import credentials_in
-    from skillrack.sources.config.variables import read_dotenv
+        files: list[Path] = []
+        with suppress(OSError), os.scandir(sandbox.workspace) as entries:
+            files += map(Path, islice(filter(is_env_file, entries), _MAX_ENV_FILES))
+        if files or sandbox.env:
+            from skillrack.sources.config.secrets import credentials_in
+            from skillrack.sources.config.variables import read_dotenv
 
-    return credentials_in([sandbox.env, *(read_dotenv(file, []) for file in files)])
+            variables = [sandbox.env, *(read_dotenv(file, []) for file in files)]
+            self._context.writer.set_credentials(self, credentials_in(variables))

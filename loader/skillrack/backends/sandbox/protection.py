@@ -35,7 +35,8 @@ _MAX_LOOKUPS = 200
 _ENTRIES_PER_LOOKUP = 4
 _MAX_GIT_FILE_BYTES = 4096
 _MAX_KEPT_PATHS = 200
-_ENV_FILE = re.compile(r"\.env(?!.*\.(?:example|sample|template|dist)\Z)(?:\..*)?", re.IGNORECASE | re.DOTALL)
+_ENV_FILE = re.compile(r".*\.env|\.env(?:rc)?(?:\..*)?", re.DOTALL)
+_EXAMPLE_FILE = re.compile(r"(?:\A|[._-])(?:example|sample|template|dist)(?:\.env)?\Z")
 
 Protection = Literal["writable", "immovable", "readable", "hidden"]
 """The field of `Job` that a path belongs in."""
@@ -46,6 +47,14 @@ def grant_owner(folder: str, permissions: int) -> None:
     mode = os.lstat(folder).st_mode
     if stat.S_ISDIR(mode) and mode & permissions != permissions:
         os.chmod(folder, stat.S_IMODE(mode) | permissions)
+
+
+def is_env_file(entry: os.DirEntry[str]) -> bool:
+    """Whether `entry` is a file of variables, such as .env.local, prod.env or .envrc, and not an example of one."""
+    name = entry.name.lower()
+    # The first test is the quickest, and rules out nearly every entry of a large workspace.
+    is_named_so = ".env" in name and _ENV_FILE.fullmatch(name) and not _EXAMPLE_FILE.search(name)
+    return bool(is_named_so) and os.path.isfile(entry)
 
 
 def parents(path: str) -> Iterator[str]:
@@ -155,8 +164,7 @@ class Search:
                 self._remaining -= 1
                 if self._remaining <= 0:
                     break
-                is_env_file = entry.name[0] == "." and _ENV_FILE.fullmatch(entry.name) and os.path.isfile(entry)
-                if (is_env_file or (matches and matches(entry.path))) and entry.path not in self._lifted:
+                if (is_env_file(entry) or (matches and matches(entry.path))) and entry.path not in self._lifted:
                     self._hide_entry(entry)
                 elif entry.is_dir(follow_symlinks=False):
                     waiting.append((entry.path, depth + 1))

@@ -267,7 +267,7 @@ def _server(raw: dialects.RawServer, config: Document, variables: Variables) -> 
         return replace(server, disabled=True)
     if dialects.is_client(raw.entry):
         return replace(server, client=raw.entry)
-    diagnostics = []
+    diagnostics = variables.diagnostics
 
     def warn(code: str, message: str, hint: str | None) -> None:
         diagnostics.append(server.diagnostic("warning", code, f": {message}", hint))

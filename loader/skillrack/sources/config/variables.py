@@ -43,20 +43,24 @@ _ESCAPE_HINT = "To pass ${ on as text, write $${."
 
 
 def read_dotenv(path: Path, diagnostics: list[Diagnostic]) -> dict[str, str]:
-    """Return the variables of the .env file beside a config, if it has one that can be read."""
+    """Return the variables of a .env file that need not exist."""
     try:
-        return _parse_env(_read(path)) if path.is_file() else {}
+        return _parse_env(_read(path), path, diagnostics) if path.is_file() else {}
     except DiagnosticError as error:
         diagnostics.append(Diagnostic("warning", error.code, str(path), error.message, error.hint))
         return {}
 
 
-def _parse_env(text: str) -> dict[str, str]:
-    from dotenv import dotenv_values
+def _parse_env(text: str, path: Path, diagnostics: list[Diagnostic]) -> dict[str, str]:
+    # `dotenv_values` would print a warning about a bad line, without the file's name.
+    from dotenv.parser import parse_stream
 
-    # Without interpolate=False, a "$" in a password would be read as a variable, and an unset one would become empty.
-    values = dotenv_values(stream=io.StringIO(text), interpolate=False)
-    return {name: value for name, value in values.items() if value is not None}
+    statements = list(parse_stream(io.StringIO(text)))
+    if bad := next((each.original for each in statements if each.error), None):
+        line = bad.line + bad.string.removesuffix(bad.string.lstrip()).count("\n")
+        message, hint = "this line is not NAME=value, and is ignored.", "Check its quotes, or start it with #."
+        diagnostics.append(Diagnostic("warning", "server_file_unreadable", str(path), message, hint, line))
+    return {each.key: each.value for each in statements if each.key and each.value is not None}
 
 
 def _expand_home(text: str) -> str:
@@ -81,6 +85,8 @@ class Variables:
     """The name and value of each variable that was expanded."""
     files: list[Path] = field(default_factory=list)
     """The files that were read."""
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    """Warnings about those files."""
     expanded_size: int = 0
     """The characters that variables and files have added."""
 
@@ -138,7 +144,7 @@ class Variables:
         self.files.append(self.workspace / self.expand_path(path))
         text = _read(self.files[-1])
         self._count(len(text))
-        return _parse_env(text)
+        return _parse_env(text, self.files[-1], self.diagnostics)
 
     def _count(self, size: int) -> None:
         self.expanded_size += size
