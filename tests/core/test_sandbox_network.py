@@ -232,6 +232,13 @@ async def test_an_executor_gets_the_list_with_ports_and_not_the_network(tmp_path
         assert "*.a.test:443" in registry.get("run_command").description
 
 
+def test_too_many_loopback_ports_are_an_error(tmp_path):
+    ports = [f"localhost:{40_000 + number}" for number in range(251)]
+    assert len(Sandbox(tmp_path, ports[1:]).network) == 250
+    with pytest.raises(ValueError, match="limit of 250 loopback ports"):
+        Sandbox(tmp_path, ports)
+
+
 @pytest.mark.parametrize(
     "entry",
     [

@@ -14,6 +14,8 @@ from skillrack.core.policy.urls import canonical_hostname
 from skillrack.support.text import shorten
 
 MAX_ALLOWED_HOSTS = 1_000
+# A sandbox hands over its listeners in one message, in which Linux takes 253 descriptors.
+_MAX_LOOPBACK_PORTS = 250
 
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
@@ -99,7 +101,10 @@ class AllowList:
 
 def parse_network(entries: Iterable[str]) -> tuple[str, ...]:
     """Return the entries of a sandbox's `network` in one spelling, each as `hostname:port`. Raises ValueError."""
-    return tuple(dict.fromkeys(parsed for entry in entries for parsed in _parse_entry(entry)))
+    network = tuple(dict.fromkeys(parsed for entry in entries for parsed in _parse_entry(entry)))
+    if len(AllowList(network).loopback_ports()) > _MAX_LOOPBACK_PORTS:
+        raise ValueError(f"network is past the limit of {_MAX_LOOPBACK_PORTS} loopback ports. List fewer.")
+    return network
 
 
 def check_url(scheme: str, hostname: str) -> None:
