@@ -108,7 +108,7 @@ def _untrusted(setup: Setup) -> Iterator[Diagnostic]:
 async def _started_servers(registry: Registry) -> dict[str, ServerStatus]:
     """Opening a registry does not wait for slow servers, so this waits for each, up to its startup timeout."""
     if slow := [id for id, status in registry.servers().items() if status.state == "starting"]:
-        with output.spinner(f"Waiting for {', '.join(slow)}"):
+        with output.spinner(f"Waiting for {', '.join(slow)}. With --static, no server is started."):
             await asyncio.gather(*map(registry.start_server, slow))
     return registry.servers()
 
