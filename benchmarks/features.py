@@ -22,12 +22,12 @@ PROGRAM = "print(sum([len(await echo(text='x' * n)) for n in range({count})]))"
 
 
 def write_project(folder, size):
-    """`size` rules, resources and prompts, and a tenth as many plugins."""
+    """`size` resources and prompts, and a tenth as many plugins. A config may have 2,000 rules, so it gets a fifth."""
     corpus.write_skills(folder / "skills", 1)
     for number in range(size // 10):
         corpus.write_skill(folder / f"plugins/kit{number}/skills", "review", "description: Reviews.", "Review it.")
     notes = trivial_server() | {"args": ["-S", str(HERE / "feature_server.py"), str(size)], "resources": True}
-    policy = {"deny": [f"archive{number}__*(path=/srv/{number}/**)" for number in range(size)]}
+    policy = {"deny": [f"archive{number}__*(path=/srv/{number}/**)" for number in range(size // 5)]}
     (folder / "mcp_config.json").write_text(json.dumps({"mcpServers": {"notes": notes}, "policy": policy}))
     return str(folder)
 
@@ -121,7 +121,7 @@ BENCHMARKS = [
     Sweep(
         "scale-features",
         [
-            *timed("open", "Open with N rules, resources and prompts, and N/10 plugins", LINEAR),
+            *timed("open", "Open with N resources and prompts, N/5 rules and N/10 plugins", LINEAR),
             *timed("reload", "`reload()` of those", LINEAR),
             Figure("prompt", "A prompt as a slash command", (FLAT,)),
             Figure("resources", "A page of resources", (FLAT,)),
@@ -138,5 +138,5 @@ BENCHMARKS = [
         write_projects,
         title="N",
     ),
-    grid("features", "Rules, resources and prompts", list(CALLS), SIZES, by_feature, write_projects),
+    grid("features", "Resources and prompts (rules: a fifth)", list(CALLS), SIZES, by_feature, write_projects),
 ]
