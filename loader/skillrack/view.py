@@ -272,7 +272,7 @@ class View:
         sources = self._user_sources()
         checks = (self._on_loop(partial(source.is_logged_in, self._scope.context)) for source in sources.values())
         found = await asyncio.gather(*checks)
-        return {id: is_in for (id, source), is_in in zip(sources.items(), found, strict=True) if source.has_logins}
+        return {id: logged_in for id, logged_in in zip(sources, found, strict=True) if sources[id].has_logins}
 
     async def logout(self, server: str) -> None:
         """Delete the user's login to `server`, and revoke it where the provider can. Raises as `begin_login` does."""

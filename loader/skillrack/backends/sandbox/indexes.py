@@ -41,9 +41,9 @@ def uv_options() -> tuple[list[str], dict[str, str]]:
     authorities = _location(pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE", ""))
     variables = {
         "UV_DEFAULT_INDEX": _location(pip.get("index-url") or pip.get("pypi-url", "")),
-        "UV_EXTRA_INDEX_URL": _added("UV_EXTRA_INDEX_URL", " ", *extra_indexes),
-        "UV_FIND_LINKS": _added("UV_FIND_LINKS", ",", *links_found),
-        "UV_INSECURE_HOST": _added("UV_INSECURE_HOST", " ", *pip.get("trusted-host", "").split()),
+        "UV_EXTRA_INDEX_URL": _extended_variable("UV_EXTRA_INDEX_URL", " ", *extra_indexes),
+        "UV_FIND_LINKS": _extended_variable("UV_FIND_LINKS", ",", *links_found),
+        "UV_INSECURE_HOST": _extended_variable("UV_INSECURE_HOST", " ", *pip.get("trusted-host", "").split()),
         "SSL_CERT_DIR" if os.path.isdir(authorities) else "SSL_CERT_FILE": authorities,
         "SSL_CLIENT_CERT": _location(pip.get("client-cert", "")),
     }
@@ -71,7 +71,7 @@ def sources(ecosystem: Ecosystem) -> str:
     return _USER_AND_PASSWORD.sub("://", repr(found))
 
 
-def _added(variable: str, separator: str, *values: str) -> str:
+def _extended_variable(variable: str, separator: str, *values: str) -> str:
     return separator.join(filter(None, (os.environ.get(variable), *values)))
 
 

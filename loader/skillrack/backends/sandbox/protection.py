@@ -53,8 +53,8 @@ def is_env_file(entry: os.DirEntry[str]) -> bool:
     """Whether `entry` is a file of variables, such as .env.local, prod.env or .envrc, and not an example of one."""
     name = entry.name.lower()
     # The first test is the quickest, and rules out nearly every entry of a large workspace.
-    is_named_so = ".env" in name and _ENV_FILE.fullmatch(name) and not _EXAMPLE_FILE.search(name)
-    return bool(is_named_so) and os.path.isfile(entry)
+    has_env_name = ".env" in name and _ENV_FILE.fullmatch(name) and not _EXAMPLE_FILE.search(name)
+    return bool(has_env_name) and os.path.isfile(entry)
 
 
 def parents(path: str) -> Iterator[str]:
@@ -63,7 +63,7 @@ def parents(path: str) -> Iterator[str]:
         yield (path := parent)
 
 
-class Search:
+class ProtectedPathSearch:
     """One search of the real path `top`. Its methods block.
 
     Args:

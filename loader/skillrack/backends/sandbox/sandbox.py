@@ -348,7 +348,7 @@ class Sandbox:
             # Its folder comes last, because it may also have another Python.
             env["PATH"] += os.pathsep + os.path.dirname(needs.uv)
         readable = dict.fromkeys((*self.readable, *needs.readable, *(certificate_files() if self.network else ())))
-        reach, links = self._workspaces.reach(
+        protections, links = self._workspaces.protections(
             workspace,
             readable=list(readable),
             hidden=[path for path in needs.hidden if path not in readable],
@@ -357,7 +357,7 @@ class Sandbox:
         )
 
         def paths(protection: str) -> tuple[str, ...]:
-            return tuple(path for path in reach if reach[path] == protection)
+            return tuple(path for path in protections if protections[path] == protection)
 
         return Job(
             argv=(*needs.launcher, *argv),

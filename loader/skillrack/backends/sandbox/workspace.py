@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from skillrack.backends.sandbox.protection import Protection, Search, grant_owner
+from skillrack.backends.sandbox.protection import ProtectedPathSearch, Protection, grant_owner
 from skillrack.core.policy import paths
 from skillrack.model.context import Context, user_key
 from skillrack.support import jsondata, limits
@@ -62,7 +62,7 @@ class Workspaces:
             raise ToolError("unavailable", f"The sandbox's workspace cannot be created: {error.strerror}.") from None
         return folder
 
-    def reach(
+    def protections(
         self,
         folder: str,
         *,
@@ -92,7 +92,7 @@ class Workspaces:
                 hidden = [*hidden, *map(os.path.realpath, Path(prefix).glob("lib/python*/site-packages"))]
         python = [path for prefix in prefixes for path in _python_paths(prefix)]
 
-        search = Search(folder, self.writable if folder == self.root else ())
+        search = ProtectedPathSearch(folder, self.writable if folder == self.root else ())
         for path in (self._users, *hidden):
             if is_inside(os.path.dirname(path), folder) and os.path.exists(path) and not os.path.islink(path):
                 search.hide(path)
@@ -111,7 +111,7 @@ class Workspaces:
             # The sandbox's folder may be in one of the system's, such as /usr/src.
             hidden.append(self._users if any(is_inside(self.root, target) for target in targets) else self.root)
         for top in set(self._also_searched(targets, folder, globs)):
-            search = Search(top)
+            search = ProtectedPathSearch(top)
             if top == self.root:
                 search.hide(self._users)
             hidden += [path for path, protection in search.run(globs).items() if protection == "hidden"]
