@@ -17,6 +17,7 @@ from skillrack.support.jsondata import JsonObject
 
 T = TypeVar("T")
 Invoker = Literal["model", "user"]
+_behaviour = attrgetter("tool", "revision", "content", "server.location")
 
 
 class ToolLookup(Protocol):
@@ -255,8 +256,7 @@ class ToolBinding:
         )
 
     def behaves_like(self, other: "ToolBinding") -> bool:
-        behaviour = attrgetter("tool", "revision", "content", "server.location")
-        return behaviour(self) == behaviour(other)
+        return _behaviour(self) == _behaviour(other)
 
     def with_server(self, **fields: Any) -> "ToolBinding":
         """Return a copy with other values for some fields of the server's part."""
