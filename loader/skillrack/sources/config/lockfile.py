@@ -22,7 +22,7 @@ LOCK_NAME = "skillrack.lock"
 # Version 2 has another hash for installed folders. A file that lists none is still written as version 1.
 FORMAT_VERSION = 2
 # Room for the pinned definitions of tens of thousands of tools.
-MAX_LOCK_BYTES = 64 * 2**20
+MAX_LOCK_BYTES = 64 * limits.MIB
 
 Section = Literal["skills", "plugins"]
 """A section of the lock file, and also the folder beside it where that section's entries are installed."""

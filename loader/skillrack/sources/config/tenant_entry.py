@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 from skillrack.core.policy.address_guard import AddressGuard, AddressRefusedError, check_url
+from skillrack.core.policy.urls import DEFAULT_PORTS
 from skillrack.sources.config import spec
 from skillrack.sources.config.load import with_entry
 from skillrack.sources.config.schema import ClientCredentials, ServerEntry, invalid
@@ -92,7 +93,7 @@ def _check_address(url: str, guard: AddressGuard) -> None:
     """Refuse a bad address early. Each connection checks the address again, which is what enforces the rule."""
     parts = urlsplit(url)
     hostname = parts.hostname or ""
-    if not guard.is_allowed(hostname, parts.port or (443 if parts.scheme == "https" else 80)):
+    if not guard.is_allowed(hostname, parts.port or DEFAULT_PORTS[parts.scheme]):
         try:
             check_url(parts.scheme, hostname)
         except AddressRefusedError as error:
