@@ -14,6 +14,7 @@ from skillrack.support.files import is_inside
 
 CONTAINERS = ("servers", "mcpServers", "mcp.servers", "mcp_servers", "context_servers")
 """The top-level keys that hold servers and nothing else."""
+POLICY_SECTIONS = ("policy", "profiles")
 
 _ADDRESS_KEYS = ("command", "url", "serverUrl", "httpUrl", "baseUrl")
 _GOOSE_BUILT_IN_TYPES = ("builtin", "platform", "frontend", "inline_python")
@@ -236,7 +237,7 @@ def _read_referenced(reference: str, config: Document, root: Path) -> Document:
         raise config.error(message, "Give that file as a config of its own.")
     referenced = read_file(Path(path), path)
     refuse_other_formats(referenced)
-    for key in ("policy", "profiles"):
+    for key in POLICY_SECTIONS:
         if isinstance(referenced.data.get(key), Mapping):
             message = f'"{key}" has no effect in a file that "mcpServers" names.'
             raise referenced.error(message, "Give this file as a config of its own.")

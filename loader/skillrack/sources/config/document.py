@@ -39,6 +39,7 @@ _PASTED_CHARACTER_HINTS = {
     "\xa0": "That is a non-breaking space, probably copied from a web page. Type an ordinary space.",
     "`": "Remove the Markdown code fence around it.",
 }
+BACKSLASH_HINT = r"Write each backslash twice (C:\\tools), or use forward slashes."
 
 
 class ParsedObject(dict[str, Any]):
@@ -156,7 +157,7 @@ def _json_hint(text: str, error: json.JSONDecodeError) -> str:
     if not text[error.pos :].strip():
         return "The file ends too early: a closing brace or bracket is missing."
     if "escape" in error.msg:
-        return r"Write each backslash twice (C:\\tools), or use forward slashes."
+        return BACKSLASH_HINT
     if error.msg == "Extra data":
         return "Put everything inside one pair of braces."
     return "Look for a missing comma, quote or brace just before that place."

@@ -10,7 +10,7 @@ from typing import Any
 from skillrack.model.context_values import parse_fixed_value
 from skillrack.model.policy import ConfigPolicy, FilePolicy, Policy
 from skillrack.sources.config import client_settings, dialects, document, restrictions, sandbox, spec
-from skillrack.sources.config.dialects import CONTAINERS, is_entry
+from skillrack.sources.config.dialects import CONTAINERS, POLICY_SECTIONS, is_entry
 from skillrack.sources.config.document import Document, TransientReadError, duplicate_keys, lookup
 from skillrack.sources.config.pins import Pins
 from skillrack.sources.config.restrictions import ClientRules
@@ -31,7 +31,6 @@ MAX_SERVERS = 1_000
 # Many entries can name one large variable or file.
 MAX_TOTAL_EXPANDED = 4 * limits.MIB
 
-_SECTIONS = ("policy", "profiles")
 _POLICY_KEYS = frozenset(each.name for each in fields(Policy))
 
 
@@ -354,14 +353,14 @@ def _read_policies(config: Document) -> tuple[Policy, dict[str, Policy]]:
 
 def _refuse_misplaced_keys(config: Document, data: Mapping[str, Any]) -> None:
     for key in duplicate_keys(config.data):
-        if key in _SECTIONS:
+        if key in POLICY_SECTIONS:
             raise config.error(f'"{key}" appears twice.', "Merge the two.", key)
     for key, value in data.items():
-        if key in _SECTIONS or is_entry(value):
+        if key in POLICY_SECTIONS or is_entry(value):
             continue
         if key in _POLICY_KEYS:
             raise config.error(f'"{key}" has no effect at the top of the file.', 'Put it inside "policy".', key)
-        for section in _SECTIONS:
+        for section in POLICY_SECTIONS:
             if is_typo(str(key).lower().replace("policies", "policy"), [section]):
                 raise config.error(f'the key "{key}" is not known.', f'Did you mean "{section}"?', key)
             inner = lookup(value, section)

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from skillrack.core.policy.address_guard import AddressGuard
+from skillrack.sources.config.document import BACKSLASH_HINT
 from skillrack.sources.config.schema import (
     LAUNCH_FIELDS,
     ClientCertificate,
@@ -118,7 +119,7 @@ def validate(translated: Mapping[str, Any]) -> ServerEntry:
     for path in (entry.command, entry.cwd, entry.env_file, *windows_paths):
         if path and (found := _CONTROL.search(path)):
             message = f"one of its paths contains the control character {found[0]!r}."
-            raise invalid(message, r"Write each backslash twice (C:\\tools), or use forward slashes.")
+            raise invalid(message, BACKSLASH_HINT)
     return entry
 
 
