@@ -287,10 +287,11 @@ def _disabled_tools(tools: Mapping[str, Any]) -> list[str]:
 def _set_auto_approve(entry: JsonObject, raw: Mapping[str, Any], warn: Warn) -> None:
     flags = [key for key in ("trust", *_APPROVAL_LISTS) if raw.get(key) is True]
     names = [name for key in _APPROVAL_LISTS if not isinstance(raw.get(key), bool) for name in _names(raw, key)]
-    for blanket in [*flags, *(name for name in names if not _is_exact_rule(name))]:
+    exact = set(filter(_is_exact_rule, names))
+    for blanket in [*flags, *(name for name in names if name not in exact)]:
         hint = 'Under "auto_approve", list the name of each tool that needs no approval.'
         warn("config_not_honoured", f'"{blanket}" does not name one tool exactly, and approves nothing.', hint)
-    entry["auto_approve"] = [name for name in names if _is_exact_rule(name)]
+    entry["auto_approve"] = [name for name in names if name in exact]
 
 
 def _is_exact_rule(text: str) -> bool:
