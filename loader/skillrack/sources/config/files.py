@@ -37,6 +37,7 @@ class ConfigFiles:
             return None if any(self._files[index] != self.accepted[index] for index in failed) else self.config
 
     def folders(self) -> Mapping[str, Hashable]:
+        # The first item of a stamp is the inode, which changes when the folder is replaced.
         return {folder: stamps.current(folder)[:1] for folder in set(map(os.path.dirname, self._stamps))}
 
     def is_content(self, name: str) -> bool:

@@ -95,7 +95,7 @@ class Config:
     pins: tuple[Pins, ...] = ()
     """For each file, those of its pins that apply."""
     client_rules: tuple[ClientRules, ...] = ()
-    """For each file."""
+    """For each file, the restrictions that it has in another MCP client's form."""
 
 
 def load(origin: Origin) -> File:
@@ -148,7 +148,7 @@ def with_added(config: Config, added: Mapping[str, ServerSpec]) -> Config:
 
 
 def _client_rules(file: File, owners: Mapping[str, File], plugins: Mapping[str, str]) -> ClientRules:
-    """A file with servers leaves those of other configs to their own rules. A file with only settings does not."""
+    """If a file has servers, its rules cover those of other configs only by name. Otherwise they cover all servers."""
     if not file.client_rules:
         return ClientRules()
     others = {id for id, owner in owners.items() if owner.is_config} - file.servers.keys() if file.servers else ()
@@ -156,16 +156,20 @@ def _client_rules(file: File, owners: Mapping[str, File], plugins: Mapping[str, 
 
 
 def _pins_that_apply(lock: File, files: Sequence[File], owners: Mapping[str, File]) -> Pins:
-    """A lock that is beside a config also covers any other server that it pins, unless the pins are another's."""
+    """A lock beside a config also pins the servers of configs in other folders, with two exceptions.
 
-    def is_about_another(id: str) -> bool:
+    If a config beside the lock has a server of the same id, the pins describe that one. If the other folder has a lock
+    that pins the server, that lock applies instead.
+    """
+
+    def is_exception(id: str) -> bool:
         owner = owners.get(id)
         if owner is None or lock.folder in (None, owner.folder):
             return False
         is_overridden = any(id in file.servers for file in files if file.folder == lock.folder)
         return is_overridden or any(id in file.pins for file in files if owner.folder and file.folder == owner.folder)
 
-    return {id: pinned for id, pinned in lock.pins.items() if not is_about_another(id)}
+    return {id: pinned for id, pinned in lock.pins.items() if not is_exception(id)}
 
 
 def _file_policy(file: File, rules: ClientRules, winners: Mapping[str, ServerSpec]) -> FilePolicy:

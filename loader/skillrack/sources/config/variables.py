@@ -80,7 +80,7 @@ class Variables:
     dialect: str = ""
     """In "librechat", {{NAME}} is a variable too. In "gemini", $NAME is one anywhere, and stays if it is not set."""
     unexpanded: set[str] = field(default_factory=set)
-    """The names that stayed so."""
+    """The name in each $NAME that stayed as text because it is not set."""
     used: dict[str, str] = field(default_factory=dict)
     """The name and value of each variable that was expanded."""
     files: list[Path] = field(default_factory=list)

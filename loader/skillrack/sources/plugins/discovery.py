@@ -60,7 +60,10 @@ class Discovery:
     def count_parsed(self, paths: Iterable[str]) -> None:
         """Count files that are about to be parsed. Raises ConfigError past the limit."""
         for path in filter(self.exists, paths):
-            self.parsed_bytes += sum(stamps.current(path)[1:2])
+            # A broken symlink exists, but has no stamp.
+            if stamp := stamps.current(path):
+                _inode, size, *_ = stamp
+                self.parsed_bytes += size
             if self.parsed_bytes > MAX_SCAN_BYTES:
                 message = f"the plugins' configs are past the limit of {limits.format_size(MAX_SCAN_BYTES)} in all."
                 raise ConfigError(message, "Give the plugins that you use.", path)
