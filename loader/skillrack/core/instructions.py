@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from skillrack.model.tool import sanitize
+from skillrack.model.tool import listed_server
 
 MAX_CHARS = 20_000
 """About 5,000 tokens for all servers together, since every request to the model repeats them."""
@@ -27,7 +27,7 @@ def combine(instructions: Mapping[str, str]) -> str:
 
 
 def _section(id: str, text: str, room: int) -> str:
-    start = f'\n\n<{_TAG} id="{sanitize(id)[:64]}">\n'
+    start = f'\n\n<{_TAG} id="{listed_server(id)}">\n'
     end = f"\n</{_TAG}>"
     # A server must not be able to end its own section and write in another's name.
     text = text.replace(_TAG, "server instructions")
