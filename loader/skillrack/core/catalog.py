@@ -254,6 +254,11 @@ class Catalog:
         return assigned
 
 
+def server_prefix(server_id: str) -> str:
+    """Return what the preferred name of each of the server's tools starts with."""
+    return Identity("mcp", server_id, "").preferred_name
+
+
 def _winner(name: str, bindings: Mapping[Identity, ToolBinding]) -> Identity | None:
     """Of the tools whose name needed no change, the one of the first kind. In a tie, none."""
     identities = [identity for identity, binding in bindings.items() if not binding.yields_name] or list(bindings)

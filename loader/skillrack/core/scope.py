@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from weakref import ref
 
 from skillrack.core import instructions
-from skillrack.core.catalog import Catalog, Entry, Snapshot, UserSource
+from skillrack.core.catalog import Catalog, Entry, Snapshot, UserSource, server_prefix
 from skillrack.core.conversation import ConversationState, Listing
 from skillrack.core.masking import token_masker
 from skillrack.core.policy.compiled import CompiledPolicy, PolicyStack
@@ -74,7 +74,7 @@ class Scope:
     async def update_user_tools(self, name: str) -> None:
         """List the caller's tools of the server that may have the unknown tool `name`. Raises ToolError."""
         for id, source in self.user_sources.items():
-            prefix = Identity("mcp", id, "").preferred_name
+            prefix = server_prefix(id)
             if not name.startswith(prefix):
                 continue
             # A caller who could not have such a tool must not learn of the server from an error.

@@ -8,7 +8,7 @@ from itertools import count
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from skillrack.core.catalog import Catalog
+from skillrack.core.catalog import Catalog, server_prefix
 from skillrack.core.policy.compiled import PolicyStack
 from skillrack.core.policy.layers import ViewPolicies
 from skillrack.core.search.ranker import ToolSearch
@@ -20,7 +20,6 @@ from skillrack.model.context import UserKey
 from skillrack.model.events import CatalogChanged, Event
 from skillrack.model.policy import ConfigPolicy
 from skillrack.model.store import Store
-from skillrack.model.tool import Identity
 from skillrack.support import limits
 from skillrack.support.loop import LOOP_STOPPED, LoopRunner
 from skillrack.support.workers import WorkerPool
@@ -30,6 +29,9 @@ S = TypeVar("S")
 # Views for single requests come and go. This many distinct stacks of policies stay compiled for the next one.
 _MAX_POLICY_STACKS = 256
 _NOT_OPEN = "The registry is not open. Use `async with Registry(...)` or `with Registry(...)`."
+
+# Each `add_server` reserves the names of all servers again.
+_cached_server_prefix = lru_cache(4096)(server_prefix)
 
 
 class RegistryState:
@@ -108,7 +110,7 @@ class RegistryState:
         return next((source for source in self.sources if isinstance(source, kind)), None)
 
     def reserve_names(self, server_ids: Iterable[str]) -> None:
-        self.reserved_prefixes = tuple(map(_name_prefix, server_ids))
+        self.reserved_prefixes = tuple(map(_cached_server_prefix, server_ids))
 
     def _emit(self, event: Event) -> None:
         self.subscribers.deliver_soon(self.runner, event)
@@ -129,9 +131,3 @@ class TenantState:
         self.id = id
         self.subscribers = Subscribers()
         self.catalog = Catalog(lambda event: self.subscribers.deliver_soon(registry.runner, event), from_tenant=True)
-
-
-@lru_cache(4096)
-def _name_prefix(server_id: str) -> str:
-    """This is cached, because each `add_server` reserves the names of all servers again."""
-    return Identity("mcp", server_id, "").preferred_name

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from skillrack.core.catalog import server_prefix
 from skillrack.core.policy.approval import LOCATION_SEPARATOR
 from skillrack.core.policy.approving import approves
 from skillrack.core.policy.suggestions import SCRIPT_RUNNER, explicit_globs, sensitive_fields
 from skillrack.model.call import ApprovalRequest
 from skillrack.model.context import user_key
 from skillrack.model.rules import Condition, format_rule, parse_rule
-from skillrack.model.tool import Identity
 from skillrack.support.state_file import StateFile, StateFileError
 
 log = logging.getLogger("skillrack")
@@ -108,7 +108,7 @@ class RememberedAnswers:
     def _bind(self, answers: list[_Answer], request: ApprovalRequest) -> list[_Answer]:
         """Bind the answers of 0.2.0, which do not say where their tool ran, to where it runs at their first use."""
         _, separator, location = request.fingerprint.partition(LOCATION_SEPARATOR)
-        prefix = request.tool.server and Identity("mcp", request.tool.server, "").preferred_name
+        prefix = request.tool.server and server_prefix(request.tool.server)
         new = {}
         for answer in answers if separator else ():
             if separator not in answer.fingerprint and answer not in self._bound:
