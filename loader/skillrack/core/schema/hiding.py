@@ -10,9 +10,8 @@ from skillrack.core.schema.references import References
 from skillrack.core.schema.traversal import (
     DEFINITION_KEYWORDS,
     DEPENDENT_KEYWORDS,
-    DIRECT_KEYWORDS,
-    MAP_KEYWORDS,
     SAME_FIELD_KEYWORDS,
+    SCHEMA_KEYWORDS,
     children,
     join_pointer,
     resolve_ref,
@@ -142,7 +141,7 @@ def _rebuild_definitions(shown: JsonObject, original: JsonObject) -> None:
     for part in References(original).schemas:
         keys = split_pointer(part["$ref"]) if str(part.get("$ref")).startswith("#/") else []
         # Definitions can also be under an unknown keyword, such as OpenAPI's "components".
-        if keys and keys[0] not in DIRECT_KEYWORDS | MAP_KEYWORDS:
+        if keys and keys[0] not in SCHEMA_KEYWORDS:
             shown.pop(keys[0], None)
     for part in subschemas(shown):
         for keyword in DEFINITION_KEYWORDS:

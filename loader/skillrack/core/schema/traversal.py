@@ -30,7 +30,7 @@ DIRECT_KEYWORDS = frozenset(
 """The keywords that hold a schema or a list of schemas."""
 MAP_KEYWORDS = frozenset(("properties", "patternProperties", *DEPENDENT_KEYWORDS, *DEFINITION_KEYWORDS))
 """The keywords that hold schemas by name."""
-_SCHEMA_KEYWORDS = DIRECT_KEYWORDS | MAP_KEYWORDS
+SCHEMA_KEYWORDS = DIRECT_KEYWORDS | MAP_KEYWORDS
 
 _KEYWORD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys((*MAP_KEYWORDS, "dependentRequired"), dict),
@@ -83,7 +83,7 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
     if isinstance(schema, dict):
         yield schema
         # Most schemas hold no others, and this test is much quicker than finding that out.
-        if not _SCHEMA_KEYWORDS.isdisjoint(schema):
+        if not SCHEMA_KEYWORDS.isdisjoint(schema):
             for _, child in children(schema):
                 yield from subschemas(child)
 
