@@ -50,13 +50,13 @@ async def unknown_destinations(call: PreparedCall, conversation: ConversationSta
             return []
         for rule in guard.rules:
             if approves([rule], call.arguments.effective(), call.path_context(), check_time=check_time):
-                unknown = [each for each in unknown if not any(_fixes(part, *each) for part in rule.conditions)]
+                unknown = [each for each in unknown if not any(_determines(part, *each) for part in rule.conditions)]
         return list({each.text: each for _, each in unknown}.values())
 
     return await call.work_on(call.arguments.sent, search)
 
 
-def _fixes(condition: Condition, field: str, destination: Destination) -> bool:
+def _determines(condition: Condition, field: str, destination: Destination) -> bool:
     """Whether a condition that the call meets leaves the model no choice of the destination's host."""
     glob = condition.value
     if condition.field != field or not destination.keys:

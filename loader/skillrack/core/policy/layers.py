@@ -34,7 +34,7 @@ class Layer(NamedTuple):
             return *rules, *_by_tool(texts, server).get(strip_server_prefix(server, name), [])
         return tuple(rules)
 
-    def names(self, patterns: Iterable[str], entry: Entry) -> bool:
+    def matches(self, patterns: Iterable[str], entry: Entry) -> bool:
         """Whether patterns of this layer that permit something apply to the tool. A tenant's must be named exactly."""
         if entry.from_tenant:
             return self.from_view and entry.name in patterns

@@ -33,7 +33,7 @@ class _Answer(NamedTuple):
     """The `ask` rule that the person was shown. An answer does not cover a call that another `ask` rule matches."""
 
     @classmethod
-    def to(cls, request: ApprovalRequest, rule: str) -> "_Answer":
+    def for_request(cls, request: ApprovalRequest, rule: str) -> "_Answer":
         user = user_key(request.context)
         return cls(rule, request.fingerprint, user.user_id, user.tenant, request.rule)
 
@@ -42,7 +42,7 @@ class _Answer(NamedTuple):
         return {key: value for key, value in self._asdict().items() if value is not None}
 
     def covers(self, request: ApprovalRequest) -> bool:
-        same = _Answer.to(request, self.rule)._replace(despite=request.rule or self.despite)
+        same = _Answer.for_request(request, self.rule)._replace(despite=request.rule or self.despite)
         rule = parse_rule(self.rule, literal=True)
         if same != self or rule.tools != request.tool.name:
             return False
@@ -90,7 +90,7 @@ class RememberedAnswers:
         Raises:
             ValueError: The rule is malformed, or is about another tool.
         """
-        answer = _Answer.to(request, rule or request.tool.name)
+        answer = _Answer.for_request(request, rule or request.tool.name)
         if parse_rule(answer.rule, literal=True).tools != request.tool.name:
             raise ValueError(f'The rule "{rule}" must start with the name of the tool, "{request.tool.name}".')
         answers = [answer]

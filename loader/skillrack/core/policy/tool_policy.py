@@ -76,12 +76,12 @@ class ToolPolicy:
         layers = [layer for stack in self.stacks for layer in stack]
         # A meta tool returns what other tools or the model have written, and stores nothing.
         is_meta_tool = entry.binding.builtin.is_meta_tool
-        trusted = not is_meta_tool and self._each_stack_names(lambda policy: policy.trusted)
+        trusted = not is_meta_tool and self._each_stack_matches(lambda policy: policy.trusted)
         may_store = not (is_meta_tool or entry.tool.read_only)
         guard = ToolGuard(trusted, may_store, any(layer.policy.trusted for layer in layers))
         if all({layer.policy.tier for layer in stack} - {None} == {"full"} for stack in self.stacks):
             return guard
-        search = "nothing" if self._each_stack_names(lambda policy: policy.destinations) else _default_search(entry)
+        search = "nothing" if self._each_stack_matches(lambda policy: policy.destinations) else _default_search(entry)
         fields = [
             casefold(tuple(path.split(".")))
             for layer in layers
@@ -92,8 +92,8 @@ class ToolPolicy:
         rules = [{rule for layer in stack for rule in layer.approving_rules(entry)} for stack in self.stacks]
         return guard._replace(search=search, fields=tuple(fields), rules=tuple(set.intersection(*rules)))
 
-    def _each_stack_names(self, patterns: Callable[[Policy], Iterable[str]]) -> bool:
-        return all(any(layer.names(patterns(layer.policy), self.entry) for layer in stack) for stack in self.stacks)
+    def _each_stack_matches(self, patterns: Callable[[Policy], Iterable[str]]) -> bool:
+        return all(any(layer.matches(patterns(layer.policy), self.entry) for layer in stack) for stack in self.stacks)
 
     @property
     def reads_arguments(self) -> bool:

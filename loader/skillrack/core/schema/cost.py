@@ -223,10 +223,11 @@ def require_quick_compilation(schema: JsonObject) -> None:
             raise ValueError(f'the pattern "{shorten(pattern, 40)}" is longer than the limit of {limit:,} characters')
         if time.thread_time() - start > _MAX_COMPILE_SECONDS:
             raise ValueError(f"its patterns take longer to compile than the limit of {_MAX_COMPILE_SECONDS:g} s")
-        is_readable(pattern)
+        # Only the time counts here, because `repair_schema` deals with a pattern that does not compile.
+        can_compile(pattern)
 
 
-def is_readable(pattern: str) -> bool:
+def can_compile(pattern: str) -> bool:
     """Return whether jsonschema-rs can compile `pattern`."""
     try:
         jsonschema_rs.validator_for({"pattern": pattern})

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from skillrack.core.schema.cost import is_readable, require_quick_compilation
+from skillrack.core.schema.cost import can_compile, require_quick_compilation
 from skillrack.core.schema.references import References
 from skillrack.core.schema.traversal import DIRECT_KEYWORDS, MAP_KEYWORDS, resolve_ref, subschemas
 from skillrack.core.schema.validator import Validator
@@ -50,7 +50,7 @@ def repair_schema(schema: JsonObject) -> JsonObject:
     # The second stage changes more than the first, and so would alter stored digests if it ran without need.
     for part in subschemas(repaired):
         _repair_exclusive_bounds(part)
-        if _is_python_pattern(part.get("pattern")) and not is_readable(part["pattern"]):
+        if _is_python_pattern(part.get("pattern")) and not can_compile(part["pattern"]):
             del part["pattern"]
     with suppress(ValueError):
         Validator(repaired)
@@ -99,11 +99,11 @@ def _repair_exclusive_bounds(schema: JsonObject) -> None:
 
 def _repair_patterns(schema: JsonObject) -> None:
     """A regular expression in another dialect is left to the tool to enforce."""
-    if isinstance(schema.get("pattern"), str) and not is_readable(schema["pattern"]):
+    if isinstance(schema.get("pattern"), str) and not can_compile(schema["pattern"]):
         del schema["pattern"]
     by_pattern = schema.get("patternProperties")
     for pattern in list(by_pattern) if isinstance(by_pattern, dict) else ():
-        if not is_readable(pattern):
+        if not can_compile(pattern):
             del schema["patternProperties"][pattern]
             # The properties that the pattern matched must not become additional ones.
             schema.pop("additionalProperties", None)
