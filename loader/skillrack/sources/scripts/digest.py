@@ -7,6 +7,7 @@ import stat
 from functools import lru_cache
 
 from skillrack.sources.skills.access import Access
+from skillrack.sources.skills.folder import is_dotfile
 from skillrack.support import limits, system
 from skillrack.support.errors import ToolError
 from skillrack.support.watcher import stamps
@@ -56,7 +57,7 @@ def _walk(access: Access) -> list[tuple[str, os.stat_result]]:
             raise ToolError("unavailable", message, developer_hint=advice)
         if stat.S_ISDIR(status.st_mode) and os.access(path, os.X_OK):
             in_package = in_package or os.path.basename(path) == "node_modules"
-            names = (name for name in os.listdir(path) if in_package or name[0] != "." or name.startswith(".."))
+            names = (name for name in os.listdir(path) if in_package or not is_dotfile(name))
             waiting += [(os.path.join(path, name), in_package) for name in names]
     return found
 

@@ -18,6 +18,7 @@ from skillrack.sources.scripts import dependencies, files
 from skillrack.sources.scripts.digest import files_digest
 from skillrack.sources.skill_files import FILE_PARAMETERS, SCRIPT_RUNNER, FileArguments
 from skillrack.sources.skills.access import Access, Location, SkillLookup, locate, locate_again
+from skillrack.sources.skills.folder import is_dotfile
 from skillrack.sources.skills.interpreters import command_for, interpreter_of
 from skillrack.support.errors import ToolError
 from skillrack.support.files import is_inside
@@ -260,8 +261,7 @@ def _hidden_below(top: str, is_hidden: Callable[[str], bool]) -> Iterator[str]:
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             continue
         for entry in entries:
-            # Kubernetes links each file into a folder whose name starts with two dots.
-            if (entry.name.startswith(".") and not entry.name.startswith("..")) or is_hidden(entry.path):
+            if is_dotfile(entry.name) or is_hidden(entry.path):
                 yield entry.path
             # Installed packages need their own dotfiles, such as .bin and .pnpm.
             elif entry.is_dir(follow_symlinks=False) and entry.name != "node_modules":

@@ -19,6 +19,7 @@ from skillrack.model.tool import Identity
 from skillrack.sources import skill_files
 from skillrack.sources.skill_files import FileArguments, may_read_files, names_of, no_such_skill
 from skillrack.sources.skills import body, invisible
+from skillrack.sources.skills.folder import is_dotfile, is_kubernetes_folder
 from skillrack.sources.skills.root import Root
 from skillrack.sources.skills.skill import Skill
 from skillrack.support import limits, system
@@ -182,9 +183,8 @@ def resolve(folder: str, path: str) -> str | None:
     if real_path is None:
         return None
     given_parts = Path(os.path.relpath(os.path.join(folder, path), folder)).parts
-    # Kubernetes links each file into a folder whose name starts with two dots.
-    real_parts = [part for part in Path(real_path).relative_to(folder).parts if not part.startswith("..")]
-    return None if any(part.startswith(".") for part in (*given_parts, *real_parts)) else real_path
+    real_parts = Path(real_path).relative_to(folder).parts
+    return None if any(part.startswith(".") for part in given_parts) or any(map(is_dotfile, real_parts)) else real_path
 
 
 async def locate(skills: SkillLookup, arguments: JsonObject, caller: Caller) -> Location:
@@ -232,7 +232,7 @@ def _locate_file(skills: SkillLookup, view: ToolLookup, skill: Skill, path: str)
     is_own = is_inside(file, access.folder)
     parts = Path(file).relative_to(access.folder if is_own else access.root).parts
     # The folders of Kubernetes have other names after each update.
-    parts = tuple(part for part in parts if not part.startswith(".."))
+    parts = tuple(part for part in parts if not is_kubernetes_folder(part))
     for depth in range(1, len(parts)) if is_own else ():
         # A skill inside this one's folder is a separate skill, which may be hidden from the caller, or overridden.
         if nested := skills.at(os.path.join(skill.folder, *parts[:depth])):

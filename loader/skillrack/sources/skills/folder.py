@@ -105,10 +105,19 @@ def _target_inode(link: str) -> stamps.Stamp:
     return stamps.current(link)[:1]
 
 
+def is_kubernetes_folder(name: str) -> bool:
+    """Kubernetes keeps a volume's real files in folders that start with two dots, and links each file into them."""
+    return name.startswith("..")
+
+
+def is_dotfile(name: str) -> bool:
+    """Whether a name starts with a dot, and is not that of a folder of Kubernetes."""
+    return name.startswith(".") and not is_kubernetes_folder(name)
+
+
 def is_ignored_folder(name: str) -> bool:
     """Whether a folder holds dependencies, caches or backups."""
-    # Kubernetes keeps the real files in folders that start with two dots, and links to them.
-    return name in _IGNORED_FOLDERS or name.startswith("..") or bool(_BACKUP_OR_TEMPORARY.fullmatch(name))
+    return name in _IGNORED_FOLDERS or is_kubernetes_folder(name) or bool(_BACKUP_OR_TEMPORARY.fullmatch(name))
 
 
 class Tree:
