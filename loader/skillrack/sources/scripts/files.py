@@ -33,7 +33,7 @@ _TEXT = {"type": "string"}
 # No system opens a longer path.
 _PATH = _TEXT | {"minLength": 1, "maxLength": 4096, "description": "Relative to the workspace."}
 
-Reach = Callable[[Invocation, str], Awaitable[tuple[Sandbox, Needs]]]
+Prepare = Callable[[Invocation, str], Awaitable[tuple[Sandbox, Needs]]]
 """Returns the caller's sandbox, and what a command with this text would be given to read."""
 
 
@@ -45,7 +45,7 @@ class _PathArguments(ToolArguments):
         return [self.sent, self.sent | {"path": self.values["real"]}]
 
 
-def file_tools(sandbox: Sandbox, reach: Reach) -> list[ToolBinding]:
+def file_tools(sandbox: Sandbox, prepare: Prepare) -> list[ToolBinding]:
     """Return the three tools, without what all tools of a sandbox have in common."""
     number = {"type": "integer", "minimum": 1, "maximum": 2**31}
     lines = {
@@ -63,7 +63,7 @@ def file_tools(sandbox: Sandbox, reach: Reach) -> list[ToolBinding]:
         hint = "destructiveHint" if writes else "readOnlyHint"
         tool = builtin_tool(name, description, {"path": _PATH, **parameters}, required, **{hint: True})
         convert = partial(_resolve_path, sandbox, writes=writes)
-        return ToolBinding(tool, partial(run, reach), convert_arguments=convert, yields_name=True)
+        return ToolBinding(tool, partial(run, prepare), convert_arguments=convert, yields_name=True)
 
     return [
         bind("read_file", read, lines, _read),
@@ -90,9 +90,9 @@ async def _resolve_path(sandbox: Sandbox, arguments: JsonObject, caller: Caller,
     return _PathArguments(arguments, arguments | await caller.in_thread(resolve))
 
 
-async def _read(reach: Reach, invocation: Invocation) -> Result:
+async def _read(prepare: Prepare, invocation: Invocation) -> Result:
     arguments = invocation.arguments
-    run = partial(_on_file, reach, invocation, "read")
+    run = partial(_run_operation, prepare, invocation, "read")
     if not is_media(arguments["real"]):
         offset, limit = int(arguments.get("offset", 1)), int(arguments.get("limit", _DEFAULT_LINES))
         text = await run("read_text", offset=offset, limit=limit, max_bytes=_MAX_TEXT_BYTES)
@@ -107,20 +107,23 @@ async def _read(reach: Reach, invocation: Invocation) -> Result:
     return Result(content) if isinstance(content, str) else content
 
 
-async def _write(reach: Reach, invocation: Invocation) -> Result:
-    await _on_file(reach, invocation, "written", "write", content=invocation.arguments["content"])
+async def _write(prepare: Prepare, invocation: Invocation) -> Result:
+    await _run_operation(prepare, invocation, "written", "write", content=invocation.arguments["content"])
     return Result(f"Wrote {invocation.arguments['resolved']}.")
 
 
-async def _edit(reach: Reach, invocation: Invocation) -> Result:
+async def _edit(prepare: Prepare, invocation: Invocation) -> Result:
     old, new = invocation.arguments["old"], invocation.arguments["new"]
-    await _on_file(reach, invocation, "changed", "edit", old=old, new=new, max_bytes=limits.BUNDLED_FILE_BYTES)
+    await _run_operation(prepare, invocation, "changed", "edit", old=old, new=new, max_bytes=limits.BUNDLED_FILE_BYTES)
     return Result(f"Changed {invocation.arguments['resolved']}.")
 
 
-async def _on_file(reach: Reach, invocation: Invocation, participle: str, function: str, **options: Any) -> str:
+async def _run_operation(
+    prepare: Prepare, invocation: Invocation, participle: str, function: str, **options: Any
+) -> str:
+    """Call `function` of `in_sandbox.py` on the call's file. An error says that the file was not `participle`."""
     arguments = invocation.arguments
-    sandbox, needs = await reach(invocation, arguments["target"])
+    sandbox, needs = await prepare(invocation, arguments["target"])
     needs.has_own_packages = False
     request = {"function": function, "path": arguments["target"], "resolved": arguments["resolved"], **options}
     completed = await run_in_sandbox(sandbox, needs, "in_sandbox.py", request, "-I", "-S")

@@ -118,8 +118,8 @@ class SandboxWorkspace:
 
     def _is_writable(self, root: Root) -> bool:
         folder = os.path.realpath(root.tree.root.path)
-        is_lifted = any(is_inside(folder, path) for path in self._sandbox.writable)
-        return is_lifted and is_inside(folder, str(self._sandbox.workspace))
+        is_listed_as_writable = any(is_inside(folder, path) for path in self._sandbox.writable)
+        return is_listed_as_writable and is_inside(folder, str(self._sandbox.workspace))
 
     def _installed(self) -> list[str]:
         sandbox = self._sandbox

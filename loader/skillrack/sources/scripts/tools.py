@@ -30,8 +30,9 @@ _PREPARATION_SECONDS = 30
 # Each readable folder adds to a command's start. Past this, it gets the skills that it names and the last called.
 _MAX_READABLE_SKILLS = 100
 _STRINGS = {"type": "array", "items": {"type": "string"}, "default": []}
-_PACKAGES = 'All packages to add, such as "pypdf" or "npm:docx".'
-_APPROVED_PACKAGES = 'Packages to add for this call only, such as "pypdf" or "npm:docx".'
+_PACKAGES_DESCRIPTION = 'All packages to add, such as "pypdf" or "npm:docx".'
+# Saved approvals are bound to the tools' definitions in version 0.2.0, which had this text. It must not change.
+_PACKAGES_DESCRIPTION_FOR_APPROVALS = 'Packages to add for this call only, such as "pypdf" or "npm:docx".'
 _MAX_NAMED_FILES = 10
 # In a process namespace of its own, signal 0 to process -1 tells whether any other process is left.
 _REPORT_KILLED = (
@@ -64,7 +65,7 @@ class SandboxTools:
     def bindings(self) -> Iterator[ToolBinding]:
         bindings = [self._script_runner(self.skills)] if self.skills else []
         bindings += [self._command_runner()] if self.sandbox.shell else []
-        bindings += files.file_tools(self.sandbox, self._reach) if self.sandbox.files else []
+        bindings += files.file_tools(self.sandbox, self._prepare_file_access) if self.sandbox.files else []
         timeout = self.sandbox.timeout + _PREPARATION_SECONDS
         for each in bindings:
             run = each.run if each.tool.read_only else partial(self._run_and_load_skills, each)
@@ -89,8 +90,8 @@ class SandboxTools:
         end = f"It is stopped after {self.sandbox.timeout:g} s, and the processes that it starts end with it."
         parameters = {**FILE_PARAMETERS, "args": _STRINGS}
         define = partial(self._definition, SCRIPT_RUNNER.name, [*FILE_PARAMETERS], parameters)
-        builtin = self._builtin_part(define(start, _APPROVED_PACKAGES))
-        tool = define(f"{start} {end}", _PACKAGES)
+        builtin = self._builtin_part(define(start, _PACKAGES_DESCRIPTION_FOR_APPROVALS))
+        tool = define(f"{start} {end}", _PACKAGES_DESCRIPTION)
         return ToolBinding(tool, run, convert_arguments=convert_arguments, builtin=builtin)
 
     def _command_runner(self) -> ToolBinding:
@@ -112,8 +113,8 @@ class SandboxTools:
         parameters: JsonObject = {"command": {"type": "string"}}
         seconds = {"type": "number", "exclusiveMinimum": 0, "description": f"In seconds, up to {timeout:g}."}
         define = partial(self._definition, "run_command", ["command"])
-        builtin = self._builtin_part(define(parameters, approved, _APPROVED_PACKAGES))
-        tool = define(parameters | {"timeout": seconds}, description, _PACKAGES)
+        builtin = self._builtin_part(define(parameters, approved, _PACKAGES_DESCRIPTION_FOR_APPROVALS))
+        tool = define(parameters | {"timeout": seconds}, description, _PACKAGES_DESCRIPTION)
         convert = partial(dependencies.convert_packages, self.sandbox)
         return ToolBinding(tool, run, convert_arguments=convert, builtin=builtin, yields_name=True)
 
@@ -124,7 +125,7 @@ class SandboxTools:
         return builtin_tool(name, text, parameters, required, destructiveHint=True)
 
     def _builtin_part(self, approved_as: Tool) -> BuiltinPart:
-        """Remembered answers hold a hash of `approved_as`, so a change to its words would end them all."""
+        """Remembered answers hold a hash of `approved_as`, so a change to its words would invalidate them all."""
         explicit = frozenset({"packages"})
         is_open = self.sandbox.network is True
         return BuiltinPart(explicit_arguments=explicit, has_whole_network=is_open, approved_as=approved_as)
@@ -132,7 +133,7 @@ class SandboxTools:
     def _for_call(self, invocation: Invocation) -> Sandbox:
         return self.setting.for_call(self.sandbox, invocation.context, invocation.view)
 
-    async def _reach(self, invocation: Invocation, text: str) -> tuple[Sandbox, Needs]:
+    async def _prepare_file_access(self, invocation: Invocation, text: str) -> tuple[Sandbox, Needs]:
         sandbox = self._for_call(invocation)
         return sandbox, await invocation.in_thread(_command_needs, self.skills, invocation.view, text)
 

@@ -141,9 +141,9 @@ class SkillLookup:
     def _has_any_files(self) -> bool:
         """Whether any skill has bundled files, or any plugin shared ones."""
         # This runs after each edit, so the many skills that are alone in their folder are ruled out first.
-        filled = {top.path for root in self.roots for top in root.tree.folders.values() if top.files or top.children}
-        skills = self.in_use() if filled else ()
-        if any(self.files(skill, 1) for skill in skills if skill.folder in filled):
+        nonempty = {top.path for root in self.roots for top in root.tree.folders.values() if top.files or top.children}
+        skills = self.in_use() if nonempty else ()
+        if any(self.files(skill, 1) for skill in skills if skill.folder in nonempty):
             return True
         by_plugin = {skill.plugin: skill for skill in skills if skill.plugin}
         return any(any(self._readable_files(skill, plugin.folder)) for plugin, skill in by_plugin.items())
