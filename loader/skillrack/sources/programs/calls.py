@@ -84,9 +84,10 @@ class CallQueue:
         """
         while not (ended := [task for task in self._running if task.done()]):
             while self._queued and self._may_start(self._queued[0][0]):
-                call = self._queued[0][0]
-                self._running[asyncio.create_task(self._run(*self._queued.popleft()))] = call
+                call, pipeline = self._queued.popleft()
+                self._running[asyncio.create_task(self._run(call, pipeline))] = call
             await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+        # Every result is read, so that a denial ends the program before it gets the answer of another call.
         answers = [task.result() for task in ended]
         return {self._running.pop(ended[0]).id: answers[0]}
 

@@ -164,7 +164,9 @@ class Root:
 
     def _is_batch_open(self) -> bool:
         """Whether something in the batch has only just changed, so that more is likely to follow."""
-        for folder, quiet_seconds in self._batch.items() if time.monotonic() < self._batch_deadline else ():
+        if time.monotonic() >= self._batch_deadline:
+            return False
+        for folder, quiet_seconds in self._batch.items():
             seconds = max(quiet_seconds, NEW_QUIET_SECONDS)
             if stamps.is_younger(stamps.current(folder), NEW_QUIET_SECONDS):
                 return True
