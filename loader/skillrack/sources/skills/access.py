@@ -17,7 +17,7 @@ from skillrack.model.binding import Caller, CatalogWriter, Invocation, ToolArgum
 from skillrack.model.result import Result
 from skillrack.model.tool import Identity
 from skillrack.sources import skill_files
-from skillrack.sources.skill_files import FileArguments, may_read_files, names_of, no_such_skill
+from skillrack.sources.skill_files import SKILL_FILE, FileArguments, may_read_files, names_of, no_such_skill
 from skillrack.sources.skills import body, invisible
 from skillrack.sources.skills.folder import is_dotfile, is_kubernetes_folder
 from skillrack.sources.skills.root import Root
@@ -263,7 +263,7 @@ def _owners(skills: SkillLookup, skill: Skill, access: Access, file: str) -> Ite
 
 
 def _no_such_file(skills: SkillLookup, skill: Skill, name: str, path: str) -> ToolError:
-    files = ["SKILL.md", *skills.files(skill, _MAX_FILES_COMPARED)]
+    files = [SKILL_FILE, *skills.files(skill, _MAX_FILES_COMPARED)]
     similar = similar_names(path, (each for each in files if each != path))
     hint = f"Did you mean {' or '.join(map(repr, similar))}?" if similar else _PATH_HINT
     return ToolError("not_found", f"The skill {name} has no file {shorten(path)!r}.", hint=hint)

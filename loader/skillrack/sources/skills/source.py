@@ -9,7 +9,7 @@ from functools import partial
 from skillrack.model.binding import Invocation, SkillPart, Source, ToolBinding
 from skillrack.model.result import Result
 from skillrack.sources.base import SourceContext
-from skillrack.sources.skill_files import record_invocation
+from skillrack.sources.skill_files import SKILL_FILE, record_invocation
 from skillrack.sources.skills import instructions
 from skillrack.sources.skills.access import FileReader, SkillLookup
 from skillrack.sources.skills.invisible import diagnostic
@@ -97,7 +97,7 @@ class SkillSource(SkillLookup, Source):
 
     def _real_paths(self, skill: Skill) -> dict[str, str]:
         paths = {path: os.path.realpath(os.path.join(skill.folder, path)) for path in self.files(skill)}
-        return {"SKILL.md": os.path.realpath(skill.path), **paths}
+        return {SKILL_FILE: os.path.realpath(skill.path), **paths}
 
     async def _run(self, skill: Skill, invocation: Invocation) -> Result:
         text = await instructions.fill(skill, invocation.arguments, self._renderer)
