@@ -119,7 +119,7 @@ class _SkillFileReader:
         """Whether a rule or middleware could refuse a file of a served skill."""
 
     async def read(self, uri: str, *, dry_run: bool = False) -> Result:
-        name, _, path = unquote(uri.removeprefix(_SCHEME)).partition("/")
+        name, path = _split_uri(uri)
         skill = _served(self._view, name)
         arguments = {"skill": name, "path": path.removeprefix(skill.folder) if skill else path}
         scope = scope_of(self._view)
@@ -174,7 +174,7 @@ async def get_skill(manifests: ManifestCache, request: ClientRequest) -> JsonObj
     uri = request.param("uri", str)
     if is_skill_uri(uri):
         await read_file(request, uri)
-        skill = _served(request.view, unquote(uri.removeprefix(_SCHEME)).partition("/")[0])
+        skill = _served(request.view, _split_uri(uri)[0])
         manifest = await asyncio.to_thread(manifests.get, skill) if skill and skill.uri() == uri else None
         if manifest and (permitted := await _SkillFileReader(request.view).permitted_part(manifest)):
             return {"skill": permitted}
@@ -204,6 +204,12 @@ def skills_in(view: View) -> list[Tool]:
 
 def is_skill_uri(uri: str) -> bool:
     return uri.startswith(_SCHEME)
+
+
+def _split_uri(uri: str) -> tuple[str, str]:
+    """Return the skill's name, and the rest of the URI's path."""
+    name, _, path = unquote(uri.removeprefix(_SCHEME)).partition("/")
+    return name, path
 
 
 def _listed_skills(view: View) -> list[_ServedSkill]:
