@@ -110,7 +110,9 @@ async def _locate(request: ClientRequest, uri: str) -> tuple[ToolPolicy, str]:
 async def _pages(view: View, method: str, cursors: _Cursors | None) -> dict[str, JsonObject]:
     """Return a page from each server in `cursors`, or the first from every server. One that fails gives no entries."""
     readers = upstream.readers(view)
-    wanted = {server: cursors and cursors[server] for server in readers if cursors is None or server in cursors}
+    if cursors is None:
+        cursors = dict.fromkeys(readers)
+    wanted = {server: cursors[server] for server in readers if server in cursors}
     requests = (
         upstream.request(view, readers[server], method, {"cursor": cursor} if cursor else {})
         for server, cursor in wanted.items()
