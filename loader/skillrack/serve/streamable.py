@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from sse_starlette import EventSourceResponse
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
@@ -201,7 +200,7 @@ def _capabilities(http: Request, message: JsonObject, view: View) -> ClientCapab
     if MODERN_SDK_PROBLEM:
         # A server from before 2026 responds in this way too, so a client falls back to the handshake.
         raise RpcError(INVALID_REQUEST, " ".join(MODERN_SDK_PROBLEM))
-    _check_routing_headers(http.headers, message, view)
+    _check_routing_headers(http, message, view)
     return ClientCapabilities.from_envelope(message["params"])
 
 
@@ -224,20 +223,22 @@ async def _stream_notifications(http: Request, notifications: AsyncIterator[Json
     await EventSourceResponse(events, ping=PING_SECONDS)(http.scope, http.receive, send)
 
 
-def _check_routing_headers(headers: Headers, message: JsonObject, view: View) -> None:
+def _check_routing_headers(http: Request, message: JsonObject, view: View) -> None:
     """Raise RpcError unless the request has an envelope, and the headers that repeat parts of its body agree with it.
 
     A proxy may have routed or authorized the request by those headers.
     """
-    if duplicate := inbound.find_duplicated_routing_header(headers.items()):
+    if duplicate := inbound.find_duplicated_routing_header(http.headers.items()):
         raise RpcError(HEADER_MISMATCH, f"The header {duplicate} appears more than once.")
-    outcome: object = inbound.classify_inbound_request(message, headers=headers)
+    _raise_if_rejected(inbound.classify_inbound_request(message, headers=http.headers))
     match message:
         case {"method": "tools/call", "params": {"name": str(name)} as params}:
-            if not isinstance(outcome, inbound.InboundLadderRejection) and (
-                tool := view.get(parse_name(scope_of(view), name))
-            ):
-                outcome = inbound.validate_mcp_param_headers(tool.input_schema, params.get("arguments") or {}, headers)
+            if tool := view.get(parse_name(scope_of(view), name)):
+                arguments = params.get("arguments") or {}
+                _raise_if_rejected(inbound.validate_mcp_param_headers(tool.input_schema, arguments, http.headers))
+
+
+def _raise_if_rejected(outcome: object) -> None:
     if isinstance(outcome, inbound.InboundLadderRejection):
         raise RpcError(outcome.code, outcome.message, outcome.data)
 
