@@ -23,9 +23,9 @@ _RATE = re.compile(rf"\s*([1-9]\d*)\s*(?:/|per)\s*([1-9]\d*)?\s*({'|'.join(_SECO
 # Nothing tells when a running call will end.
 _CONCURRENT_RETRY_SECONDS = 1.0
 
-_by_number: WeakValueDictionary[Hashable, "RateLimit"] = WeakValueDictionary()
+_LIMITS_BY_NUMBER: WeakValueDictionary[Hashable, "RateLimit"] = WeakValueDictionary()
 """Limits with equal settings are numbered in the order of their creation, which is the same in each replica."""
-_passed: ContextVar[tuple["RateLimit", ...]] = ContextVar("skillrack_passed_limits", default=())
+_PASSED_LIMITS: ContextVar[tuple["RateLimit", ...]] = ContextVar("skillrack_passed_limits", default=())
 """The limits that the running call, and the calls that it is nested in, have passed."""
 
 
@@ -69,7 +69,7 @@ class RateLimit:
         self._key = key or (lambda call: user_key(call.context))
         self.needs_store = patterns is None
         self._settings = jsondata.digest([self._window, concurrent, patterns and sorted(patterns)])
-        self._number = next(n for n in count() if _by_number.setdefault((self._settings, n), self) is self)
+        self._number = next(n for n in count() if _LIMITS_BY_NUMBER.setdefault((self._settings, n), self) is self)
 
     async def __call__(self, call: Call, proceed: Proceed) -> Result:
         request = CURRENT_REQUEST.get()
@@ -82,17 +82,17 @@ class RateLimit:
             [self._settings, listed.index(self) if self in listed else [self._number], self._key(call)]
         )
         # A nested call would otherwise wait for the slot that its own parent holds.
-        slots = None if self in _passed.get() else self._concurrent
+        slots = None if self in _PASSED_LIMITS.get() else self._concurrent
         async with request.store.hold_slot(key, slots) if slots else nullcontext(True) as has_slot:
             if not has_slot:
                 raise _rate_limited(f"{slots} calls at once", _CONCURRENT_RETRY_SECONDS)
             if self._window and (seconds := await request.store.count_call(key, *self._window)) is not None:
                 raise _rate_limited(str(self._rate), seconds)
-            token = _passed.set((*_passed.get(), self))
+            token = _PASSED_LIMITS.set((*_PASSED_LIMITS.get(), self))
             try:
                 return await proceed(call)
             finally:
-                _passed.reset(token)
+                _PASSED_LIMITS.reset(token)
 
     def _applies_to(self, call: Call, request: CallRequest) -> bool:
         if self._tools is None:

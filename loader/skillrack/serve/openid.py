@@ -33,7 +33,7 @@ _CLOCK_SKEW_SECONDS = 5
 _SCOPE_CLAIMS = ("scope", "scp")
 _SCOPE = re.compile(r"[!#-\[\]-~]+")
 _PUBLIC_URL = re.compile(r"https?://[\w.:\[\]-]+(/[\w./%~-]*)?", re.ASCII)
-_OTHER_KINDS = {"id", "serialized-id", "logout", "refresh", "offline"}
+_NON_ACCESS_TOKEN_TYPES = {"id", "serialized-id", "logout", "refresh", "offline"}
 _LOGOUT_EVENT = "http://schemas.openid.net/event/backchannel-logout"
 _OKTA_ID_PREFIX = "ID."
 
@@ -163,7 +163,7 @@ def _is_access_token(header: JsonObject, claims: JsonObject) -> bool:
     # RFC 9068 states the kind in the header, Keycloak in "typ", and Cognito in "token_use".
     if (media_type := str(header.get("typ")).lower()).endswith("+jwt"):
         return media_type.endswith("at+jwt")
-    if {str(claims.get(name)).lower() for name in ("typ", "token_use")} & _OTHER_KINDS:
+    if {str(claims.get(name)).lower() for name in ("typ", "token_use")} & _NON_ACCESS_TOKEN_TYPES:
         return False
     if isinstance(claims.get("events"), dict) and _LOGOUT_EVENT in claims["events"]:
         return False
@@ -178,8 +178,8 @@ def _is_access_token(header: JsonObject, claims: JsonObject) -> bool:
     if "nonce" in claims and claims.get("azp") in _names(claims, "aud"):
         return False
     # The access tokens of Entra ID and Auth0 always name their client. "uti" marks Entra ID, and "|" Auth0.
-    has_other_mark = claims.keys() & {"nonce", "auth_time", "uti"} or "|" in claims["sub"]
-    return not has_other_mark or bool(claims.keys() & {"azp", "appid", "client_id", "cid"})
+    must_name_client = claims.keys() & {"nonce", "auth_time", "uti"} or "|" in claims["sub"]
+    return not must_name_client or bool(claims.keys() & {"azp", "appid", "client_id", "cid"})
 
 
 def _names(claims: JsonObject, path: str) -> list[str]:

@@ -112,10 +112,10 @@ class _SkillFileReader:
             _READER, self._run, convert_arguments=self._convert, builtin=BuiltinPart(is_meta_tool=True)
         )
         entry = Entry(_READER.name, binding.identity, binding)
-        # Only rules on arguments apply here. `_served` applies the rest of the policy, which spares SKILL.md.
-        stated = scope_of(view).policy.for_tool(entry) or ToolPolicy(entry, _READER)
-        self._policy = ToolPolicy(entry, _READER, deny_rules=stated.deny_rules, ask_rules=stated.ask_rules)
-        self._may_refuse = bool(stated.deny_rules or stated.ask_rules or scope_of(view).state.middleware)
+        # Only rules on arguments apply here. `_served` applies the rest of the policy, from which SKILL.md is exempt.
+        full = scope_of(view).policy.for_tool(entry) or ToolPolicy(entry, _READER)
+        self._policy = ToolPolicy(entry, _READER, deny_rules=full.deny_rules, ask_rules=full.ask_rules)
+        self._may_refuse = bool(full.deny_rules or full.ask_rules or scope_of(view).state.middleware)
         """Whether a rule or middleware could refuse a file of a served skill."""
 
     async def read(self, uri: str, *, dry_run: bool = False) -> Result:
@@ -225,9 +225,9 @@ def _served(view: View, name: str) -> _ServedSkill | None:
     # Clients fetch bundled files in the background, where nobody is asked. So they are withheld unless
     # the built-in runs without approval, on the arguments that it is given.
     reader = scope.find(_READER.name)
-    is_free = reader and reader.tool.kind == "builtin" and not reader.verdict.approval_reason and not reader.overrides
+    may_read = reader and reader.tool.kind == "builtin" and not reader.verdict.approval_reason and not reader.overrides
     part = found.entry.binding.skill
-    return _ServedSkill(found.tool, part, bool(is_free)) if part.list_files or part.remote_files else None
+    return _ServedSkill(found.tool, part, bool(may_read)) if part.list_files or part.remote_files else None
 
 
 def _build_manifest(skill: _ServedSkill, files: Mapping[str, str]) -> JsonObject:

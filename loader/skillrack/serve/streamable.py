@@ -112,7 +112,7 @@ class StreamableHttp:
     async def get(self, http: Request, view: View, send: Send) -> None:
         if _has_modern_header(http):
             raise HttpError(405, f"To be notified of changes, POST {changes.LISTEN}.", {"Allow": "POST"})
-        _session_capabilities(http)
+        _session_capabilities(http)  # This refuses a malformed session id.
         with changes.watching(view, self._session(http, view).subscriptions) as notifications:
             await _stream_notifications(http, notifications, send)
 

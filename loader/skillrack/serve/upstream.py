@@ -58,7 +58,7 @@ def readers(view: View) -> dict[str, ToolPolicy]:
 
 
 def features(target: ToolPolicy) -> ServerFeatures:
-    """Return the server of a prompt or a resource reader."""
+    """Return the features of the server that a prompt or a resource reader belongs to."""
     assert target.entry.binding.server.features
     return target.entry.binding.server.features
 
