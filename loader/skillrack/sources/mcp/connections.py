@@ -46,13 +46,18 @@ def user_values(spec: ServerSpec, context: Context) -> dict[str, str]:
     for name in CONTEXT_VARIABLE.findall("\n".join(spec.entry.user_headers.values())):
         value = context_value(context, name)
         if value is None:
-            message = f'Server "{spec.id}" needs the caller\'s {name}, and there is none.'
-            raise ToolError("denied", message, {"missing": name}, "Ask the user to sign in.")
+            raise missing_context_field(spec, name)
         if not _VALID_HEADER_VALUE.fullmatch(str(value)):
             message = f'The caller\'s {name} cannot be sent to server "{spec.id}": a header takes only printable ASCII.'
             raise ToolError("denied", message, developer_hint="Fix that value in the Context.")
         found[name] = str(value)
     return found
+
+
+def missing_context_field(spec: ServerSpec, name: str) -> ToolError:
+    """Return the error for a caller whose Context lacks a field that the server needs."""
+    message = f'Server "{spec.id}" needs the caller\'s {name}, and there is none.'
+    return ToolError("denied", message, {"missing": name}, "Ask the user to sign in.")
 
 
 def not_sent(spec: ServerSpec, reason: str, hint: str | None = None, *, developer_hint: str | None = None) -> ToolError:

@@ -19,7 +19,7 @@ from skillrack.model.events import CatalogChanged, Event, ServerState, ServerSta
 from skillrack.model.store import Store
 from skillrack.sources.config.pins import ListedPins, Pins
 from skillrack.sources.config.spec import ServerSpec
-from skillrack.sources.mcp.connections import MAX_USERS, not_sent, spec_for_user, user_values
+from skillrack.sources.mcp.connections import MAX_USERS, missing_context_field, not_sent, spec_for_user, user_values
 from skillrack.sources.mcp.context import ServerContext
 from skillrack.sources.mcp.server import Server
 from skillrack.sources.mcp.transports.http.logins import login_required
@@ -217,8 +217,7 @@ class MultiUserServer(Server, UserSource):
 
     def _require_user(self, context: Context) -> UserKey:
         if not (user := user_key(context)).user_id:
-            message = f'Server "{self.spec.id}" needs the caller\'s user_id, and there is none.'
-            raise ToolError("denied", message, {"missing": "user_id"}, "Ask the user to sign in.")
+            raise missing_context_field(self.spec, "user_id")
         return user
 
     def _specs_for(self, key: _Key) -> list[ServerSpec]:
