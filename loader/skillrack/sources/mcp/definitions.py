@@ -138,7 +138,7 @@ def check_skills(listed: list[Any], masker: Masker) -> tuple[Definitions, list[D
     by_name = {}
     for entry in entries:
         name = entry["frontmatter"]["name"]
-        by_name[name if counts[name] == 1 else _skill_folder(entry).removeprefix("skill://").rstrip("/")] = entry
+        by_name[name if counts[name] == 1 else skill_folder(entry).removeprefix("skill://").rstrip("/")] = entry
     return by_name, problems
 
 
@@ -157,7 +157,7 @@ def _check_skill(raw: JsonObject) -> JsonObject:
             raise ValueError("it lacks the URI of a SKILL.md, a name, a description or a list of files")
     if len(files) > _MAX_SKILL_FILES:
         raise ValueError(f"it is past the limit of {_MAX_SKILL_FILES} files")
-    checked = [_check_skill_file(file, _skill_folder(entry)) for file in files]
+    checked = [_check_skill_file(file, skill_folder(entry)) for file in files]
     if sum(file["size"] for file in checked) > _MAX_SKILL_BYTES:
         raise ValueError(f"it is past the limit of {limits.format_size(_MAX_SKILL_BYTES)}")
     if all(file["uri"] != uri for file in checked):
@@ -178,7 +178,8 @@ def _check_skill_file(raw: Any, folder: str) -> JsonObject:
     raise ValueError("one of its files lacks a URI, a SHA-256 digest or a size")
 
 
-def _skill_folder(entry: JsonObject) -> str:
+def skill_folder(entry: JsonObject) -> str:
+    """Return the URI of the folder that has a skill's files, with its final slash."""
     return str(entry["uri"]).removesuffix(SKILL_FILE)
 
 

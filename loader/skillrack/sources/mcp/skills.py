@@ -11,6 +11,7 @@ from skillrack.model.binding import Invocation, SkillPart, ToolBinding
 from skillrack.model.result import Result
 from skillrack.model.tool import Identity, object_schema
 from skillrack.sources import skill_files
+from skillrack.sources.mcp.definitions import skill_folder
 from skillrack.sources.mcp.protocol import metadata
 from skillrack.sources.mcp.requester import Requester
 from skillrack.sources.mcp.tools import read_only_tool
@@ -34,7 +35,7 @@ class RemoteSkill:
 
     def __post_init__(self) -> None:
         self.frontmatter: JsonObject = self._entry["frontmatter"]
-        folder = self._entry["uri"].removesuffix(SKILL_FILE)
+        folder = skill_folder(self._entry)
         self.files = {unquote(file["uri"].removeprefix(folder)): file for file in self._entry["resources"]}
 
     def binding(self) -> ToolBinding:
