@@ -16,14 +16,19 @@ from skillrack.support.errors import ToolError
 _FOLDER_NAME = "logins-v1"
 
 
+def logins_root() -> Path:
+    """Return the folder for all that is stored about logins."""
+    return user_state_path("skillrack", appauthor=False) / _FOLDER_NAME
+
+
 def login_folder(spec: ServerSpec) -> Path:
     """Return where the server's login is stored. All configs that name the same URL share it."""
-    return users_folder().with_name(jsondata.digest(spec.entry.url)[:32])
+    return logins_root() / jsondata.digest(spec.entry.url)[:32]
 
 
 def users_folder() -> Path:
     """Return where the logins of a host's users are stored, unless it has a shared store."""
-    return user_state_path("skillrack", appauthor=False) / _FOLDER_NAME / "users"
+    return logins_root() / "users"
 
 
 def has_static_credentials(spec: ServerSpec) -> bool:

@@ -13,7 +13,7 @@ from skillrack.model.context import UserKey
 from skillrack.sources.config.schema import ClientCredentials, ServerEntry
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.transport_base import ConnectionLostError
-from skillrack.sources.mcp.transports.http.logins import login_folder
+from skillrack.sources.mcp.transports.http.logins import login_folder, logins_root
 from skillrack.sources.mcp.transports.http.network import (
     USER_AGENT,
     ConnectionPool,
@@ -156,7 +156,7 @@ class OAuthClient:
         if self.spec.from_tenant:
             # A tenant leaves no file behind, so its issuer is fixed only until the server is added again.
             return await self._discover_issuer()
-        path = login_folder(self.spec).parent / f"issuer-{jsondata.digest([self.url, client.client_id])[:32]}"
+        path = logins_root() / f"issuer-{jsondata.digest([self.url, client.client_id])[:32]}"
         try:
             return (await self._pool.threads.run(read_bounded, path, _MAX_ISSUER_BYTES))[0].decode()
         except FileNotFoundError:
