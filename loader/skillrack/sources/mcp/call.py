@@ -30,7 +30,7 @@ MAX_QUESTIONS = 100
 # These texts are limited because they stay in memory: progress in a queue, and a question until a person answers.
 _MAX_PROGRESS_CHARS = 10_000
 _MAX_QUESTION_CHARS = 1_000_000
-# The pages in one error are limited, because each is shown to a person.
+# The URLs in one error are limited, because each is shown to a person.
 _MAX_URLS = 10
 
 _RUNNING = ("working", "input_required")
@@ -107,17 +107,17 @@ async def answer_questions(server_id: str, input_requests: Any, ask: Ask, skip: 
     }
 
 
-def required_pages(error: RpcError) -> list[JsonObject]:
+def url_elicitations(error: RpcError) -> list[JsonObject]:
     """Return the URL elicitations in error -32042, with which a server of 2025-11-25 refuses a call."""
-    pages = error.data.get("elicitations") if isinstance(error.data, dict) else None
-    found = [page for page in metadata.objects(pages) if isinstance(page.get("url"), str)]
+    listed = error.data.get("elicitations") if isinstance(error.data, dict) else None
+    found = [each for each in metadata.objects(listed) if isinstance(each.get("url"), str)]
     return found[:_MAX_URLS] if error.code == URL_ELICITATION_REQUIRED else []
 
 
-async def accept_pages(server_id: str, pages: list[JsonObject], ask: Ask) -> bool:
-    """Put each page to the user, until one is not accepted. Return True if all were."""
-    for page in pages:
-        if (await answer_question(server_id, elicitation.METHOD, page, ask))["action"] != "accept":
+async def user_accepts_all(server_id: str, elicitations: list[JsonObject], ask: Ask) -> bool:
+    """Ask the user to visit each URL, until one is not accepted. Return True if all were."""
+    for params in elicitations:
+        if (await answer_question(server_id, elicitation.METHOD, params, ask))["action"] != "accept":
             return False
     return True
 

@@ -31,10 +31,10 @@ _ZERO_TTL_SECONDS = 1.0
 _MIN_AGE_FACTOR = 10
 _MAX_TTL_MS = 24 * 3600 * 1000
 # The limit for all pages of a list together.
-_HOST_LIMIT = jsonrpc.SizeLimit(limits.MESSAGE_BYTES, 5_000_000)
+_HOST_LIST_LIMIT = jsonrpc.SizeLimit(limits.MESSAGE_BYTES, 5_000_000)
 # A tenant's lists have lower limits, because they stay in memory that all tenants share.
 MAX_TENANT_ITEMS = 1_000
-_TENANT_LIMIT = jsonrpc.SizeLimit(4 * limits.MIB, 250_000)
+_TENANT_LIST_LIMIT = jsonrpc.SizeLimit(4 * limits.MIB, 250_000)
 
 _MAX_NAMED = 20
 _MIN_PAUSE_SECONDS = 0.05
@@ -85,7 +85,7 @@ async def fetch(request: SendRequest, method: str, key: str, *, from_tenant: boo
     cursors: set[int] = set()
     cursor = None
     most = max_items(from_tenant=from_tenant)
-    limit = _TENANT_LIMIT if from_tenant else _HOST_LIMIT
+    limit = _TENANT_LIST_LIMIT if from_tenant else _HOST_LIST_LIMIT
     size = 0
     values = 0
     while True:

@@ -14,11 +14,11 @@ from skillrack.sources.mcp.call import (
     RecentCallers,
     ServerCall,
     TaskPoller,
-    accept_pages,
     answer_question,
     answer_questions,
     related_task_id,
-    required_pages,
+    url_elicitations,
+    user_accepts_all,
 )
 from skillrack.sources.mcp.handshake import ENVELOPE, Handshake, ServerInfo
 from skillrack.sources.mcp.protocol import errors, requests, trace
@@ -223,20 +223,20 @@ class Session:
         return None if self._from_tenant else trace.current()
 
     async def _recover(self, error: RpcError, method: str, params: JsonObject, call: ServerCall) -> JsonObject:
-        """Handle an error for a call's first request. If the user accepts the pages that it names, repeat it once."""
+        """Handle an error for a call's first request. If the user accepts the URLs that it names, repeat it once."""
         self.health.stop()
         if error.code == errors.HEADER_MISMATCH and self.uses_param_headers:
             raise HeaderMismatchError(error.code, error.message, error.data)
-        if not (pages := required_pages(error)):
+        if not (elicitations := url_elicitations(error)):
             raise error
-        if await accept_pages(self._spec.id, pages, call.ask):
+        if await user_accepts_all(self._spec.id, elicitations, call.ask):
             try:
                 return await self.transport.request(method, params)
             except RpcError as repeated:
                 if repeated.code != error.code:
                     raise
-                pages = required_pages(repeated) or pages
-        urls = [page["url"] for page in pages]
+                elicitations = url_elicitations(repeated) or elicitations
+        urls = [each["url"] for each in elicitations]
         message = f"The server needs the user to visit {', '.join(urls)} first: {error.message}"
         details = {"code": error.code, "urls": urls}
         raise ToolError("execution", message, details, "Retry once the user has finished there.")
