@@ -7,9 +7,8 @@ from operator import eq
 
 import corpus
 from harness import FLAT, LINEAR, Figure, Sweep, sized, typical, verify
-from interfaces import INTERFACES, PROVIDERS
+from interfaces import INTERFACES
 
-ADAPTERS = (*PROVIDERS, "openai_agents", "pydantic_ai", "langchain")
 CATALOGS = (10, 1000, 10_000)
 MESSAGES = (2000, 2_000_000, 20_000_000)
 
