@@ -18,7 +18,7 @@ import pytest
 
 from scripts.registries import Index
 from skillrack import Completed, Policy, Registry, Sandbox
-from support import codes, echo_entry, eventually, node_tool, system_tool
+from support import codes, echo_entry, eventually, node_tool, system_tool, write_certificate
 
 NAMES = ("api.test", "other.test", "a.b.wild.test", "wild.test", "notwild.test")
 
@@ -97,10 +97,7 @@ def run(tmp_path):
 
 async def test_ordinary_clients_reach_a_listed_name_over_tls(run, site, tmp_path, executor):
     node_tool("srt", min_version=22)
-    pem = str(tmp_path / "server.pem")
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", pem, "-out", pem]
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=DNS:api.test"]
-    subprocess.run([system_tool("openssl"), "req", "-x509", *key, *subject], check=True, capture_output=True)
+    pem = write_certificate(tmp_path, "DNS:api.test")
     commit = "git -c user.name=a -c user.email=a@example.com commit -qm first"
     subprocess.run(f"git init -q; git add .; {commit}; git update-server-info", shell=True, cwd=site, check=True)
     node = os.path.realpath(system_tool("node"))

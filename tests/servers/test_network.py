@@ -9,19 +9,14 @@ import pytest
 from servers.proxy_variables import use_proxy
 from servers.rig import do, registry_of, state
 from skillrack import Context, Registry
-from support import eventually, system_tool, write_config
+from support import eventually, system_tool, write_certificate, write_config
 
 ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 
 
 @pytest.fixture(scope="module")
 def pem(tmp_path_factory):
-    path = str(tmp_path_factory.mktemp("tls") / "loopback.pem")
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", path]
-    subject = ["-subj", "/CN=loopback", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = [system_tool("openssl"), "req", "-x509", *key, *subject, "-out", path]
-    subprocess.run(command, check=True, capture_output=True)
-    return path
+    return write_certificate(tmp_path_factory.mktemp("tls"), "IP:127.0.0.1")
 
 
 @pytest.fixture

@@ -111,6 +111,16 @@ def _installed(path, hint):
     return str(path)
 
 
+def write_certificate(folder, alt_name):
+    """Return the path of a file with a key and its self-signed certificate, for a name such as "DNS:api.test"."""
+    path = str(Path(folder) / "server.pem")
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", path]
+    subject = ["-subj", "/CN=test", "-addext", f"subjectAltName={alt_name}"]
+    command = [system_tool("openssl"), "req", "-x509", *key, *subject, "-out", path]
+    subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
 def echo_entry(tools=None, **more):
     """An entry for echo_server.py. By default its tools are read, write and delete, declared as such."""
     args = ["-S", str(Path(__file__).with_name("echo_server.py")), *([] if tools is None else [json.dumps(tools)])]

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 from contextlib import asynccontextmanager, suppress
 from ipaddress import ip_address
 
@@ -12,7 +11,7 @@ from servers.proxy_variables import use_proxy
 from servers.rig import do
 from skillrack import ConfigError, Registry
 from skillrack.core.policy.address_guard import is_public
-from support import eventually, system_tool
+from support import eventually, write_certificate
 
 NAME = "mcp.example.test"
 PUBLIC = "93.184.216.34"
@@ -28,12 +27,7 @@ NOT_PUBLIC = [
 
 @pytest.fixture(scope="module")
 def pem(tmp_path_factory):
-    path = str(tmp_path_factory.mktemp("tls") / "server.pem")
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", path]
-    subject = ["-subj", "/CN=test", "-addext", f"subjectAltName=DNS:{NAME}"]
-    command = [system_tool("openssl"), "req", "-x509", *key, *subject, "-out", path]
-    subprocess.run(command, check=True, capture_output=True)
-    return path
+    return write_certificate(tmp_path_factory.mktemp("tls"), f"DNS:{NAME}")
 
 
 @pytest.fixture
