@@ -1,9 +1,7 @@
 """`skillrack login` to our own gateway, through a real provider and through stand-ins for those of companies."""
 
 import asyncio
-import os
 import socket
-import subprocess
 import time
 from contextlib import asynccontextmanager
 
@@ -12,10 +10,10 @@ import pytest
 from serve import providers, rig
 from serve.cluster import nginx
 from serve.providers import API, CLIENT
-from servers.rig import BROWSER, LOGIN_COMMAND, registry_of
+from servers.rig import BROWSER, registry_of, run_login
 from skillrack import Registry
 from skillrack.serve import oidc
-from support import codes, eventually, write_config
+from support import codes, eventually
 from support.oidc_provider import OidcProvider
 
 LOGIN = {"client_id": CLIENT, "grant": "authorization_code"}
@@ -25,12 +23,7 @@ ENTRA = LOGIN | {"assume_pkce_support": True, "resource": False}
 @pytest.fixture
 def login(tmp_path):
     async def run(entry, *options, browser=BROWSER):
-        write_config(tmp_path, {"servers": {"s": entry}})
-        command = [*LOGIN_COMMAND, "s", "--config", "mcp_config.json", *options]
-        env = os.environ | {"BROWSER": browser}
-        done = await asyncio.to_thread(
-            subprocess.run, command, cwd=tmp_path, env=env, input="", capture_output=True, text=True, timeout=120
-        )
+        done = await run_login(tmp_path, entry, *options, browser=browser)
         return " ".join(done.stderr.split())
 
     return run

@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 from skillrack import Policy, Registry
-from support import DEADLINE, eventually
+from support import DEADLINE, eventually, write_config
 
 HERE = Path(__file__).parent
 LOGIN_COMMAND = [sys.executable, "-c", "from skillrack.cli.app import main; main()", "login"]
@@ -34,6 +35,16 @@ async def call_and_cancel(registry, name, arguments, when, **options):
     call.cancel()
     await asyncio.wait([call], timeout=DEADLINE)
     assert call.cancelled()
+
+
+async def run_login(folder, entry, *options, name="s", browser=BROWSER):
+    """Write a config with `entry` as the server "s", and run `skillrack login` for the server `name`."""
+    write_config(folder, {"servers": {"s": entry}})
+    command = [*LOGIN_COMMAND, name, "--config", "mcp_config.json", *options]
+    env = os.environ | {"BROWSER": browser}
+    return await asyncio.to_thread(
+        subprocess.run, command, cwd=folder, env=env, input="", capture_output=True, text=True, timeout=120
+    )
 
 
 def spawn(*argv):

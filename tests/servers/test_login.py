@@ -6,16 +6,16 @@ import os
 import re
 import shutil
 import stat
-import subprocess
 import webbrowser
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from servers.proxy_variables import use_proxy
-from servers.rig import BROWSER, HERE, LOGIN_COMMAND, do, registry_of
+from servers.rig import HERE, do, registry_of, run_login
 from skillrack import Context
-from support import codes, echo_entry, names, write_config
+from support import codes, echo_entry, names
 
 ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 
@@ -35,16 +35,7 @@ def no_browser_in_the_host(monkeypatch):
 
 @pytest.fixture
 def login(tmp_path):
-    async def run(entry, *options, name="s"):
-        write_config(tmp_path, {"servers": {"s": entry}})
-        options = {
-            "args": [*LOGIN_COMMAND, name, "--config", "mcp_config.json", *options],
-            "cwd": tmp_path,
-            "env": os.environ | {"BROWSER": BROWSER},
-        }
-        return await asyncio.to_thread(subprocess.run, **options, input="", capture_output=True, text=True, timeout=120)
-
-    return run
+    return partial(run_login, tmp_path)
 
 
 def revoke(server, *kinds):
