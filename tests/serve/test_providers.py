@@ -12,8 +12,8 @@ from serve.cluster import nginx
 from serve.providers import API, CLIENT
 from servers.rig import BROWSER, registry_of, run_login
 from skillrack import Registry
-from skillrack.serve import oidc
 from support import codes, eventually
+from support.logins import OFFLINE, oidc_gateway
 from support.oidc_provider import OidcProvider
 
 LOGIN = {"client_id": CLIENT, "grant": "authorization_code"}
@@ -31,14 +31,8 @@ def login(tmp_path):
 
 @asynccontextmanager
 async def gateway(issuer, audience=None, **options):
-    """The address of /mcp, which is also the audience unless one is given."""
-
-    async def authenticate(request):
-        return await check_token(request)
-
-    async with Registry(tools=rig.TOOLS) as registry, rig.gateway(registry, authenticate=authenticate) as url:
-        check_token = oidc(issuer, audience or f"{url}/mcp", **options)
-        yield f"{url}/mcp"
+    async with Registry(tools=rig.TOOLS) as registry, oidc_gateway(registry, issuer, audience, **options) as url:
+        yield url
 
 
 async def whoami(entry):
@@ -147,8 +141,6 @@ async def test_a_login_outlasts_a_resource_that_is_added_to_the_entry(login):
 
 
 # The real provider
-
-OFFLINE = {"scopes": "tools", "request_scopes": ["tools", "offline_access"]}
 
 
 async def test_a_login_at_a_real_provider_is_refreshed_until_it_is_revoked(login):

@@ -6,6 +6,9 @@ from serve import rig
 from skillrack import Context, Registry, tool
 from skillrack.serve import oidc
 
+# With these options of `oidc`, a login at an OidcProvider gets a refresh token.
+OFFLINE = {"scopes": "tools", "request_scopes": ["tools", "offline_access"]}
+
 
 @tool(read_only=True)
 def whoami(context: Context) -> str:
@@ -20,16 +23,24 @@ def purge() -> str:
 
 
 @asynccontextmanager
-async def protected_server(provider):
-    """The entry of that server."""
+async def oidc_gateway(registry, issuer, audience=None, **options):
+    """The address of /mcp, which is also the audience unless one is given."""
 
+    # The default audience is known only once the gateway has its port.
     async def authenticate(request):
         return await check_token(request)
 
+    async with rig.gateway(registry, authenticate=authenticate) as url:
+        check_token = oidc(issuer, audience or f"{url}/mcp", **options)
+        yield f"{url}/mcp"
+
+
+@asynccontextmanager
+async def protected_server(provider):
+    """The entry of that server."""
     registry = Registry(tools=[whoami, purge], approve=lambda _: True)
-    async with registry, rig.gateway(registry, authenticate=authenticate) as url:
-        check_token = oidc(provider.url, f"{url}/mcp", scopes="tools", request_scopes=["tools", "offline_access"])
-        yield {"url": f"{url}/mcp", "auth": {"per_user": True}}
+    async with registry, oidc_gateway(registry, provider.url, **OFFLINE) as url:
+        yield {"url": url, "auth": {"per_user": True}}
 
 
 async def log_in(provider, view, account, server="s"):
