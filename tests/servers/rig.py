@@ -13,6 +13,7 @@ from support import DEADLINE, eventually, write_config
 HERE = Path(__file__).parent
 LOGIN_COMMAND = [sys.executable, "-c", "from skillrack.cli.app import main; main()", "login"]
 BROWSER = f"'{sys.executable}' '{HERE / 'browser.py'}' %s"
+ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 
 
 def registry_of(servers=None, /, **options):

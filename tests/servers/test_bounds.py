@@ -6,13 +6,11 @@ import random
 
 import pytest
 
-from servers.rig import do, registry_of, state
+from servers.rig import ROBOT, do, registry_of, state
 from skillrack.sources.mcp import supervisor
 from skillrack.sources.mcp.protocol import jsonrpc
 from skillrack.sources.mcp.transports.http import streamable
 from support import codes, eventually, names
-
-ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 
 
 @pytest.fixture

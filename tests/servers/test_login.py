@@ -13,11 +13,9 @@ from pathlib import Path
 import pytest
 
 from servers.proxy_variables import use_proxy
-from servers.rig import HERE, do, registry_of, run_login
+from servers.rig import HERE, ROBOT, do, registry_of, run_login
 from skillrack import Context
 from support import codes, echo_entry, names
-
-ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 
 
 @pytest.fixture

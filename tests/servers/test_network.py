@@ -7,11 +7,9 @@ import psutil
 import pytest
 
 from servers.proxy_variables import use_proxy
-from servers.rig import do, registry_of, state
+from servers.rig import ROBOT, do, registry_of, state
 from skillrack import Context, Registry
 from support import eventually, system_tool, write_certificate, write_config
-
-ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 
 
 @pytest.fixture(scope="module")

@@ -8,14 +8,13 @@ from ipaddress import ip_address
 import pytest
 
 from servers.proxy_variables import use_proxy
-from servers.rig import do
+from servers.rig import ROBOT, do
 from skillrack import ConfigError, Registry
 from skillrack.core.policy.address_guard import is_public
 from support import eventually, write_certificate
 
 NAME = "mcp.example.test"
 PUBLIC = "93.184.216.34"
-ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 NOT_PUBLIC = [
     *("0.0.0.0", "0.1.2.3", "10.0.0.1", "100.64.0.1", "100.100.100.200", "127.0.0.1", "127.9.9.9", "168.63.129.16"),
     *("169.254.169.254", "172.16.0.1", "192.0.0.192", "192.0.2.1", "192.88.99.1", "192.168.1.1", "198.18.0.1"),

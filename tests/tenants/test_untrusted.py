@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 from mcp import Client
 
-from servers.rig import BROWSER, LOGIN_COMMAND, do
+from servers.rig import BROWSER, LOGIN_COMMAND, ROBOT, do
 from skillrack import ConfigError, Context, Policy, Registry
 from skillrack.sources.mcp.protocol import trace
 from support import eventually, names, skill_text, write_config
 
 URL = {"url": "https://mcp.example.com/mcp"}
-ROBOT = {"client_id": "robot", "client_secret": "s3cret-of-the-robot"}
 
 
 def files_of_the_host():
