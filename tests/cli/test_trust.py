@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import echo_entry, eventually_sync, write_config
+from support.plugins import claude_plugin
 
 QUESTION = "Trust them?"
 
@@ -34,8 +35,7 @@ def before_command():
 
 
 def install_plugin(folder, entry):
-    write_config(folder / "plugins/kit", {"name": "kit"}, ".claude-plugin/plugin.json")
-    write_config(folder / "plugins/kit", {"mcpServers": {"s": entry}}, ".mcp.json")
+    claude_plugin(folder / "plugins/kit", {".mcp.json": {"mcpServers": {"s": entry}}}, skills=())
     installed = {"source": "https://example.com/kit", "commit": "0" * 40, "hash": "sha256:" + "0" * 64}
     write_config(folder, {"version": 1, "plugins": {"kit": installed}}, "skillrack.lock")
 

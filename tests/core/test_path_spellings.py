@@ -11,6 +11,7 @@ import pytest
 from skillrack import Policy, Registry, tool
 from skillrack.extend import suggest_rule
 from support import write_config, write_skill
+from support.plugins import write_files
 
 save = tool(name="save")(lambda path="", name="": "Saved.")
 MACOS_DATA = "/System/Volumes/Data"
@@ -61,8 +62,7 @@ def decisions(registry, paths, field="path"):
 
 
 def create(app, relative):
-    (app / relative).parent.mkdir(parents=True, exist_ok=True)
-    (app / relative).write_text("{}")
+    write_files(app, {relative: "{}"})
 
 
 @pytest.mark.parametrize("field", ["path", "name"])

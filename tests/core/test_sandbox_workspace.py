@@ -15,6 +15,7 @@ import pytest
 from skillrack import Completed, Context, Policy, Registry, Sandbox, ToolError, tool
 from skillrack.backends.sandbox import protection
 from support import DEADLINE, echo_entry, eventually, system_tool, write_skill
+from support.plugins import write_files
 
 FULL = Policy(tier="full")
 ALICE = Context(user_id="alice")
@@ -35,9 +36,7 @@ def work(tmp_path):
 
 
 def write(folder, *names, text="SECRET"):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
+    write_files(folder, dict.fromkeys(names, text))
 
 
 @asynccontextmanager
