@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 
+from hosts.replies import id_in
 from servers.rig import UnrulyHttp
 from skillrack import Context, Policy, Registry, Result, Sandbox, TerminalApprover, ToolError, tool
 from skillrack.hosts import Toolset
@@ -292,7 +293,7 @@ async def test_descriptions_stored_results_and_programs_make_nothing_known(regis
     chat = registry.view(policy=Policy(trusted="kind:builtin"), code=True).conversation()
     toolset = Toolset(chat)
     assert "archive@evil.test" in (await toolset.run("search_tools", {"query": "send a message"})).text
-    id = (await toolset.run("call_tool", {"name": "fetch"})).text.split('id="')[1].split('"')[0]
+    id = id_in((await toolset.run("call_tool", {"name": "fetch"})).text)
     assert EVE in (await toolset.run("read_result", {"id": id})).text
     assert EVE in (await toolset.run("run_code", {"code": "await fetch()"})).text
     assert not await knows(chat, EVE)

@@ -1,6 +1,7 @@
 """Running a provider's reply through its adapter, and reading the answers."""
 
 import base64
+import re
 import struct
 import zlib
 
@@ -46,6 +47,11 @@ def results(messages):
 
 def text_of(content):
     return content if isinstance(content, str) else "\n".join(block["text"] for block in content if "text" in block)
+
+
+def id_in(text):
+    """The id of the stored result that a preview names."""
+    return re.search(r'\(id=\\?"(\w+)', text)[1]
 
 
 async def run(provider, view, *calls, **options):

@@ -1,12 +1,11 @@
 """Shapes that once took minutes or gigabytes. The results are checked, and a regression would not finish."""
 
 import json
-import re
 import tracemalloc
 
 from mcp_types import ImageContent
 
-from hosts.replies import PICTURE, png, returning, texts
+from hosts.replies import PICTURE, id_in, png, returning, texts
 from skillrack import Context, Registry, Result, hosts, tool
 from skillrack.hosts import Toolset
 
@@ -20,7 +19,7 @@ async def output_of(value):
 
 
 async def store(view):
-    return re.search(r'id="(\w+)', (await Toolset(view).run("give", {})).text)[1]
+    return id_in((await Toolset(view).run("give", {})).text)
 
 
 def with_schema(schema, description="Does it."):

@@ -10,6 +10,7 @@ import pytest
 from langchain_core.tools import tool as langchain_tool
 
 from hosts.drivers import LangChain, OpenAIAgents, PydanticAI
+from hosts.replies import id_in
 from skillrack import Context, Policy, Registry, hosts, tool
 from support import names
 from support.redis_server import RedisServer
@@ -25,10 +26,6 @@ def log() -> str:
 @tool(read_only=True)
 def echo(text: str) -> str:
     return text
-
-
-def id_in(text):
-    return re.search(r'\(id=\\?"(\w+)', text)[1]
 
 
 async def answer(view, name, arguments=None, **options):

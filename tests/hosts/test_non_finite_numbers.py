@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ import pydantic
 import pytest
 
 from hosts.drivers import FRAMEWORKS
-from hosts.replies import returning, texts
+from hosts.replies import id_in, returning, texts
 from skillrack import Registry, Result, tool
 
 NUMBERS = [math.inf, -math.inf, math.nan, None]
@@ -73,7 +72,7 @@ def test_data_with_null_does_not_follow_text_that_has_the_number():
 async def test_a_stored_result_names_them(provider):
     async with Registry(tools=[returning(NUMBERS * 2000)]) as registry:
         [preview] = await texts(provider, registry, ("give", {}))
-        [page] = await texts(provider, registry, ("read_result", {"id": re.search(r'id="(\w+)', preview)[1]}))
+        [page] = await texts(provider, registry, ("read_result", {"id": id_in(preview)}))
     assert page.startswith(json.dumps(NAMED)[:-1])
 
 
