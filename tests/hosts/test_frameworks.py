@@ -9,7 +9,7 @@ from pydantic_ai import Agent, DeferredToolRequests, ToolApproved
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.models.test import TestModel
 
-from hosts.drivers import LangChain, OpenAIAgents, PydanticAI
+from hosts.drivers import FRAMEWORKS, LangChain, OpenAIAgents, PydanticAI
 from hosts.replies import PICTURE
 from skillrack import Context, Policy, Registry, ToolError, hosts, tool
 from support import eventually, write_skill
@@ -46,7 +46,7 @@ async def registry(tmp_path, deleter):
         yield registry
 
 
-@pytest.fixture(params=[OpenAIAgents, PydanticAI, LangChain])
+@pytest.fixture(params=FRAMEWORKS)
 def host(request, registry, endpoint):
     return request.param(registry, endpoint)
 

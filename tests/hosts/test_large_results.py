@@ -9,7 +9,7 @@ import pydantic_ai
 import pytest
 from langchain_core.tools import tool as langchain_tool
 
-from hosts.drivers import LangChain, OpenAIAgents, PydanticAI
+from hosts.drivers import FRAMEWORKS, LangChain, OpenAIAgents, PydanticAI
 from hosts.replies import id_in
 from skillrack import Context, Policy, Registry, hosts, tool
 from support import names
@@ -164,7 +164,7 @@ async def find_the_error(host, reader):
     assert "line 30000: disk full" in host.read[-1]
 
 
-@pytest.mark.parametrize("driver", [OpenAIAgents, PydanticAI, LangChain])
+@pytest.mark.parametrize("driver", FRAMEWORKS)
 async def test_a_framework_reads_a_stored_result(driver, endpoint):
     async with Registry(tools=[log]) as registry:
         await find_the_error(driver(registry, endpoint), "read_result")

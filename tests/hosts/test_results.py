@@ -10,7 +10,7 @@ import pytest
 from mcp_types import BlobResourceContents, EmbeddedResource, ImageContent
 from PIL import Image
 
-from hosts.drivers import LangChain, OpenAIAgents, PydanticAI, ScriptedModel
+from hosts.drivers import FRAMEWORKS, LangChain, PydanticAI, ScriptedModel
 from hosts.endpoint import REPLIES
 from hosts.replies import PICTURE, png, returning, run, texts
 from skillrack import Policy, Registry, Result, ToolError, hosts, tool
@@ -193,7 +193,7 @@ async def test_gemini_2_gets_a_label_for_media(model, has_parts):
     assert has_parts or response["response"] == {"output": "[image: image/png]"}
 
 
-@pytest.mark.parametrize("framework", [OpenAIAgents, PydanticAI, LangChain])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 async def test_a_framework_gets_a_screenshot_scaled_down(framework, endpoint):
     async with Registry(tools=[returning(image(png(2500, 100)))]) as registry:
         host = framework(registry, endpoint)

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from hosts.drivers import LangChain, OpenAIAgents, PydanticAI
+from hosts.drivers import FRAMEWORKS
 from hosts.endpoint import OFFLINE_ENV, Endpoint
 from serve import rig
 from skillrack import Registry
@@ -79,7 +79,7 @@ async def test_an_answer_that_is_replayed_or_misrouted_never_restarts_the_progra
     assert runs.read_text() == "ran a\n"
 
 
-@pytest.mark.parametrize("framework", [OpenAIAgents, PydanticAI, LangChain])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 async def test_a_framework_neither_pauses_for_a_stopped_program_nor_repeats_it(framework, view, events, monkeypatch):
     for name, value in OFFLINE_ENV.items():
         monkeypatch.setenv(name, value)
