@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -112,7 +112,7 @@ class Setup:
         others = OTHER_CLIENTS_SKILLS if self.names_no_source else ()
         return self.skills or list(filter(os.path.isdir, [SKILLS, *map(SecondarySkillFolder, others)]))
 
-    @property
+    @cached_property
     def plugin_folders(self) -> list[str]:
         """The folders of `--plugin`, or else the installed ones. Raises ConfigError for a damaged lock file."""
         if not self.names_no_source or not os.path.exists(LOCK):

@@ -122,7 +122,7 @@ def _lock_files(setup: Setup) -> dict[Path, _LockFile]:
     paths = [Path(display_path(each)).with_name(LOCK) for each in configs]
     # The remaining files are those of plugins.
     paths += [here] * (len(config.files) - len(paths))
-    locks = {path: _LockFile(read_pins(path), set()) for path in (here, *paths)}
+    locks = {path: _LockFile(read_pins(path), set()) for path in dict.fromkeys([here, *paths])}
     for id in config.servers:
         owner, *overridden = (path for path, file in zip(paths, config.files, strict=True) if id in file.servers)
         for path, each in locks.items():
