@@ -8,6 +8,7 @@ from typing import Any
 
 from skillrack.core.catalog import Entry
 from skillrack.core.policy.approving import approves
+from skillrack.core.policy.misspellings import UNMATCHED
 from skillrack.core.policy.paths import expand_home
 from skillrack.core.policy.patterns import matcher, name_test
 from skillrack.core.policy.restricting import RestrictedValues
@@ -49,7 +50,7 @@ def check(
             start = min(lines.get(key, [0]))
             for text, message, hint in _unmatched(layer, scope_of(view).snapshot.ordered, servers, unlisted):
                 line = next((line for line in lines.get(text, ()) if line >= start), None)
-                yield Diagnostic("warning", "policy_unmatched", path, f"in {label}, {message}", hint, line)
+                yield Diagnostic("warning", UNMATCHED, path, f"in {label}, {message}", hint, line)
 
 
 def condition_problems(rule: Rule, schemas: Sequence[JsonObject], *, restricts: bool) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from skillrack.cli import lookup
 from skillrack.cli.doctor import policy_checks
+from skillrack.core.policy.misspellings import UNMATCHED
 from skillrack.model.events import ServerStatus
 from skillrack.model.rules import parse_rule
 from skillrack.model.tool import resource_reader, strip_server_prefix
@@ -83,7 +84,7 @@ def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
         schemas = [own[rule.tools]] if rule.tools in own else []
         for reason, hint in policy_checks.condition_problems(rule, schemas, restricts=False):
             message = f': "auto_approve" contains "{shorten(rule.text)}", but {reason}.'
-            yield spec.diagnostic("warning", "policy_unmatched", message, hint)
+            yield spec.diagnostic("warning", UNMATCHED, message, hint)
     exact = {"auto_approve": tuple(rule.tools for rule in rules), "annotations": tuple(entry.annotations)}
     unmatched = [(key, name) for key, names in exact.items() for name in names if name not in own]
     reader = [resource_reader(spec.id).name] if listed.has_resources else []
@@ -94,7 +95,7 @@ def _check_tool_names(spec: ServerSpec) -> Iterator[Diagnostic]:
     for key, name in unmatched:
         message = f': "{key}" contains "{shorten(name)}", which matches none of its tools.'
         hint = did_you_mean(name.removeprefix(f"{spec.id}__"), own) or "Use the server's own name for the tool."
-        yield spec.diagnostic("warning", "policy_unmatched", message, hint)
+        yield spec.diagnostic("warning", UNMATCHED, message, hint)
 
 
 def _secret_fields(value: Any, path: tuple[str, ...]) -> Iterator[str]:
