@@ -19,7 +19,7 @@ from skillrack.core.schema import text_values
 from skillrack.model.result import Result, raw_content
 from skillrack.model.tool import sanitize
 from skillrack.registry import Registry
-from skillrack.support import jsondata, limits
+from skillrack.support import jsondata, limits, system
 from skillrack.support.errors import ConfigError, ToolError, UserError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import shorten
@@ -139,7 +139,7 @@ def _read_args(args: str | None) -> JsonObject:
 
 
 async def _show_progress(progress: float, total: float | None, message: str | None) -> None:
-    if sys.stderr.isatty():
+    if system.is_terminal(sys.stderr):
         output.say((f"{progress:g}{f'/{total:g}' if total else ''} {message or ''}", "dim"))
 
 

@@ -306,7 +306,7 @@ class Fetcher(ExitStack):
         key = address.url, address.ref
         if key not in self._fetched:
             # A spinner would overwrite git's request for a password.
-            if sys.stderr.isatty():
+            if system.is_terminal(sys.stderr):
                 output.say((f"Fetching {address.url}", "dim"))
             try:
                 repository = _Repository(self._scratch, self._project, address)
