@@ -85,7 +85,8 @@ class _LazyGroup(TyperGroup):
         if first == "help":
             args = [*args[1:2], "--help"]
         elif first.startswith("-") and not any(first in each.opts for each in self.get_params(ctx)):
-            for name in filter(COMMANDS.__contains__, args):
+            name = next((each for each in args if each in COMMANDS), None)
+            if name:
                 ctx.fail(f"Options go after the command: skillrack {name} {first.partition('=')[0]} ...")
         return super().parse_args(ctx, args)
 

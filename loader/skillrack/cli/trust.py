@@ -123,11 +123,12 @@ def trust_config(config: Path) -> None:
 
 def _without_trusted(found: Iterable[tuple[_Record, _Shown]]) -> _Entries:
     entries = dict(found)
-    file = _file()
-    try:
-        _trusted_until_exit.update(file.read() if entries.keys() - _trusted_until_exit else ())
-    except StateFileError as error:
-        logs.warn(f"{file.path} trusts nothing: {error}. Fix the file, or delete it.")
+    if entries.keys() - _trusted_until_exit:
+        file = _file()
+        try:
+            _trusted_until_exit.update(file.read())
+        except StateFileError as error:
+            logs.warn(f"{file.path} trusts nothing: {error}. Fix the file, or delete it.")
     return {record: shown for record, shown in entries.items() if record not in _trusted_until_exit}
 
 

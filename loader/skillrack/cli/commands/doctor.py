@@ -75,7 +75,8 @@ async def doctor(
             found += import_checks.check(view, config.sandbox.packages if config.sandbox else ())
             found += tool_checks.check(view, origins)
             found += server_checks.check(view, config, statuses)
-            found += () if unreadable else policy_checks.check(view, files, config.servers, statuses)
+            if not unreadable:
+                found += policy_checks.check(view, files, config.servers, statuses)
     unique = filter(logs.duplicate_filter(), found)
     found = sorted(unique, key=lambda each: (_SEVERITIES.index(each.severity), each.source, each.line or 0))
     if as_json:

@@ -169,7 +169,9 @@ def _file_changes(change: FolderChange) -> dict[str, str]:
 
 
 def _contents(change: FolderChange) -> Contents:
-    return {kind: items for kind, items in change.contents.items() if items and _has_new_files(change)}
+    if not _has_new_files(change):
+        return {}
+    return {kind: items for kind, items in change.contents.items() if items}
 
 
 def _change_lines(change: FolderChange) -> list[Line]:

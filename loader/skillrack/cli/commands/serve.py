@@ -15,6 +15,7 @@ from skillrack.cli.options import Setup, Texts
 from skillrack.cli.serving import ServiceOptions
 from skillrack.support import system
 from skillrack.support.errors import ConfigError, UserError
+from skillrack.view import scope_of
 
 if TYPE_CHECKING:
     from skillrack.serve.guard import Authenticate
@@ -130,7 +131,6 @@ async def _serve_stdio(setup: Setup, service: ServiceOptions) -> None:
 
 async def _serve_http(setup: Setup, service: ServiceOptions, options: HttpOptions, address: str) -> None:
     from skillrack.serve import create_app, uvicorn_server
-    from skillrack.view import scope_of
 
     hostname, port = _parse_address(address)
     authenticate, fresh_token = options.authenticator()

@@ -65,8 +65,10 @@ def combine_hashes(files: FileHashes) -> str:
 
 def has_hash(files: FileHashes | None, locked_hash: str) -> bool:
     """Whether `files` have the hash of an entry, which either version of the lock file may have written."""
-    exact = {path: file.exact for path, file in (files or {}).items()}
-    return files is not None and locked_hash in (combine_hashes(files), f"sha256:{jsondata.digest(exact)}")
+    if files is None:
+        return False
+    exact = {path: file.exact for path, file in files.items()}
+    return locked_hash in (combine_hashes(files), f"sha256:{jsondata.digest(exact)}")
 
 
 def file_ids(files: FileHashes | None) -> set[str]:
