@@ -48,13 +48,14 @@ Environment variables:
   SKILLRACK_LAZY=true. Separate repeated values with commas. The command
   line overrides a variable."""
 _SETTINGS: dict[str, Any] = {"rich_markup_mode": None, "context_settings": {"help_option_names": ["-h", "--help"]}}
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_GC_THRESHOLD = 50_000
 
 
 def main() -> None:
     """Run the command that `sys.argv` names, and exit with its status."""
-    # This process is our own. At Python's default, collections take a tenth of the gateway's time and of a start.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # At Python's default threshold, garbage collection takes a tenth of the gateway's time and of the start-up time.
+    # The command owns its process, so it may change this global setting.
+    gc.set_threshold(_GC_THRESHOLD)
     output.prepare()
     logs.install_handler()
     app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, **_SETTINGS)

@@ -103,7 +103,10 @@ class Setup:
 
     @property
     def names_no_source(self) -> bool:
-        """Whether other clients' skills and the installed plugins are read too."""
+        """Whether --skills, --config and --plugin are all absent.
+
+        Other clients' skills and the installed plugins are then read too.
+        """
         return not (self.skills or self.config or self.plugin)
 
     @property
@@ -227,7 +230,7 @@ class Setup:
 
 
 def _origins(configs: list[str], plugins: list[str]) -> list["Origin"]:
-    # A run on skills alone does not wait for these imports.
+    # The imports below are slow, and a run with only skills does not need them.
     if not (configs or plugins):
         return []
     from skillrack.sources.config.load import Origin

@@ -41,13 +41,14 @@ _Entries = dict[_Record, _Shown]
 
 
 class _GuardedOrigin(Origin):
-    """The registry takes this for the path that it is, so it protects the file and finds the lock beside it."""
+    """An origin that is also path-like, so that the registry protects its file and finds the lock beside it."""
 
     def __fspath__(self) -> str:
         return str(self.path)
 
 
 _trusted_until_exit: set[_Record] = set()
+"""The records that this process has read from the trust file, or that the person has accepted since it started."""
 
 
 def require_trust(origins: Sequence[Origin]) -> None:
@@ -149,7 +150,7 @@ def _entries(folder: Path, origin: Origin, file: File) -> Iterator[tuple[_Record
             yield _Record(real_folder, _label(spec.id), digest), (spec.source, changes.describe_launch(spec))
     if file.sandbox:
         grants = list(sandbox.grants(None, file.sandbox))
-        # The lines name its variables, but a pull can also change which values of the user's environment they get.
+        # The grants only name the variables, and an edit can also change which of the user's values they get.
         digest = jsondata.digest([grants, file.sandbox.env])
         yield _Record(real_folder, _SANDBOX, digest), (origin.source, "; ".join(grants))
 

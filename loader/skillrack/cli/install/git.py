@@ -199,7 +199,7 @@ class _Repository:
         process = subprocess.Popen(
             [git, f"--git-dir={self._folder}", *settings, *arguments],
             cwd=self._project,
-            # Its messages are matched in English.
+            # This module matches git's error messages, so they must be in English.
             env=env | {"LC_ALL": "C", "GIT_DEFAULT_HASH": self._object_format},
             **streams,
         )

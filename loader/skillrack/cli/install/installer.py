@@ -72,8 +72,9 @@ class Installer:
         changes = []
         addresses: dict[str, Address] = {}
         for chosen in candidates:
-            entry = self._change(chosen.section, chosen.name)
-            with entry.recording_errors():
+            # This change is reported only if the candidate cannot be expanded.
+            unexpanded = self._change(chosen.section, chosen.name)
+            with unexpanded.recording_errors():
                 for candidate in self._expand(chosen):
                     change = self._change(candidate.section, candidate.name)
                     if fold_name(change.label) not in addresses:
@@ -84,13 +85,13 @@ class Installer:
                     elif addresses[fold_name(change.label)] != candidate.address:
                         change.error = UserError(f"{candidate.address.path} has the same name, and is left out.")
                         changes.append(change)
-            if entry.error:
-                changes.append(entry)
+            if unexpanded.error:
+                changes.append(unexpanded)
         return self._check_references(self._apply(changes))
 
     def update(self, names: Sequence[str]) -> list[FolderChange]:
         """Move the named entries, or all, to what their sources have now. Raises UserError for an unknown name."""
-        changes = self._entries(names)
+        changes = self._changes_for(names)
         for change in changes:
             with change.recording_errors():
                 assert change.old
@@ -106,7 +107,7 @@ class Installer:
 
     def sync(self) -> list[FolderChange]:
         """Make each entry's folder match the lock file. Nothing is fetched for a folder that already does."""
-        changes = self._entries(())
+        changes = self._changes_for(())
         for change in changes:
             with change.recording_errors():
                 assert change.old
@@ -118,7 +119,7 @@ class Installer:
 
     def remove(self, names: Sequence[str]) -> list[FolderChange]:
         """Delete the named entries and their folders. Raises UserError for an unknown name."""
-        return self._apply(self._entries(names))
+        return self._apply(self._changes_for(names))
 
     def _apply(self, changes: list[FolderChange]) -> list[FolderChange]:
         for change in changes:
@@ -162,7 +163,8 @@ class Installer:
     def _change(self, section: Section, name: str) -> FolderChange:
         return FolderChange(section, name, self._lock.installed[section].get(name))
 
-    def _entries(self, names: Sequence[str]) -> list[FolderChange]:
+    def _changes_for(self, names: Sequence[str]) -> list[FolderChange]:
+        """Return a change for each named entry of the lock file, or for all its entries if `names` is empty."""
         named = dict.fromkeys(_find_installed(self._lock, name) for name in names)
         keys = named or [(section, name) for section in SECTIONS for name in self._lock.installed[section]]
         return [self._change(section, name) for section, name in keys]

@@ -41,22 +41,22 @@ def export(commit: Commit, folder: str, target: Path) -> list[str]:
     """
     entries = list(islice(_walk(commit, commit.resolve(folder) or "", "", ()), MAX_INSTALLED_FILES + 1))
     _check(entries)
-    warnings = []
+    left_out = []
     for path, entry in entries:
         if entry.mode == SUBMODULE:
-            warnings.append(f"{path} is left out: it is a submodule.")
+            left_out.append(f"{path} is left out: it is a submodule.")
         elif entry.mode == SYMLINK:
-            warnings.append(f"{path} is left out: it is a symlink to nothing in the repository, or to its own folder.")
+            left_out.append(f"{path} is left out: it is a symlink to nothing in the repository, or to its own folder.")
         elif entry.mode == FOLDER:
             continue
         elif (data := commit.read_blob(entry.id)).startswith(_LFS_POINTER):
-            warnings.append(f"{path} is left out: it is stored in Git LFS.")
+            left_out.append(f"{path} is left out: it is stored in Git LFS.")
         else:
             (target / path).parent.mkdir(parents=True, exist_ok=True)
             opener = partial(os.open, mode=0o777 if entry.mode == EXECUTABLE else 0o666)
             with open(target / path, "xb", opener=opener) as file:
                 file.write(data)
-    return warnings
+    return left_out
 
 
 def hash_with_links(commit: Commit, folder: str) -> FileHashes:
