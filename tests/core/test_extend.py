@@ -86,3 +86,24 @@ async def test_an_approver_of_the_hosts_own_can_offer_always(tmp_path):
         for user, path in [("ann", "/app/a"), ("ann", "/app/b"), ("ann", "/etc/c"), ("bob", "/app/a")]:
             assert (await registry.view(context=Context(user_id=user)).call("write", {"path": path})).text == path
     assert asked == [("ann", "/app/a"), ("ann", "/etc/c"), ("bob", "/app/a")]
+
+
+@pytest.mark.parametrize("name", ["copy_file", "run_skill_script"])
+async def test_an_answer_about_a_folder_does_not_cover_a_second_path_whatever_the_tool_is_called(name):
+    answers = RememberedAnswers()
+    asked = []
+
+    def approve(request):
+        if not answers.covers(request):
+            asked.append(request.arguments["path"])
+            answers.add(request, suggest_rule(request).rule)
+        return True
+
+    @tool(name=name)
+    def copy(path: str, destination: str = "") -> str:
+        return path
+
+    async with Registry(tools=[copy], approve=approve) as registry:
+        for arguments in ({"path": "/app/a"}, {"path": "/app/b"}, {"path": "/app/c", "destination": "/other/x"}):
+            assert not (await registry.call(name, arguments)).is_error
+    assert asked == ["/app/a", "/app/c"]

@@ -114,6 +114,12 @@ class Identity(NamedTuple):
 
 
 READ_RESULT = Identity("builtin", "", "read_result")
+SCRIPT_RUNNER = Identity("builtin", "", "run_skill_script")
+
+
+def is_script_runner(tool: Tool) -> bool:
+    """Whether this is the built-in `run_skill_script`, and not a function or a server's tool of the same name."""
+    return tool.kind == SCRIPT_RUNNER.kind and tool.original_name == SCRIPT_RUNNER.name
 
 
 def resource_reader(server: str) -> Identity:

@@ -19,7 +19,6 @@ from skillrack.support.text import shorten
 
 SKILL_FILE = "SKILL.md"
 READER = Identity("builtin", "", "read_skill_file")
-SCRIPT_RUNNER = Identity("builtin", "", "run_skill_script")
 FILE_PARAMETERS = {
     "skill": {"type": "string", "description": "The skill's name."},
     "path": {"type": "string", "description": "Relative to the skill's folder."},

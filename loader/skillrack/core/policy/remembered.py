@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from skillrack.core.catalog import server_prefix
 from skillrack.core.policy.approval import LOCATION_SEPARATOR
 from skillrack.core.policy.approving import approves
-from skillrack.core.policy.suggestions import SCRIPT_RUNNER, explicit_globs, sensitive_fields
+from skillrack.core.policy.suggestions import explicit_globs, sensitive_fields
 from skillrack.model.call import ApprovalRequest
 from skillrack.model.context import user_key
 from skillrack.model.rules import Condition, format_rule, parse_rule
+from skillrack.model.tool import is_script_runner
 from skillrack.support.state_file import StateFile, StateFileError
 
 log = logging.getLogger("skillrack")
@@ -48,7 +49,7 @@ class _Answer(NamedTuple):
             return False
         explicit = {name for name in request.explicit_arguments if request.arguments.get(name)}
         # An answer about one folder must not cover a call that names a second path in a field that was absent then.
-        if any(each.field not in explicit for each in rule.conditions) and request.tool.original_name != SCRIPT_RUNNER:
+        if any(each.field not in explicit for each in rule.conditions) and not is_script_runner(request.tool):
             explicit |= sensitive_fields(request.visible_arguments).keys()
         return approves([rule], request.arguments, request.paths, explicit)
 

@@ -19,10 +19,9 @@ from skillrack.model.rules import (
     is_path_field,
     parse_rule,
 )
+from skillrack.model.tool import is_script_runner
 from skillrack.support import jsondata, system
 from skillrack.support.jsondata import JsonObject
-
-SCRIPT_RUNNER = "run_skill_script"
 
 # Nobody reads a longer rule, and compiling one would hold up every thread.
 _MAX_RULE_LENGTH = 10_000
@@ -53,7 +52,7 @@ def suggest_rule(request: ApprovalRequest) -> Suggestion | None:
     """Return a rule for calls like this one, or None if the call has no script, command or path to narrow it by."""
     arguments = request.visible_arguments
     fields = sensitive_fields(arguments)
-    if request.tool.kind == "builtin" and request.tool.original_name == SCRIPT_RUNNER:
+    if is_script_runner(request.tool):
         subject = "script"
         globs = {name: _exactly([arguments.get(name)]) for name in ("skill", "path")}
     elif any(_COMMAND.fullmatch(field_name(field)) for field in fields):

@@ -20,8 +20,8 @@ from skillrack.backends.sandbox.sandbox import Needs, Sandbox
 from skillrack.core.conversation import MAX_KEPT_PACKAGES
 from skillrack.core.scope import Scope
 from skillrack.model.binding import Caller, Invocation, ToolArguments, ToolLookup
+from skillrack.model.tool import SCRIPT_RUNNER
 from skillrack.sources.scripts.files import run_in_sandbox
-from skillrack.sources.skill_files import SCRIPT_RUNNER
 from skillrack.sources.skills.access import Access, resolve
 from skillrack.sources.skills.interpreters import interpreter_of
 from skillrack.support import limits

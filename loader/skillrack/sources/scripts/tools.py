@@ -13,10 +13,10 @@ from skillrack.backends.sandbox.setting import SandboxSetting
 from skillrack.core.policy.restricting import path_test
 from skillrack.model.binding import BuiltinPart, Caller, Invocation, ToolArguments, ToolBinding, ToolLookup, Workspace
 from skillrack.model.result import Result, raw_content, replace_result
-from skillrack.model.tool import Tool, builtin_tool
+from skillrack.model.tool import SCRIPT_RUNNER, Tool, builtin_tool
 from skillrack.sources.scripts import dependencies, files
 from skillrack.sources.scripts.digest import files_digest
-from skillrack.sources.skill_files import FILE_PARAMETERS, SCRIPT_RUNNER, FileArguments
+from skillrack.sources.skill_files import FILE_PARAMETERS, FileArguments
 from skillrack.sources.skills.access import Access, Location, SkillLookup, locate, locate_again
 from skillrack.sources.skills.folder import is_dotfile
 from skillrack.sources.skills.interpreters import command_for, interpreter_of

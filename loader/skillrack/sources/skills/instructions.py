@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from skillrack.model.binding import ToolLookup
 from skillrack.model.result import Result
+from skillrack.model.tool import SCRIPT_RUNNER
 from skillrack.model.words import FREE_TEXT, appended_text, join_words, split_words
-from skillrack.sources.skill_files import READER, SCRIPT_RUNNER
+from skillrack.sources.skill_files import READER
 from skillrack.sources.skills import body
 from skillrack.sources.skills.interpreters import INTERPRETERS
 from skillrack.sources.skills.skill import Skill
