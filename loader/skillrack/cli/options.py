@@ -16,6 +16,7 @@ from skillrack.model.context import Context
 from skillrack.model.policy import Policy, Tier
 from skillrack.registry import Registry
 from skillrack.sources.folders import (
+    LOCK_NAME,
     LockedPlugins,
     LockedPluginsWithoutServers,
     PluginsWithoutServers,
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 SKILLS = "skills"
 OTHER_CLIENTS_SKILLS = (".agents/skills", ".claude/skills")
-LOCK = "skillrack.lock"
+LOCK = LOCK_NAME
 CONFIG = "mcp_config.json"
 TESTS = "skillrack-tests.yaml"
 GETTING_STARTED_HINT = "Run `skillrack init`, or give --skills, --config, --plugin or --module."

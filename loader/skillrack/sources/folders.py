@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterable
 
+# This is not in `config.lockfile`, which a registry without a config does not import.
+LOCK_NAME = "skillrack.lock"
+
 
 class SecondarySkillFolder(str):
     """A folder of skills that never take a name from another tool, because nobody asked for them."""

@@ -18,6 +18,7 @@ from skillrack.core.scope import Scope
 from skillrack.core.search import compact
 from skillrack.model.binding import Source
 from skillrack.sources.base import SourceContext
+from skillrack.sources.folders import LOCK_NAME
 from skillrack.sources.functions.source import FunctionSource
 from skillrack.sources.programs.source import ProgramSource
 from skillrack.sources.scripts.source import ScriptSource
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from skillrack.sources.skills.root import Layout
     from skillrack.sources.skills.source import SkillSource
 
-_LOCK_NAME = "skillrack.lock"
 # A command can fill the workspace with such files.
 _MAX_ENV_FILES = 20
 
@@ -60,7 +60,7 @@ class SourceOptions:
 
     def own_files(self) -> tuple[str, ...]:
         """Return the paths whose contents decide what the registry runs and permits. Not all of them need exist."""
-        configs = [*self.config_paths, *self.beside_configs(_LOCK_NAME), *self.beside_configs(".env")]
+        configs = [*self.config_paths, *self.beside_configs(LOCK_NAME), *self.beside_configs(".env")]
         given = [*configs, *self.skill_roots, *self.plugin_folders, *filter(None, [self.lock_path])]
         paths = [os.path.abspath(os.path.expanduser(each)) for each in given]
         return tuple(dict.fromkeys([*paths, *map(os.path.realpath, paths)]))
@@ -175,7 +175,7 @@ class SourceManager:
 
             # After the configs, whose servers win when two have the same id.
             configs += map(plugin_origin, options.plugin_folders)
-        configs += lock_origins(options.beside_configs(_LOCK_NAME) if options.finds_locks else [], options.lock_path)
+        configs += lock_origins(options.beside_configs(LOCK_NAME) if options.finds_locks else [], options.lock_path)
         hooks = self._scope.approve, self._restrict_tenants
         return LiveConfig(configs, context, servers, *hooks, accepts_edits=options.accepts_edits), servers
 

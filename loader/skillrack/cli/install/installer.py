@@ -28,7 +28,8 @@ from skillrack.cli.install.hashes import combine_hashes, file_ids, has_hash, has
 from skillrack.cli.install.project import FolderChange, Project, scratch_folder
 from skillrack.cli.install.staging import export, fold_name, hash_with_links, is_portable
 from skillrack.cli.options import OTHER_CLIENTS_SKILLS, SKILLS
-from skillrack.sources.config.lockfile import LOCK_NAME, SECTIONS, Installed, Lock, Section, read_lock
+from skillrack.sources.config.lockfile import SECTIONS, Installed, Lock, Section, read_lock
+from skillrack.sources.folders import LOCK_NAME
 from skillrack.sources.plugins.package import ENTRY_FILE
 from skillrack.sources.skills.root import Layout
 from skillrack.support.errors import UserError

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from skillrack.cli.install.hashes import FileHashes, hash_files, record_installed
-from skillrack.sources.config.lockfile import LOCK_NAME, Installed, Lock, Section, edit_lock, installed_folder
+from skillrack.sources.config.lockfile import Installed, Lock, Section, edit_lock, installed_folder
+from skillrack.sources.folders import LOCK_NAME
 from skillrack.support.errors import UserError
 from skillrack.support.files import locked
 

@@ -13,12 +13,12 @@ from typing import Any, Literal
 
 from skillrack.sources.config import pins
 from skillrack.sources.config.document import ParsedObject, read_text
+from skillrack.sources.folders import LOCK_NAME
 from skillrack.support import jsondata, limits
 from skillrack.support.errors import ConfigError
 from skillrack.support.files import locked, write_atomic
 from skillrack.support.jsondata import JsonObject
 
-LOCK_NAME = "skillrack.lock"
 # Version 2 has another hash for installed folders. A file that lists none is still written as version 1.
 FORMAT_VERSION = 2
 # Room for the pinned definitions of tens of thousands of tools.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from skillrack.sources.config.dialects import path_in
 from skillrack.sources.config.document import Document, TransientReadError, lookup
-from skillrack.sources.config.lockfile import LOCK_NAME, installed_folder, read_lock
-from skillrack.sources.folders import LockedPlugins
+from skillrack.sources.config.lockfile import installed_folder, read_lock
+from skillrack.sources.folders import LOCK_NAME, LockedPlugins
 from skillrack.sources.plugins.package import (
     COMPONENTS,
     MANIFESTS,
