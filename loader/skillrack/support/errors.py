@@ -144,6 +144,10 @@ class DiagnosticError(UserError):
         super().__init__(message, hint, line)
         self.code = code
 
+    def diagnostic(self, source: str, severity: Severity = "warning") -> Diagnostic:
+        """Return the problem as a Diagnostic about the file `source`."""
+        return Diagnostic(severity, self.code, source, self.message, self.hint, self.line)
+
 
 def invalid_arguments(errors: Iterable[tuple[str, str]]) -> ToolError:
     """The error for fields that do not fit, from each field's path and what is wrong with it."""

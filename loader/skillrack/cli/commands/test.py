@@ -90,7 +90,7 @@ def _load(file: str) -> list[Case]:
     try:
         return load(file)
     except DiagnosticError as error:
-        logs.show_diagnostic(Diagnostic("error", error.code, file, error.message, error.hint, error.line))
+        logs.show_diagnostic(error.diagnostic(file, "error"))
         raise typer.Exit(output.USAGE_ERROR) from None
 
 

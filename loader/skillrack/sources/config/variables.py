@@ -47,7 +47,7 @@ def read_dotenv(path: Path, diagnostics: list[Diagnostic]) -> dict[str, str]:
     try:
         return _parse_env(_read(path), path, diagnostics) if path.is_file() else {}
     except DiagnosticError as error:
-        diagnostics.append(Diagnostic("warning", error.code, str(path), error.message, error.hint))
+        diagnostics.append(error.diagnostic(str(path)))
         return {}
 
 

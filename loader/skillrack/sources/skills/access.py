@@ -341,5 +341,5 @@ class FileReader:
         text, warning = invisible.remove_tags(content)
         if warning or path in self._reported:
             self._reported.add(path)
-            self._writer.report((self, path), [invisible.diagnostic(path, warning)] if warning else [])
+            self._writer.report((self, path), [warning.diagnostic(path)] if warning else [])
         return Result(text)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from skillrack.support import limits
-from skillrack.support.errors import Diagnostic, DiagnosticError, Severity
+from skillrack.support.errors import Diagnostic, DiagnosticError
 from skillrack.support.files import read_bounded
 from skillrack.support.text import remove_tag_characters
 
@@ -26,11 +26,6 @@ def remove_tags(text: str) -> tuple[str, DiagnosticError | None]:
     return cleaned, warning(next(number for number, line in lines if remove_tag_characters(line) != line))
 
 
-def diagnostic(path: str, found: DiagnosticError, severity: Severity = "warning") -> Diagnostic:
-    """Return a problem, such as a warning from `remove_tags`, as the diagnostic for the file at `path`."""
-    return Diagnostic(severity, found.code, path, found.message, found.hint, found.line)
-
-
 def check_files(paths: Iterable[str]) -> Iterator[Diagnostic]:
     """Read bundled files, and yield a warning for each text file with tag characters. Blocks.
 
@@ -42,4 +37,4 @@ def check_files(paths: Iterable[str]) -> Iterator[Diagnostic]:
         except (OSError, UnicodeDecodeError):
             continue  # `read_skill_file` would not return it as text either.
         if found := remove_tags(text)[1]:
-            yield diagnostic(path, found)
+            yield found.diagnostic(path)

@@ -8,7 +8,6 @@ from threading import Lock
 from skillrack.model.binding import CatalogWriter
 from skillrack.sources.folders import SecondarySkillFolder
 from skillrack.sources.skills.folder import SKILL_FILE, Folder, Tree
-from skillrack.sources.skills.invisible import diagnostic
 from skillrack.sources.skills.plugin import Plugin
 from skillrack.sources.skills.skill import Skill, read
 from skillrack.support import limits
@@ -229,11 +228,11 @@ class Root:
             if path in self.skills:
                 error.message += " Its last good version stays in use."
             self.errors[path] = str(error)
-            self._writer.report((self, path), [diagnostic(path, error, "error")])
+            self._writer.report((self, path), [error.diagnostic(path, "error")])
         else:
             self.errors.pop(path, None)
             self.skills[path] = new
-            self._writer.report((self, path), [diagnostic(path, warning) for warning in new.warnings])
+            self._writer.report((self, path), [warning.diagnostic(path) for warning in new.warnings])
         return None
 
     def _read(self, path: str) -> Skill:

@@ -12,7 +12,6 @@ from skillrack.sources.base import SourceContext
 from skillrack.sources.skill_files import SKILL_FILE, record_invocation
 from skillrack.sources.skills import instructions
 from skillrack.sources.skills.access import FileReader, SkillLookup
-from skillrack.sources.skills.invisible import diagnostic
 from skillrack.sources.skills.root import Layout, Root
 from skillrack.sources.skills.skill import Skill
 from skillrack.support.errors import Diagnostic
@@ -113,7 +112,7 @@ def _problems(active: Skill, others: Iterable[Skill]) -> Iterator[Diagnostic]:
     """Yield the warnings of a skill that was given as text, and one for each skill that `active` overrides."""
     name = active.tool.original_name
     for warning in () if active.folder else active.warnings:
-        yield replace(diagnostic(active.path, warning), message=f'skill "{name}": {warning.message}')
+        yield replace(warning.diagnostic(active.path), message=f'skill "{name}": {warning.message}')
     for other in others:
         # The same file under two paths, through a symlink or roots that overlap, is not a conflict.
         if os.path.realpath(other.path) != os.path.realpath(active.path):
