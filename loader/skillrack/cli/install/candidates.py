@@ -17,7 +17,7 @@ from skillrack.sources.config.document import lookup, lookup_object
 from skillrack.sources.config.lockfile import SECTIONS, Section
 from skillrack.sources.plugins import package
 from skillrack.sources.skills import skill
-from skillrack.sources.skills.folder import SKILL_FILE, is_ignored_folder
+from skillrack.sources.skills.folder import is_ignored_folder, is_skill_file
 from skillrack.support import limits
 from skillrack.support.errors import DiagnosticError, UserError
 from skillrack.support.jsondata import JsonObject
@@ -254,7 +254,7 @@ def as_plugin(commit: Commit, address: Address) -> Candidate:
 
 def skill_file(commit: Commit, folder: str) -> str | None:
     """Return the name of the file that makes `folder` a skill, if it has one."""
-    return next((path for path in commit.below(folder) if path.lower() == SKILL_FILE), None)
+    return next((path for path in commit.below(folder) if is_skill_file(path)), None)
 
 
 def _manifest_name(path: str) -> str | None:
@@ -263,7 +263,7 @@ def _manifest_name(path: str) -> str | None:
 
 def _may_mark_candidate(path: str) -> bool:
     *folders, name = path.split("/")
-    return bool(name.lower() == SKILL_FILE or _manifest_name(path)) and not any(map(is_ignored_folder, folders))
+    return bool(is_skill_file(name) or _manifest_name(path)) and not any(map(is_ignored_folder, folders))
 
 
 def _parents(folder: str) -> Iterator[str]:

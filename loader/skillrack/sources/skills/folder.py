@@ -18,9 +18,6 @@ from skillrack.support.files import is_inside
 from skillrack.support.text import remove_tag_characters
 from skillrack.support.watcher import stamps
 
-SKILL_FILE = "skill.md"
-"""A file of this name, in any letter case, makes its folder a skill."""
-
 _IGNORED_FOLDERS = frozenset(
     {"node_modules", "__pycache__", "site-packages", "__MACOSX", ".git", ".hg", ".svn", ".venv", ".tox", ".cache"}
     | {".mypy_cache", ".pytest_cache", ".ruff_cache", ".trash", ".Trash"}
@@ -103,6 +100,11 @@ class Folder:
 def _target_inode(link: str) -> stamps.Stamp:
     """Return the part of a stamp that identifies what `link` leads to. It is empty for a broken link."""
     return stamps.current(link)[:1]
+
+
+def is_skill_file(name: str) -> bool:
+    """Whether a name is SKILL.md, in any letter case. Such a file makes its folder a skill."""
+    return name.lower() == "skill.md"
 
 
 def is_kubernetes_folder(name: str) -> bool:
@@ -285,7 +287,7 @@ def _classify(folder: Folder, entries: list[_Entry]) -> tuple[_Entry | None, lis
         if is_folder:
             if not is_ignored_folder(name):
                 subfolders.append(entry)
-        elif name.lower() == SKILL_FILE:
+        elif is_skill_file(name):
             skill_entry = skill_entry or entry
         elif not is_file and system.is_link(entry):
             folder.unfollowed[entry.path] = stamps.ABSENT if os.path.isdir(entry.path) else _target_inode(entry.path)

@@ -7,7 +7,7 @@ from threading import Lock
 
 from skillrack.model.binding import CatalogWriter
 from skillrack.sources.folders import SecondarySkillFolder
-from skillrack.sources.skills.folder import SKILL_FILE, Folder, Tree
+from skillrack.sources.skills.folder import Folder, Tree, is_skill_file
 from skillrack.sources.skills.plugin import Plugin
 from skillrack.sources.skills.skill import Skill, read
 from skillrack.support import limits
@@ -35,7 +35,7 @@ class Layout:
 
     def is_content(self, name: str) -> bool:
         """Whether a file of this name is read, and not only listed."""
-        return name.lower() == SKILL_FILE
+        return is_skill_file(name)
 
     def is_stale(self, folder: Folder) -> bool:
         """Whether a file in `folder` has changed that is not a skill, but that `update` reads."""
