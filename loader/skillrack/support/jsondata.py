@@ -30,8 +30,10 @@ MAX_PYTHON_CHARS = 200_000
 """How much text of one call may go through `from_python`, which runs on the loop."""
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 TOO_DEEP = f"is nested past the limit of {limits.DATA_DEPTH} levels"
+TOO_MANY_DIGITS = "holds a number with too many digits"
 
-_LENIENT = json.JSONDecoder(strict=False)
+LENIENT_DECODER = json.JSONDecoder(strict=False)
+"""Accepts raw control characters, NaN and Infinity."""
 _COMPACT = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False, allow_nan=False)
 _READABLE = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
@@ -65,13 +67,13 @@ def parse(text: str, *, strict: bool = True) -> Any:
         ValueError: `json.JSONDecodeError` for text that is not JSON, and NotJsonError for a value out of bounds.
     """
     try:
-        value = json.loads(text) if strict else _LENIENT.decode(text)
+        value = json.loads(text) if strict else LENIENT_DECODER.decode(text)
     except RecursionError:
         raise NotJsonError(TOO_DEEP) from None
     except json.JSONDecodeError:
         raise
     except ValueError:
-        raise NotJsonError("holds a number with too many digits") from None
+        raise NotJsonError(TOO_MANY_DIGITS) from None
     return copy(value)
 
 

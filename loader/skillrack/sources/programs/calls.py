@@ -167,7 +167,7 @@ def from_program(value: Any, *, use_repr: bool = False) -> tuple[Any, int]:
         if isinstance(value, list | tuple | set | frozenset | deque):
             return [convert(item, depth + 1) for item in value]
         if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
-            raise NotJsonError("holds a number with too many digits")
+            raise NotJsonError(jsondata.TOO_MANY_DIGITS)
         if isinstance(value, str) and _COROUTINE.fullmatch(value):
             raise NotJsonError("holds a coroutine: put `await` before the call")
         if not isinstance(value, str | int | float | None):

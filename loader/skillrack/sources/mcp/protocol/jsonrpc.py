@@ -172,10 +172,6 @@ def has_more_values(data: bytes | bytearray, limit: int) -> bool:
     return len(parts) > 4 * limit or count_separators(b"".join(parts[::2])) > limit
 
 
-lenient_decoder = json.JSONDecoder(strict=False)
-"""Accepts raw control characters, NaN and Infinity."""
-
-
 def repair_unicode(data: bytes | bytearray) -> str:
     """Return JSON text with invalid UTF-8 and lone surrogates, which real servers send, replaced by U+FFFD."""
     text = data.decode(errors="replace")
@@ -198,7 +194,7 @@ def parse_server_messages(data: bytes | bytearray, limit: SizeLimit = HOST_LIMIT
         parsed = _from_json(data)
     except ValueError:
         try:
-            parsed = lenient_decoder.decode(repair_unicode(data))
+            parsed = jsondata.LENIENT_DECODER.decode(repair_unicode(data))
         except json.JSONDecodeError:
             raise
         except (RecursionError, ValueError) as error:
@@ -227,5 +223,5 @@ def replace_infinity(value: Any, *, in_definition: bool = False) -> Any:
 
 
 def describe_limit(error: RecursionError | ValueError) -> str:
-    """Say which limit made `lenient_decoder` fail on well-formed JSON."""
-    return jsondata.TOO_DEEP if isinstance(error, RecursionError) else "holds a number with too many digits"
+    """Say which limit made `jsondata.LENIENT_DECODER` fail on well-formed JSON."""
+    return jsondata.TOO_DEEP if isinstance(error, RecursionError) else jsondata.TOO_MANY_DIGITS

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from skillrack.sources.mcp.protocol import jsonrpc
 from skillrack.sources.mcp.protocol.jsonrpc import HOST_LIMIT, SizeLimit
 from skillrack.support import limits
-from skillrack.support.jsondata import JsonObject
+from skillrack.support.jsondata import LENIENT_DECODER, JsonObject
 
 _JSON_LINE = re.compile(rb"\s*+\[?\s*+\{")
 _MESSAGE_START = r'\{\s{0,8}"(?:jsonrpc|id|result|error|method|params)"'
@@ -119,7 +119,7 @@ class Framer:
             if not (start := _MESSAGE_START_IN_TEXT.search(text, position)):
                 return
             try:
-                message, position = jsonrpc.lenient_decoder.raw_decode(text, start.start())
+                message, position = LENIENT_DECODER.raw_decode(text, start.start())
             except json.JSONDecodeError:
                 position = start.end()
                 continue

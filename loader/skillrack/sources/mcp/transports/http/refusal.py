@@ -12,14 +12,13 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from skillrack.sources.mcp.protocol import jsonrpc
 from skillrack.sources.mcp.protocol.errors import INVALID_PARAMS, RpcError
 from skillrack.sources.mcp.transport_base import ConnectionLostError
 from skillrack.sources.mcp.transports.http.network import read_start
 from skillrack.sources.mcp.transports.http.proxies import proxy_hint
 from skillrack.support import limits
 from skillrack.support.errors import ToolError
-from skillrack.support.jsondata import JsonObject
+from skillrack.support.jsondata import LENIENT_DECODER, JsonObject
 from skillrack.support.text import Masker, printable, shorten
 
 # A mistaken header must not take a server out of service for days.
@@ -150,7 +149,7 @@ def quoted(reason: str, masker: Masker, url: URL) -> str:
 
 def _parse_json(text: str) -> Any:
     try:
-        return jsonrpc.lenient_decoder.decode(text)
+        return LENIENT_DECODER.decode(text)
     except (ValueError, RecursionError):
         return None
 
