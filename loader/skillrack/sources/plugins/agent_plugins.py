@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from skillrack.core.policy.address_guard import is_secure
 from skillrack.sources.config.document import Document, lookup
 from skillrack.sources.config.schema import ServerEntry, describe_errors, invalid
+from skillrack.sources.mcp.protocol.headers import HEADER_NAME
 from skillrack.sources.skills.plugin import Plugin
 from skillrack.support import jsondata
 from skillrack.support.errors import Diagnostic
@@ -24,7 +25,6 @@ _NAME = re.compile(r"(?!.*(?:--|\.\.))[a-z0-9](?:[a-z0-9.-]{0,62}[a-z0-9])?")
 _PLACEHOLDER = re.compile(r"\$\{(PLUGIN_ROOT|PLUGIN_DATA)\}")
 _CWD_START = re.compile(r"\./|\$\{(PLUGIN_ROOT|PLUGIN_DATA)\}(?:/|\Z)")
 _BARE_COMMAND = re.compile(r"[^\s/\\]+")
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
@@ -159,6 +159,6 @@ def _remote_entry(server: _RemoteServer) -> ServerEntry:
     if len({name.lower() for name in server.headers}) < len(server.headers):
         raise invalid("it has the same header twice, in different letter case.", "Keep one.")
     for name, value in server.headers.items():
-        if not _HEADER_NAME.fullmatch(name) or _CONTROL.search(value):
+        if not HEADER_NAME.fullmatch(name) or _CONTROL.search(value):
             raise invalid(f"the header {shorten(name)!r} is not a valid HTTP header.", "Fix its name or its value.")
     return ServerEntry(transport="sse" if server.type == "sse" else "http", url=server.url, headers=server.headers)

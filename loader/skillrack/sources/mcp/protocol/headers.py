@@ -29,7 +29,7 @@ ParamHeaders = dict[_Path, str]
 """Maps the path of an argument to the name of its header."""
 
 _ANNOTATION = "x-mcp-header"
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _SAFE_VALUE = re.compile(r"(?:[!-~](?:[ -~]*[!-~])?)?")
 
 
@@ -69,7 +69,7 @@ def find_param_headers(input_schema: JsonObject) -> ParamHeaders:
         if not path:
             raise ValueError(f"{_ANNOTATION} is on a schema that is not reached through properties alone")
         where = f'{_ANNOTATION} of "{".".join(path)}"'
-        if not isinstance(name, str) or not _TOKEN.fullmatch(name):
+        if not isinstance(name, str) or not HEADER_NAME.fullmatch(name):
             raise ValueError(f"{where} is not a valid header name")
         if schema.get("type") not in ("string", "integer", "boolean"):
             raise ValueError(f"{where} is on a property that is not a string, an integer or a boolean")
