@@ -10,8 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from platformdirs import user_state_path
-
 from skillrack.cli import logs, output
 from skillrack.cli.output import one_line
 from skillrack.sources.config import changes, sandbox
@@ -21,6 +19,7 @@ from skillrack.support import jsondata
 from skillrack.support.errors import Diagnostic, DiagnosticError, UserError
 from skillrack.support.state_file import StateFile, StateFileError
 from skillrack.support.text import replace_surrogates, shorten
+from skillrack.support.user_folders import user_state_folder
 
 UNTRUSTED = "config_untrusted"
 HINT = "Run `skillrack trust` in that folder, or name the file with --config or --plugin, which need no trust."
@@ -156,7 +155,7 @@ def _entries(folder: Path, origin: Origin, file: File) -> Iterator[tuple[_Record
 
 
 def _file() -> StateFile[_Record]:
-    return StateFile(user_state_path("skillrack", appauthor=False) / "trust.json", "trusted", _parse_record)
+    return StateFile(user_state_folder() / "trust.json", "trusted", _parse_record)
 
 
 def _parse_record(number: int, data: Any) -> _Record:

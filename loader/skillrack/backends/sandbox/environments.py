@@ -19,8 +19,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from skillrack.backends.sandbox import indexes
 from skillrack.backends.sandbox.execution import not_run
 from skillrack.backends.sandbox.packages import MAX_PACKAGES, Ecosystem, Package
@@ -29,6 +27,7 @@ from skillrack.support.errors import ToolError, install_hint
 from skillrack.support.files import locked
 from skillrack.support.process import ChildProcess
 from skillrack.support.text import MASK, printable, shorten
+from skillrack.support.user_folders import user_cache_folder
 
 VERSION = 1
 # The document skills need about 300 MiB each, and the CPU build of PyTorch about 1 GiB.
@@ -69,7 +68,7 @@ async def install(
     """
     if len(packages) > MAX_PACKAGES:
         raise not_run(f"it needs more than the limit of {MAX_PACKAGES} packages.", hint="Ask for fewer packages.")
-    cache = (user_cache_path("skillrack", appauthor=False) / "environments" / f"v{VERSION}").resolve()
+    cache = (user_cache_folder() / "environments" / f"v{VERSION}").resolve()
     if cache.is_relative_to(workspace):
         advice = "Use another workspace, or set XDG_CACHE_HOME."
         raise not_run("the package cache is inside the workspace, where commands can alter it.", advice)

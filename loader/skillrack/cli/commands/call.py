@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from platformdirs import user_state_path
 
 from skillrack.cli import lookup, output
 from skillrack.cli.help import argument, option
@@ -23,6 +22,7 @@ from skillrack.support import jsondata, limits, system
 from skillrack.support.errors import ConfigError, ToolError, UserError
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import shorten
+from skillrack.support.user_folders import user_state_folder
 from skillrack.terminal import TerminalApprover
 
 
@@ -94,7 +94,7 @@ def _answers_file(setup: Setup) -> Path:
     named = [*setup.config_files, *(setup.plugin or ()), *(setup.module or ())]
     sources = [os.path.realpath(os.path.expanduser(each)) for each in named]
     name = f"{sanitize(Path.cwd().name)[:40]}-{jsondata.digest([os.getcwd(), sources])[:16]}.json"
-    return user_state_path("skillrack", appauthor=False) / "answers" / name
+    return user_state_folder() / "answers" / name
 
 
 def _command_error(error: ToolError, name: str, registry: Registry) -> UserError:

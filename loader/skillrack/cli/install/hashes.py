@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from platformdirs import user_state_path
-
 from skillrack.support import jsondata, limits
+from skillrack.support.user_folders import user_state_folder
 
 GENERATED_NAMES = frozenset({"__pycache__", ".DS_Store"})
 """These files appear when a skill is merely run or browsed, so they are neither installed nor counted as edits."""
@@ -97,7 +96,7 @@ def record_installed(folder: Path, files: FileHashes | None) -> None:
 
 def _record_path(folder: Path) -> Path:
     name = hashlib.sha256(bytes(folder)).hexdigest()[:32]
-    return user_state_path("skillrack", appauthor=False) / "installed-v1" / name
+    return user_state_folder() / "installed-v1" / name
 
 
 def _contents(files: FileHashes) -> dict[str, str]:

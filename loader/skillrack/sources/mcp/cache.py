@@ -10,19 +10,18 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.definitions import Listed
 from skillrack.support import jsondata, limits
 from skillrack.support.files import read_bounded, write_private
+from skillrack.support.user_folders import user_cache_folder
 from skillrack.support.version import __version__
 
 _FRESH_SECONDS = 24 * 3600
 
 
 def _path(spec: ServerSpec) -> Path:
-    return user_cache_path("skillrack", appauthor=False) / "tools" / f"{spec.launch_digest}.json"
+    return user_cache_folder() / "tools" / f"{spec.launch_digest}.json"
 
 
 def _header(rest: bytes) -> str:

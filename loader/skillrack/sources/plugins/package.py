@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_data_path
-
 from skillrack.model.tool import MAX_NAME_LENGTH, sanitize
 from skillrack.sources.config.dialects import path_in
 from skillrack.sources.config.document import Document, lookup, read_file
@@ -17,6 +15,7 @@ from skillrack.support import jsondata
 from skillrack.support.errors import ConfigError, Diagnostic
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import remove_tag_characters, replace_surrogates, shorten
+from skillrack.support.user_folders import user_data_folder
 
 AGENT_MANIFEST = "plugin.json"
 AGENT_SERVERS = "mcp.json"
@@ -181,7 +180,7 @@ def _texts(manifest: Document, key: str) -> list[str]:
 def _data_folder(name: str, folder: str) -> str:
     # The name includes a hash of the folder, so that another plugin cannot read this one's data by taking its name.
     suffix = jsondata.digest(os.fsencode(folder).hex())[:12]
-    plugins = user_data_path("skillrack", appauthor=False) / "plugins"
+    plugins = user_data_folder() / "plugins"
     return str(plugins / f"{sanitize(name)[:MAX_NAME_LENGTH]}-{suffix}")
 
 

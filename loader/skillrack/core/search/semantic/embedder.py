@@ -16,10 +16,10 @@ from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 
 from skillrack.core.search.ranker import Embedder
 from skillrack.support.errors import ConfigError
+from skillrack.support.user_folders import user_cache_folder
 
 log = logging.getLogger("skillrack")
 
@@ -174,7 +174,7 @@ def _write_cache(namespace: bytes, vectors: Mapping[str, Vectors], database: sql
 
 def _use_cache(action: Callable[[sqlite3.Connection], None]) -> None:
     """Run `action` on the SQLite file that a user's processes share. Any problem with the file is only a miss."""
-    path = user_cache_path("skillrack", appauthor=False) / "vectors" / _FILE
+    path = user_cache_folder() / "vectors" / _FILE
     try:
         if not path.exists():
             path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

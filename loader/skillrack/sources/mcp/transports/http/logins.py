@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from platformdirs import user_state_path
-
 from skillrack.sources.config.spec import ServerSpec
 from skillrack.sources.mcp.transport_base import LoginRequiredError
 from skillrack.support import jsondata
 from skillrack.support.errors import ToolError
+from skillrack.support.user_folders import user_state_folder
 
 # The version of the stored format. A later version gets its own folder, so neither misreads the other.
 _FOLDER_NAME = "logins-v1"
@@ -18,7 +17,7 @@ _FOLDER_NAME = "logins-v1"
 
 def logins_root() -> Path:
     """Return the folder for all that is stored about logins."""
-    return user_state_path("skillrack", appauthor=False) / _FOLDER_NAME
+    return user_state_folder() / _FOLDER_NAME
 
 
 def login_folder(spec: ServerSpec) -> Path:
