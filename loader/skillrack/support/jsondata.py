@@ -244,6 +244,11 @@ def too_deep(value: Any, allowance: int = 0) -> bool:
     return True
 
 
+def canonical(value: Any) -> str:
+    """Return one text for all JSON data that differs only in the order of its keys."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
 def digest(value: Any) -> str:
     """Return a hash of JSON data that is equal in every process."""
-    return sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    return sha256(canonical(value).encode()).hexdigest()

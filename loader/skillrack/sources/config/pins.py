@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from skillrack.support import jsondata
-from skillrack.support.jsondata import JsonObject
+from skillrack.support.jsondata import JsonObject, canonical
 from skillrack.support.text import shorten
 
 PinKind = Literal["tools", "prompts", "skills", "instructions", "resources"]
@@ -43,11 +43,6 @@ class ListedPins(NamedTuple):
     def completed_from(self, earlier: ServerPins) -> ServerPins:
         """Return the pins, with the `earlier` ones for each kind that could not be listed."""
         return {item: text for item, text in earlier.items() if item.kind in self.failed_lists} | dict(self.pins)
-
-
-def canonical(definition: Any) -> str:
-    """Return one text for all definitions that differ only in the order of their keys."""
-    return json.dumps(definition, sort_keys=True, separators=(",", ":"))
 
 
 def from_json(id: str, server: JsonObject) -> ServerPins:

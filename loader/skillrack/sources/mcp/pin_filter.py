@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from skillrack.sources.config.pins import Item, PinKind, ServerPins, canonical
+from skillrack.sources.config.pins import Item, PinKind, ServerPins
 from skillrack.sources.mcp.connections import Connections
 from skillrack.sources.mcp.definitions import Listed
 from skillrack.sources.mcp.listing import name_some
 from skillrack.support.errors import DiagnosticError
+from skillrack.support.jsondata import canonical
 
 T = TypeVar("T")
 
