@@ -10,7 +10,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from skillrack.model.binding import Caller
-from skillrack.model.result import Result, raw_content, replace_result
+from skillrack.model.result import Result, model_json, raw_content, replace_result
 from skillrack.support import limits
 from skillrack.support.errors import mask_error
 from skillrack.support.media import blob_text
@@ -118,7 +118,7 @@ def _mask_block(part: "ContentBlock | str", masker: Masker) -> "ContentBlock | s
         return masker.text(part)
     if part.type in ("image", "audio"):
         return part
-    masked = masker.data(part.model_dump(mode="json", by_alias=True, exclude_none=True))
+    masked = masker.data(model_json(part))
     if blob := mask_blob(_blob(part), masker):
         masked["resource"]["blob"] = blob
     return type(part).model_validate(masked)

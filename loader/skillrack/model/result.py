@@ -11,11 +11,13 @@ from skillrack.model.context import copy_with
 from skillrack.model.structured import additional_text
 from skillrack.support import jsondata
 from skillrack.support.errors import ToolError, mask_error
+from skillrack.support.jsondata import JsonObject
 from skillrack.support.media import blob_text, detect_media_type
 from skillrack.support.text import Masker, remove_tag_characters
 
 if TYPE_CHECKING:
     from mcp_types import ContentBlock
+    from pydantic import BaseModel
 
 T = TypeVar("T")
 
@@ -159,6 +161,16 @@ def mask_failure(result: Result, masker: Masker) -> Result:
         text = masker.text("\n".join(map(block_text, others)))
     content = [text, *media] if text else media
     return replace_result(result, error=masked, structured=masker.data(result.structured), content=content)
+
+
+def model_json(model: BaseModel) -> JsonObject:
+    """One of MCP's types as the JSON data that the protocol sends."""
+    return model.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def block_json(block: ContentBlock | str) -> JsonObject:
+    """One item of `raw_content` as JSON data."""
+    return {"type": "text", "text": block} if isinstance(block, str) else model_json(block)
 
 
 def block_text(block: ContentBlock | str) -> str:

@@ -6,7 +6,7 @@ import mimetypes
 from collections.abc import Mapping
 
 from skillrack.core.policy.tool_policy import ToolPolicy
-from skillrack.model.result import Result, block_text, raw_content
+from skillrack.model.result import Result, block_text, model_json, raw_content
 from skillrack.serve import skills, upstream
 from skillrack.serve.calls import Calls
 from skillrack.serve.content import qualify_uri, split_server_uri, with_meta
@@ -137,6 +137,6 @@ def _contents(result: Result, uri: str, server: str | None) -> list[JsonObject]:
         if isinstance(block, str) or block.type != "resource":
             contents.append({"uri": uri, "text": block_text(block)})
         else:
-            content = block.resource.model_dump(mode="json", by_alias=True, exclude_none=True)
+            content = model_json(block.resource)
             contents.append(content | {"uri": qualify_uri(server, content["uri"])})
     return contents

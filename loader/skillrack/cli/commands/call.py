@@ -15,7 +15,7 @@ from skillrack.core.checkpoint.parse import parse_arguments
 from skillrack.core.policy import approval
 from skillrack.core.policy.remembered import RememberedAnswers
 from skillrack.core.schema import text_values
-from skillrack.model.result import Result, raw_content
+from skillrack.model.result import Result, block_json, raw_content
 from skillrack.model.tool import sanitize
 from skillrack.registry import Registry
 from skillrack.support import jsondata, limits, system
@@ -150,13 +150,8 @@ def _result_json(result: Result) -> JsonObject:
         "is_error": result.is_error,
         "text": result.text,
         "structured": result.structured,
-        "content": [
-            # `result.content` imports the SDK, which would double the time of a run.
-            {"type": "text", "text": part}
-            if isinstance(part, str)
-            else part.model_dump(mode="json", by_alias=True, exclude_none=True)
-            for part in raw_content(result)
-        ],
+        # `result.content` imports the SDK, which would double the time of a run.
+        "content": list(map(block_json, raw_content(result))),
         "error": error and {"code": error.code, "message": error.message, "details": error.details, "hint": hint},
         "duration": result.duration,
     }

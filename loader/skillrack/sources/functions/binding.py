@@ -21,7 +21,7 @@ from skillrack.core.schema.repair import repair_schema, without_invalid_numbers
 from skillrack.core.schema.traversal import children, item_schema, well_formed
 from skillrack.model.binding import Caller, Invocation, ToolArguments, ToolBinding
 from skillrack.model.context import Context
-from skillrack.model.result import Result, replace_result
+from skillrack.model.result import Result, block_json, replace_result
 from skillrack.model.tool import Identity, Tool, annotation_fields
 from skillrack.sources.functions.arguments import FunctionArguments
 from skillrack.sources.functions.decorator import Declaration, InvalidFunctionError, declaration, tool_name
@@ -265,6 +265,6 @@ def _as_blocks(value: Any) -> list[Any] | None:
         return None
     from mcp_types import ContentBlock
 
-    from skillrack.sources.mcp.results import block_json, parse_blocks
+    from skillrack.sources.mcp.results import parse_blocks
 
     return [item if isinstance(item, ContentBlock) else parse_blocks([block_json(item)])[0] for item in items]

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from skillrack.model.binding import Invocation, ToolBinding
-from skillrack.model.result import Result
+from skillrack.model.result import Result, block_json
 from skillrack.model.tool import Identity, object_schema
 from skillrack.sources.mcp import listing
 from skillrack.sources.mcp.protocol import metadata
 from skillrack.sources.mcp.requester import Requester, name_reader_in_links
-from skillrack.sources.mcp.results import block_json, parse_blocks, result_meta
+from skillrack.sources.mcp.results import parse_blocks, result_meta
 from skillrack.sources.mcp.tools import read_only_tool
 from skillrack.support.errors import DiagnosticError, ToolError
 from skillrack.support.jsondata import JsonObject

@@ -76,13 +76,6 @@ def _parse_block(raw: Any) -> "ContentBlock | str":
     return _as_text(raw)
 
 
-def block_json(block: "ContentBlock | str") -> JsonObject:
-    """Return one item of `parse_blocks` as JSON data."""
-    if isinstance(block, str):
-        return {"type": "text", "text": block}
-    return block.model_dump(mode="json", by_alias=True, exclude_none=True)
-
-
 def _repaired_blocks(raw: JsonObject) -> Iterator[JsonObject]:
     """Yields the block with its required fields repaired, and then those fields alone."""
     required: JsonObject

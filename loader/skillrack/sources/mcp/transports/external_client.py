@@ -12,6 +12,7 @@ from mcp_types import ElicitRequestParams, ElicitResult, Request
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_snake
 
+from skillrack.model.result import model_json
 from skillrack.sources.mcp.handshake import ServerInfo
 from skillrack.sources.mcp.protocol import elicitation, requests, trace
 from skillrack.sources.mcp.protocol.errors import RpcError
@@ -63,7 +64,7 @@ async def _connect(client: Client, entered: bool, new_session: Callable[[], Sess
     client = transport.client
     if not _is_entered(client):
         raise ConnectionLostError(_CLOSED_BY_HOST)
-    result = {"capabilities": _to_json(client.server_capabilities), "instructions": client.instructions}
+    result = {"capabilities": model_json(client.server_capabilities), "instructions": client.instructions}
     version = client.protocol_version
     await session.attach(transport, ServerInfo(version, result, modern=version == MODERN_VERSION))
     return session
@@ -161,16 +162,16 @@ class _ClientTransport(Transport):
         if method == "subscriptions/listen":
             return await self._listen(params["notifications"])
         if method == "tools/list":
-            return _to_json(await self.client.list_tools(cursor=params.get("cursor"), cache_mode="refresh"))
+            return model_json(await self.client.list_tools(cursor=params.get("cursor"), cache_mode="refresh"))
         # The client writes its own envelope and progress token.
         meta: Any = trace.extract(params.get("_meta")) or None
         if method == "tools/call":
             result = await self.client.call_tool(params["name"], params["arguments"], None, on_progress, meta=meta)
-            return _to_json(result)
+            return model_json(result)
         if method == "prompts/get":
-            return _to_json(await self.client.get_prompt(params["name"], params["arguments"], meta=meta))
+            return model_json(await self.client.get_prompt(params["name"], params["arguments"], meta=meta))
         if method == "resources/read":
-            return _to_json(await self.client.read_resource(params["uri"], meta=meta, cache_mode="refresh"))
+            return model_json(await self.client.read_resource(params["uri"], meta=meta, cache_mode="refresh"))
         request = Request[Any, str](method=method, params=params | {"_meta": meta or {}})
         raw: JsonObject = await self.client.session.send_request(request, _JSON_OBJECT, progress_callback=on_progress)
         return raw
@@ -178,14 +179,14 @@ class _ClientTransport(Transport):
     async def _listen(self, wanted: JsonObject) -> JsonObject:
         with suppress(SubscriptionLost, TimeoutError):
             async with self.client.listen(**{to_snake(key): value for key, value in wanted.items()}) as changes:
-                acknowledgement = {"notifications": _to_json(changes.honored)}
+                acknowledgement = {"notifications": model_json(changes.honored)}
                 self._handler.handle_notification("notifications/subscriptions/acknowledged", acknowledgement)
                 async for event in changes:
                     self._pass_on(event_to_notification(event, {}))
         return {}
 
     def _pass_on(self, notification: BaseModel) -> None:
-        message = _to_json(notification)
+        message = model_json(notification)
         self._handler.handle_notification(message["method"], message.get("params", {}))
 
     async def _on_message(self, message: Any) -> None:
@@ -195,9 +196,5 @@ class _ClientTransport(Transport):
             await self._host_message_handler(message)
 
     async def _on_question(self, context: Any, params: ElicitRequestParams) -> ElicitResult:
-        result = await self._handler.handle_request(elicitation.METHOD, _to_json(params), _CURRENT_PARAMS.get())
+        result = await self._handler.handle_request(elicitation.METHOD, model_json(params), _CURRENT_PARAMS.get())
         return ElicitResult.model_validate(result)
-
-
-def _to_json(model: BaseModel) -> JsonObject:
-    return model.model_dump(mode="json", by_alias=True, exclude_none=True)
