@@ -25,7 +25,7 @@ from skillrack.model.policy import Policy
 from skillrack.model.result import Result
 from skillrack.model.tool import SEARCH_KINDS, Identity, SearchKind, Tool
 from skillrack.sources.functions.wrappers import Function
-from skillrack.support.errors import ToolError, require_function, require_type, requires_extra
+from skillrack.support.errors import ToolError, closed_error, require_function, require_type, requires_extra
 from skillrack.support.loop import run_on
 from skillrack.support.text import as_tuple, did_you_mean
 
@@ -443,7 +443,7 @@ def _result_sync(view: View, calling: Coroutine[Any, Any, Result], async_alterna
     try:
         return run_sync(view, calling, async_alternative)
     except asyncio.CancelledError:
-        return Result(error=ToolError("unavailable", "The registry is closed."))
+        return Result(error=closed_error())
 
 
 def _within_tenant(context: Context, parent: Scope) -> Context:

@@ -158,6 +158,11 @@ def invalid_arguments(errors: Iterable[tuple[str, str]]) -> ToolError:
     )
 
 
+def closed_error() -> ToolError:
+    """The error for a call that the registry's closing has stopped, or that came after it."""
+    return ToolError("unavailable", "The registry is closed.")
+
+
 def unexpected_error(name: str, error: BaseException) -> ToolError:
     """An exception's text may hold secrets, so a model is shown its type alone. The host gets all of it."""
     logging.getLogger("skillrack").error("%s raised %s.", name, type(error).__name__, exc_info=error)

@@ -10,7 +10,7 @@ from skillrack.core.policy.tool_policy import ToolPolicy
 from skillrack.core.schema.problems import Checked, Options
 from skillrack.model.binding import ToolArguments
 from skillrack.model.context import CURRENT_CONTEXT
-from skillrack.support.errors import ToolError, invalid_arguments, mask_error
+from skillrack.support.errors import ToolError, closed_error, invalid_arguments, mask_error
 from skillrack.support.jsondata import JsonObject
 from skillrack.support.text import Masker, shorten, similar_names
 
@@ -87,7 +87,7 @@ async def list_and_find(request: CallRequest, name: str) -> ToolPolicy | None:
 
 def _not_found(request: CallRequest, name: str) -> ToolError:
     if request.scope.state.closed:
-        return ToolError("unavailable", "The registry is closed.")
+        return closed_error()
     if (workspace := request.scope.workspace()) and (reason := workspace.skill_error(name, request.context)):
         message = f"The skill {name} did not load: {reason}"
         return ToolError("not_found", message, {"near": []}, "Fix it, and call it again.")

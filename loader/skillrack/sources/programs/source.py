@@ -18,7 +18,7 @@ from skillrack.model.result import Result
 from skillrack.model.tool import builtin_tool
 from skillrack.sources.base import SourceContext
 from skillrack.sources.programs import limits
-from skillrack.support.errors import ToolError
+from skillrack.support.errors import ToolError, closed_error
 from skillrack.support.limits import MAX_CALL_SECONDS, format_size
 from skillrack.support.loop import run_on
 
@@ -63,7 +63,7 @@ class ProgramSource(Source):
     async def aclose(self) -> None:
         self._closed = True
         for program in list(self._programs):
-            program.interrupt(_closed_error())
+            program.interrupt(closed_error())
         async with self._pool_lock:
             await self._resources.aclose()
 
@@ -80,7 +80,7 @@ class ProgramSource(Source):
         self._programs[program] = user
         try:
             if self._closed:
-                raise _closed_error()
+                raise closed_error()
             return await program.run(pool)
         finally:
             del self._programs[program]
@@ -90,7 +90,7 @@ class ProgramSource(Source):
 
         async with self._pool_lock:
             if self._closed:
-                raise _closed_error()
+                raise closed_error()
             if self._pool is None:
                 atexit.unregister(_wait_for_native_threads)
                 atexit.register(_wait_for_native_threads)
@@ -99,10 +99,6 @@ class ProgramSource(Source):
                 )
                 self._pool = await self._resources.enter_async_context(pool)
             return self._pool
-
-
-def _closed_error() -> ToolError:
-    return ToolError("unavailable", "The registry is closed.")
 
 
 def _wait_for_native_threads() -> None:
