@@ -92,7 +92,7 @@ async def test_a_result_lists_what_the_command_made(registry, kit):
 async def test_a_list_of_files_says_when_it_is_incomplete(registry):
     result = await registry.call("run_command", {"command": "mkdir d; cd d; seq 5001 | xargs touch"})
     assert result.structured["files_complete"] is False
-    assert "and 4988 more. The workspace is large" in result.text
+    assert "and 4,988 more. The workspace is large" in result.text
 
 
 async def test_a_command_has_its_own_timeout_up_to_the_sandboxes(kit):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from functools import cached_property
 from heapq import nlargest
@@ -46,6 +46,12 @@ def printable(text: str) -> str:
 
 def shorten(text: str, length: int = 100) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def join_first(items: Sequence[str], limit: int = 20, show: Callable[[str], str] = str) -> str:
+    """Return the first items for a message, each as `show` writes it, and the number of the others."""
+    shown = ", ".join(map(show, items[:limit]))
+    return f"{shown} and {len(items) - limit:,} more" if len(items) > limit else shown
 
 
 def similar_names(word: str, names: Iterable[str], count: int = 3) -> list[str]:

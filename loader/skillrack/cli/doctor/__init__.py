@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 
-from skillrack.support.text import shorten
+from skillrack.support.text import join_first, shorten
 
 _MAX_LISTED = 8
 
 
 def quote_names(names: Iterable[str]) -> str:
     """A list of quoted names for a message, shortened if there are many."""
-    listed = list(names)
-    named = ", ".join(f'"{shorten(name, 64)}"' for name in listed[:_MAX_LISTED])
-    return named if len(listed) <= _MAX_LISTED else f"{named} and {len(listed) - _MAX_LISTED:,} more"
+    return join_first(list(names), _MAX_LISTED, lambda name: f'"{shorten(name, 64)}"')

@@ -21,7 +21,7 @@ from skillrack.core.schema.deadline import CheckTime
 from skillrack.model.result import Result, block_text, raw_content
 from skillrack.model.rules import Condition
 from skillrack.support.errors import ToolError
-from skillrack.support.text import printable
+from skillrack.support.text import join_first, printable
 
 _MAX_NAMED_DESTINATIONS = 5
 # A call with more text than this is not read, so no trusted tool makes a destination known after it.
@@ -73,9 +73,7 @@ def _determines(condition: Condition, field: str, destination: Destination) -> b
 
 def with_reason(verdict: Verdict, unknown: list[Destination]) -> Verdict:
     """Return the policy's verdict with the guard's reason before its own."""
-    names = ", ".join(display_name(each.text) for each in unknown[:_MAX_NAMED_DESTINATIONS])
-    if len(unknown) > _MAX_NAMED_DESTINATIONS:
-        names += f" and {len(unknown) - _MAX_NAMED_DESTINATIONS} more"
+    names = join_first([each.text for each in unknown], _MAX_NAMED_DESTINATIONS, display_name)
     reason = f"its arguments contain {names}, which neither the user nor a trusted tool has named"
     if verdict.approval_reason:
         reason += f", and {verdict.approval_reason}"

@@ -11,7 +11,7 @@ from skillrack.model.result import Result
 from skillrack.model.tool import SEARCH_KINDS, Identity, Tool, builtin_tool, listed_server
 from skillrack.support import jsondata
 from skillrack.support.errors import ToolError, invalid_arguments
-from skillrack.support.text import shorten
+from skillrack.support.text import join_first, shorten
 
 SEARCH_TOOLS = Identity("builtin", "", "search_tools")
 CALL_TOOL = Identity("builtin", "", "call_tool")
@@ -147,5 +147,5 @@ def _join_within(items: list[str], room: int) -> str:
     for count, item in enumerate(items):
         length += len(item) + len(", ")
         if length > room:
-            return f"{', '.join(items[:count])} and {len(items) - count} more"
+            return join_first(items, count)
     return ", ".join(items)

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from skillrack.model.tool import Identity, annotation_fields
-from skillrack.sources.mcp.listing import name_some
 from skillrack.support import jsondata
 from skillrack.support.errors import DiagnosticError
 from skillrack.support.jsondata import JsonObject
-from skillrack.support.text import shorten
+from skillrack.support.text import join_first, shorten
 
 # A history holds this many full lists, and of each tool this much. A tool that does not fit gets no permissive hints,
 # because forgetting an old tool would let the server relabel it.
@@ -76,7 +75,7 @@ def problems(overridden: Mapping[str, KeptHints]) -> Iterator[DiagnosticError]:
     for turned_destructive, outcome in outcomes.items():
         names = [name for name, kept in overridden.items() if kept.turned_destructive == turned_destructive]
         if names:
-            shown = name_some([jsondata.readable(shorten(name)) for name in names])
+            shown = join_first([jsondata.readable(shorten(name)) for name in names])
             message = f"{'the tool' if len(names) == 1 else 'each of the tools'} {shown} {outcome}."
             hint = "If you expect this change, call registry.reload() or restart the host."
             yield DiagnosticError("tool_hints_changed", message, hint)

@@ -36,7 +36,6 @@ _HOST_LIST_LIMIT = jsonrpc.SizeLimit(limits.MESSAGE_BYTES, 5_000_000)
 MAX_TENANT_ITEMS = 1_000
 _TENANT_LIST_LIMIT = jsonrpc.SizeLimit(4 * limits.MIB, 250_000)
 
-_MAX_NAMED = 20
 _MIN_PAUSE_SECONDS = 0.05
 _MAX_PAUSE_SECONDS = 5.0
 
@@ -154,12 +153,6 @@ def _items(page: JsonObject, method: str, key: str) -> list[Any]:
 def failure_reason(error: Exception, masker: Masker) -> str:
     """Return the masked text of one of `ERRORS` as a clause. It is empty for a timeout."""
     return shorten(masker.text(getattr(error, "message", str(error))), MAX_REASON_CHARS).rstrip(".")
-
-
-def name_some(names: list[str]) -> str:
-    """Return the first of a list's entries for a diagnostic, and the number of the others."""
-    more = len(names) - _MAX_NAMED
-    return ", ".join(names[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from skillrack.sources.config.pins import Item, PinKind, ServerPins
 from skillrack.sources.mcp.connections import Connections
 from skillrack.sources.mcp.definitions import Listed
-from skillrack.sources.mcp.listing import name_some
 from skillrack.support.errors import DiagnosticError
 from skillrack.support.jsondata import canonical
+from skillrack.support.text import join_first
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class PinFilter:
         if not items:
             return []
         named = [f"{item} ({'changed' if any(item in pins for pins in self.pins) else 'new'})" for item in items]
-        message = f"left out, as the lock file pins something else: {name_some(named)}."
+        message = f"left out, as the lock file pins something else: {join_first(named)}."
         hint = "Run `skillrack lock` to see the difference and accept it."
         if self.left_out.get("resources"):
             hint += ' If the server lists no resources and only links to them, give its entry "resources": true.'

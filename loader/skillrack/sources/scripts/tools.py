@@ -23,7 +23,7 @@ from skillrack.sources.skills.interpreters import command_for, interpreter_of
 from skillrack.support.errors import ToolError
 from skillrack.support.files import is_inside
 from skillrack.support.jsondata import JsonObject
-from skillrack.support.text import shorten
+from skillrack.support.text import join_first, shorten
 
 # The call's timeout is this much longer than the sandbox's, which does not count the time to prepare the command.
 _PREPARATION_SECONDS = 30
@@ -196,9 +196,7 @@ def _with_files(result: Result, changed: list[str], *, is_complete: bool) -> Res
     result = replace_result(result, structured=result.structured | {"files": changed, "files_complete": is_complete})
     if not changed:
         return result
-    names = ", ".join(shorten(path, 200) for path in changed[:_MAX_NAMED_FILES])
-    if len(changed) > _MAX_NAMED_FILES:
-        names += f" and {len(changed) - _MAX_NAMED_FILES} more"
+    names = join_first(changed, _MAX_NAMED_FILES, partial(shorten, length=200))
     if not is_complete:
         names += ". The workspace is large, so this list may be incomplete"
     return _with_notes(result, [f"Files created or changed: {names}"])
