@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 SKILLS = "skills"
 OTHER_CLIENTS_SKILLS = (".agents/skills", ".claude/skills")
-LOCK = LOCK_NAME
 CONFIG = "mcp_config.json"
 TESTS = "skillrack-tests.yaml"
 GETTING_STARTED_HINT = "Run `skillrack init`, or give --skills, --config, --plugin or --module."
@@ -46,9 +45,9 @@ _SKILLS_HELP = (
     " ./.agents/skills and ./.claude/skills."
 )
 _CONFIG_HELP = f"A config of MCP servers and policy; the earlier wins. Default: ./{CONFIG}, once you trust it."
-_PLUGIN_HELP = f"A plugin, or a folder of plugins. Default: those in {LOCK}, unless you name skills or a config."
+_PLUGIN_HELP = f"A plugin, or a folder of plugins. Default: those in {LOCK_NAME}, unless you name skills or a config."
 _SANDBOX_HELP = "Let skills' scripts run in a sandbox, in this folder. Installs their packages."
-_LOCK_HELP = f"The servers' pins (see `lock`). Default: ./{LOCK}. The lock beside each config applies too."
+_LOCK_HELP = f"The servers' pins (see `lock`). Default: ./{LOCK_NAME}. The lock beside each config applies too."
 _TIER_HELP = (
     "Which calls need approval: ask (all that may change something; the default), auto (only those declared"
     " destructive) or full (none). A stricter tier in the config still applies."
@@ -119,11 +118,11 @@ class Setup:
     @cached_property
     def plugin_folders(self) -> list[str]:
         """The folders of `--plugin`, or else the installed ones. Raises ConfigError for a damaged lock file."""
-        if not self.names_no_source or not os.path.exists(LOCK):
+        if not self.names_no_source or not os.path.exists(LOCK_NAME):
             return self.plugin or []
         from skillrack.sources.config.lockfile import installed_folder, read_lock
 
-        lock = Path(LOCK)
+        lock = Path(LOCK_NAME)
         return [str(installed_folder(lock, "plugins", name)) for name in read_lock(lock).installed["plugins"]]
 
     @property
@@ -204,7 +203,7 @@ class Setup:
             "skills": self.skill_folders,
             **self._server_sources(watch=overrides.get("watch", False)),
             # The registry adds the lock beside each config.
-            "lock": self.lock or (LOCK if self.has_configs and os.path.lexists(LOCK) else None),
+            "lock": self.lock or (LOCK_NAME if self.has_configs and os.path.lexists(LOCK_NAME) else None),
             "tools": modules.load_tools(self.module or ()),
             "policy": Policy(tier=self.tier),
             "watch": False,
@@ -219,7 +218,7 @@ class Setup:
         """Return `config` and `plugins` for the registry, which checks what was found for trust at every load."""
         plugins = self.plugin or list(map(PluginsWithoutServers, self.plugin_folders))
         found = self.found_origins()
-        if watch and self.names_no_source and os.path.exists(LOCK):
+        if watch and self.names_no_source and os.path.exists(LOCK_NAME):
             # The registry then follows the lock file, so plugins that are installed or removed later apply too.
             plugins = [LockedPluginsWithoutServers("plugins")]
             found = _origins(self.config_files, [LockedPlugins("plugins")])

@@ -9,10 +9,11 @@ from typing import Annotated, NamedTuple
 from skillrack.cli import output
 from skillrack.cli.help import option
 from skillrack.cli.logs import display_path
-from skillrack.cli.options import LOCK, Setup, without
+from skillrack.cli.options import Setup, without
 from skillrack.cli.output import Line, Style
 from skillrack.sources.config import pins
 from skillrack.sources.config.lockfile import edit_lock, read_pins
+from skillrack.sources.folders import LOCK_NAME
 from skillrack.sources.mcp.source import ServerSource
 from skillrack.support.errors import UserError
 from skillrack.support.jsondata import JsonObject
@@ -117,9 +118,9 @@ class _LockFile(NamedTuple):
 def _lock_files(setup: Setup) -> dict[Path, _LockFile]:
     """Return the lock files to keep up to date: the named one, or the one here and those beside the configs."""
     config = setup.load_config()
-    here = Path(setup.lock or LOCK).expanduser()
+    here = Path(setup.lock or LOCK_NAME).expanduser()
     configs = [] if setup.lock else [os.path.abspath(os.path.expanduser(each)) for each in setup.config_files]
-    paths = [Path(display_path(each)).with_name(LOCK) for each in configs]
+    paths = [Path(display_path(each)).with_name(LOCK_NAME) for each in configs]
     # The remaining files are those of plugins.
     paths += [here] * (len(config.files) - len(paths))
     locks = {path: _LockFile(read_pins(path), set()) for path in dict.fromkeys([here, *paths])}
