@@ -4,14 +4,15 @@ Pydantic AI's approval names only a call's id. What was approved is recorded in 
 the call. That is saved with the history, so it reaches whichever worker resumes, and it is not sent to the model.
 """
 
+import json
 from base64 import b64decode
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from hashlib import sha256
 from typing import Any
 
 from skillrack import ApprovalRequest, Tool, ToolError, View
 from skillrack.hosts import MAX_CHARS, Toolset, requires_framework
-from skillrack.support import jsondata
 
 with requires_framework("pydantic-ai"):
     from pydantic_ai import ApprovalRequired, BinaryContent, RunContext, ToolDefinition, ToolFailed
@@ -126,7 +127,8 @@ def _reason_not_to_run(ctx: RunContext[Any]) -> str | None:
 
 def _approved_digest(ctx: RunContext[Any], request: ApprovalRequest, sent: dict[str, Any]) -> str:
     """Return the digest that a person has approved for this call, or raise ApprovalRequired to defer it."""
-    call_hash = jsondata.digest([request.fingerprint, sent, str(request.context.user_id)])
+    call = [request.fingerprint, sent, str(request.context.user_id)]
+    call_hash = sha256(json.dumps(call, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
     response = _latest_response(ctx)
     metadata = response.metadata or {}
     digests = metadata.get(_DIGESTS, {})
