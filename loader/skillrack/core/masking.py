@@ -6,7 +6,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterable
-from itertools import chain
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from skillrack.model.binding import Caller
@@ -59,11 +59,14 @@ class Credentials:
 
 def is_unguessable(value: str) -> bool:
     """Whether `value` is long, and not made of words with at most two short numbers, as in "my-database-2024"."""
-    numbers = _NUMBER.findall(value)
-    has_few_numbers = len(numbers) <= 2 and all(len(number) <= 4 for number in numbers)
-    runs = _LETTERS.findall(value)
-    are_words = all(_PRONOUNCEABLE.fullmatch(run) and not (run.isupper() and len(run) > 10) for run in runs)
-    return len(value) >= MIN_LENGTH and not (has_few_numbers and are_words)
+    if len(value) < MIN_LENGTH:
+        return False
+    # Each call tests its caller's token, which may be long, so both searches stop as soon as the answer is known.
+    numbers = [match[0] for match in islice(_NUMBER.finditer(value), 3)]
+    if len(numbers) > 2 or any(len(number) > 4 for number in numbers):
+        return True
+    runs = (match[0] for match in _LETTERS.finditer(value))
+    return not all(_PRONOUNCEABLE.fullmatch(run) and not (run.isupper() and len(run) > 10) for run in runs)
 
 
 def token_masker(token: str) -> Masker:
