@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,8 +135,12 @@ async def _run_operation(
 
 async def run_in_sandbox(sandbox: Sandbox, needs: Needs, file: str, request: JsonObject, *options: str) -> Completed:
     """Run a `file` of this package as a job, with Python's `options`, and `request` as a literal. Raises ToolError."""
-    program = Path(__file__).with_name(file).read_text(encoding="utf-8")
-    return await sandbox.run_with([sys.executable, *options, "-c", program], needs, input=ascii(request))
+    return await sandbox.run_with([sys.executable, *options, "-c", _source_of(file)], needs, input=ascii(request))
+
+
+@cache
+def _source_of(file: str) -> str:
+    return Path(__file__).with_name(file).read_text(encoding="utf-8")
 
 
 class Listing(NamedTuple):
