@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any, NoReturn, Protocol, get_args
 
 from skillrack.core.masking import Credentials
-from skillrack.core.schema.traversal import subschemas, well_formed
+from skillrack.core.schema.traversal import property_names, subschemas
 from skillrack.core.schema.validator import Validator
 from skillrack.model.binding import ToolBinding
 from skillrack.model.context import Context
@@ -64,7 +64,7 @@ class Entry:
     def nested_names(self) -> frozenset[str]:
         """The names of the properties that the input schema declares below its top level."""
         _, *nested = subschemas(self.tool.input_schema)
-        return frozenset(name for schema in nested for name in well_formed(schema).get("properties", ()))
+        return property_names(nested)
 
     @cached_property
     def input_validator(self) -> Validator:

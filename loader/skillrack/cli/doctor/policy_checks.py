@@ -13,7 +13,7 @@ from skillrack.core.policy.paths import expand_home
 from skillrack.core.policy.patterns import matcher, name_test
 from skillrack.core.policy.restricting import RestrictedValues
 from skillrack.core.schema.hiding import hide_fields
-from skillrack.core.schema.traversal import subschemas
+from skillrack.core.schema.traversal import property_names, subschemas
 from skillrack.model.call import PathContext
 from skillrack.model.events import ServerStatus
 from skillrack.model.policy import Policy
@@ -58,7 +58,8 @@ def condition_problems(rule: Rule, schemas: Sequence[JsonObject], *, restricts: 
     for condition in rule.conditions:
         field = condition.field.removesuffix(f".{ANY_FIELD}")
         # An approving rule needs the exact letter case.
-        candidates = [each for each in schemas if restricts or set(field.split(".")) <= _property_names(each)]
+        names = set(field.split("."))
+        candidates = [each for each in schemas if restricts or names <= property_names(subschemas(each))]
         candidates = [each for each in candidates if _has_field(each, field)]
         syntax = _IN_LOCATION if condition.is_path or condition.is_url else _IN_OTHER_VALUE
         if found := syntax.search(expand_home(condition.value)):
@@ -153,8 +154,3 @@ def _may_match_later(pattern: str, servers: Collection[str], unlisted: list[str]
 def _has_field(schema: JsonObject, field: str) -> bool:
     """Whether hiding the field changes the schema. This uses the same matching as a real call."""
     return hide_fields(schema, [tuple(field.split("."))]) != hide_fields(schema, [])
-
-
-def _property_names(schema: JsonObject) -> set[str]:
-    found = (each.get("properties") for each in subschemas(schema))
-    return {name for properties in found if isinstance(properties, dict) for name in properties}

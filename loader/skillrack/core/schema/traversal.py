@@ -88,6 +88,11 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
                 yield from subschemas(child)
 
 
+def property_names(schemas: Iterable[JsonObject]) -> frozenset[str]:
+    """Return the names of the properties that `schemas` themselves declare."""
+    return frozenset(name for schema in schemas for name in well_formed(schema).get("properties", ()))
+
+
 def reachable(
     schemas: Iterable[Any], successors: Callable[[JsonObject], Iterable[Any]], *, depth_first: bool = False
 ) -> list[JsonObject]:
