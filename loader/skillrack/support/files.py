@@ -44,9 +44,14 @@ def write_atomic(path: Path, text: str, *, mode: int = 0o666) -> None:
 
 def write_private(path: Path, text: str) -> None:
     """Replace `path` atomically with a file that only its owner can read, and create its folders. Raises OSError."""
-    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.parent.mkdir(mode=0o700, exist_ok=True)
+    make_private_folder(path.parent)
     write_atomic(path, text, mode=0o600)
+
+
+def make_private_folder(folder: Path) -> None:
+    """Create `folder` and its parent, if they are missing, so that only their owner can use them. Raises OSError."""
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
 
 
 @contextmanager

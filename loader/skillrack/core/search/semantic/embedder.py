@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from skillrack.core.search.ranker import Embedder
 from skillrack.support.errors import ConfigError
+from skillrack.support.files import make_private_folder
 from skillrack.support.user_folders import user_cache_folder
 
 log = logging.getLogger("skillrack")
@@ -177,8 +178,7 @@ def _use_cache(action: Callable[[sqlite3.Connection], None]) -> None:
     path = user_cache_folder() / "vectors" / _FILE
     try:
         if not path.exists():
-            path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.parent.mkdir(mode=0o700, exist_ok=True)
+            make_private_folder(path.parent)
             path.touch(mode=0o600)
         # Each use has its own connection, so that none is shared between threads or kept across a fork.
         with closing(sqlite3.connect(path)) as database, database:
