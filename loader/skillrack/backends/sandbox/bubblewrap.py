@@ -157,7 +157,7 @@ class _Mounts:
             self._hidden_in.setdefault(self._enclosing(path), []).append(path)
         for path in sorted(self._access.keys() - self.temporary):
             self._add(path)
-        self._pin(job.immovable)
+        self._make_immovable(job.immovable)
         self._mounts["/proc"] = ["--proc", "/proc"]
         for path, target in job.links.items():
             is_free = path not in self._access and self._access.get(self._enclosing(path) or "") not in _VISIBLE
@@ -202,7 +202,7 @@ class _Mounts:
             self._mounts[path] = ["--tmpfs", path]
             self._add_readable(path, {parent for each in self._hidden_in.get(path, ()) for parent in parents(each)})
 
-    def _pin(self, paths: Collection[str]) -> None:
+    def _make_immovable(self, paths: Collection[str]) -> None:
         """The kernel does not let a command move a mount point, even one that another mount covers.
 
         So a writable folder is mounted again over the mount points in it. If those stayed visible, no file could be
@@ -212,7 +212,7 @@ class _Mounts:
         for path in sorted(paths, reverse=True):
             top = self._enclosing(path)
             if top in self._mounts and self._access[top] == "write" and os.path.lexists(path):
-                options.setdefault(top, []).extend(["--pin-link" if os.path.islink(path) else "--tmpfs", path])
+                options.setdefault(top, []).extend(["--immovable-link" if os.path.islink(path) else "--tmpfs", path])
         for top, words in options.items():
             self._mounts[top] = [*self._mounts[top], *words, *self._mounts[top]]
 

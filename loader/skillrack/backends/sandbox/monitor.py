@@ -6,7 +6,7 @@ so imports no other library. Its arguments are:
     MEMORY_BYTES TMPFS_PATHS ALLOWED_HOSTS bwrap OPTION...
 
 Among bubblewrap's options, `--bind-fd` and `--ro-bind-fd` have a real path in place of the descriptor, and
-`--pin-link PATH` names a link that the command must not replace.
+`--immovable-link PATH` names a link that the command must not replace.
 
 The monitor stays outside the sandbox, where the command cannot signal it, and the command does not start until the
 limits are in place.
@@ -108,7 +108,7 @@ class _Monitor:
                 argv += ["--file", str(descriptors[-1]), path]
             words = iter(options)
             for word in words:
-                if word == "--pin-link":
+                if word == "--immovable-link":
                     self._links.append(next(words))
                 elif word in ("--bind-fd", "--ro-bind-fd"):
                     descriptors.append(child_ends.enter_context(_opened_real_path(next(words))))
@@ -128,7 +128,8 @@ class _Monitor:
         with suppress(ProcessLookupError):
             _set_resource_limits(self._init_pid, self._memory)
             if self._links:
-                _run_in_namespace("pin", self._init_pid, self._links, f"the link {self._links[0]} cannot be protected")
+                problem = f"the link {self._links[0]} cannot be protected"
+                _run_in_namespace("protect", self._init_pid, self._links, problem)
             if self._network:
                 self._descriptors.enter_context(self._network.serving(self._init_pid))
             os.write(self._block_writer, b"\n")

@@ -2,7 +2,7 @@
 
 The monitor runs this file as a script, because only a process with one thread can enter a user namespace:
 
-    python -I -S namespaces.py pin SANDBOX_PID LINK...
+    python -I -S namespaces.py protect SANDBOX_PID LINK...
     python -I -S namespaces.py listen SANDBOX_PID PORT...
 """
 
@@ -54,7 +54,7 @@ def _listen(libc: ctypes.CDLL, pid: int, ports: list[str]) -> None:
     socket.send_fds(socket.socket(fileno=0), [b"."], [listener.fileno() for listener in listeners])
 
 
-def _pin(libc: ctypes.CDLL, pid: int, links: list[str]) -> None:
+def _protect_links(libc: ctypes.CDLL, pid: int, links: list[str]) -> None:
     """Mount symbolic links on themselves, so that they cannot be replaced. Bubblewrap would follow them."""
     host_root = os.stat("/")
     mounts = _open_namespace(libc, pid, "mnt")
@@ -70,5 +70,5 @@ def _pin(libc: ctypes.CDLL, pid: int, links: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    action = {"listen": _listen, "pin": _pin}[sys.argv[1]]
+    action = {"listen": _listen, "protect": _protect_links}[sys.argv[1]]
     action(ctypes.CDLL(None, use_errno=True), int(sys.argv[2]), sys.argv[3:])
